@@ -1,0 +1,1 @@
+"""jdnn beside its peers. `python -m benchmarks --help` lists the options."""

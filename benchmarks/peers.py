@@ -1,0 +1,122 @@
+"""Runs a function in each peer library, on channels-first NumPy arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Runner = Callable[[], list[Any]]
+
+
+def torch_runner(
+    function: Callable[..., Any],
+    arrays: Sequence[np.ndarray],
+    *,
+    gradients: Sequence[int] = (),
+    cotangent: np.ndarray | None = None,
+    channels_last: bool = False,
+    device: str = "cpu",
+) -> Runner:
+    """Gives the result, followed by the gradients for the listed arguments."""
+    import torch
+
+    def tensor(array: np.ndarray) -> Any:
+        if array.dtype.name == "bfloat16":
+            return tensor(array.astype(np.float32)).bfloat16()
+        value = torch.from_numpy(np.array(array, order="C")).to(device)
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        if channels_last and array.ndim in formats:
+            return value.contiguous(memory_format=formats[array.ndim])
+        return value
+
+    inputs = [tensor(array) for array in arrays]
+    wanted = [inputs[k].requires_grad_() for k in gradients]
+    seed = tensor(cotangent) if gradients and cotangent is not None else None
+
+    def run() -> list[Any]:
+        y = function(*inputs)
+        results = [y.detach(), *(torch.autograd.grad(y, wanted, seed) if wanted else ())]
+        if device != "cpu":
+            torch.cuda.synchronize()
+        return results
+
+    return run
+
+
+def openvino_runner(
+    build: Callable[..., Any], arrays: Sequence[np.ndarray], *, channels_last: Sequence[int] = ()
+) -> Runner:
+    """`build(opset, *parameters)` makes the graph. Buffers are bound once, and never copied.
+
+    The listed arguments, and then the result too, are held channels-last.
+    """
+    import openvino as ov
+    from openvino import opset13 as opset
+
+    arrays = [np.moveaxis(a, 1, -1) if k in channels_last else a for k, a in enumerate(arrays)]
+    parameters = [opset.parameter(array.shape, array.dtype) for array in arrays]
+    nodes = [
+        opset.transpose(node, [0, a.ndim - 1, *range(1, a.ndim - 1)])
+        if k in channels_last
+        else node
+        for k, (node, a) in enumerate(zip(parameters, arrays, strict=True))
+    ]
+    result = build(opset, *nodes)
+    if channels_last:
+        result = opset.transpose(result, [0, *range(2, len(result.shape)), 1])
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = ov.Core().compile_model(ov.Model([result], parameters), "CPU", settings)
+    request = request.create_infer_request()
+    for k, array in enumerate(arrays):
+        request.get_input_tensor(k).data[...] = array
+
+    def run() -> list[Any]:
+        y = request.infer(share_outputs=True)[0]
+        return [np.moveaxis(y, -1, 1) if channels_last else y]
+
+    return run
+
+
+def onnx_runner(
+    operator: str,
+    inputs: Sequence[np.ndarray | None],
+    *,
+    opset: int,
+    constants: Sequence[int] = (),
+    **attributes: Any,
+) -> Runner:
+    """One ONNX operator in ONNX Runtime. `constants` lists the inputs that are stored weights."""
+    import onnxruntime
+    from onnx import helper, numpy_helper
+
+    names = ["" if array is None else f"input{k}" for k, array in enumerate(inputs)]
+    feed = {n: np.ascontiguousarray(a) for n, a in zip(names, inputs, strict=True) if a is not None}
+    stored = [numpy_helper.from_array(feed.pop(names[k]), names[k]) for k in constants]
+
+    def info(name: str, array: np.ndarray, shape: Any) -> Any:
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(array.dtype), shape
+        )
+
+    graph = helper.make_graph(
+        [helper.make_node(operator, names, ["y"], **attributes)],
+        operator,
+        [info(name, array, array.shape) for name, array in feed.items()],
+        [info("y", feed["input0"], None)],
+        stored,
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # Its threads still spin within a call, but not into the next library's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, feed)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Any library's result, with floats as float32 or float64."""
+    if hasattr(value, "detach"):
+        value = (value.float() if value.dtype.itemsize == 2 else value).cpu().numpy()
+    value = np.asarray(value)
+    return value.astype(np.float32) if value.dtype.name in ("bfloat16", "float16") else value

@@ -1,0 +1,80 @@
+"""Checks of arguments. Each message names the argument, what it got and what it needs."""
+
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jdnn.dtypes import FLOATS
+
+LAYOUTS = ("channels_last", "channels_first")
+# Kernels index each axis in 32 bits, and keep the largest index to mean "outside".
+INDEX_LIMIT = 2**31 - 2
+# Up to here a float32 coordinate still tells a pixel's halves apart.
+AXIS_LIMIT = 2**22
+
+
+class ShapeError(ValueError):
+    """An array's shape is wrong, perhaps only because `layout` is."""
+
+
+def choice(name: str, value: Any, allowed: Collection[Any]) -> None:
+    if not any(isinstance(value, type(option)) and value == option for option in allowed):
+        raise ValueError(f"{name} is {value!r}, but must be one of {list(allowed)}")
+
+
+def flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}, but must be True or False")
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} has the value {value!r}, but must be an integer")
+    if least is not None and value < least:
+        raise ValueError(f"{name} has the value {value}, but must be at least {least}")
+    at_most(name, abs(int(value)), INDEX_LIMIT)
+    return int(value)
+
+
+def one_per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    """Repeats a single value for every spatial axis."""
+    values = value if isinstance(value, tuple) else (value,) * rank
+    if len(values) != rank:
+        raise ValueError(f"{name} is {value}, but must have one entry for each of {rank} axes")
+    return values
+
+
+def integers(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+    return tuple(integer(name, entry, least) for entry in one_per_axis(name, value, rank))
+
+
+def at_most(what: str, size: Any, limit: int) -> None:
+    """Symbolic sizes, as in `jax.export`, cannot be checked."""
+    if isinstance(size, int) and size > limit:
+        raise ValueError(f"{what} is {size}, but jdnn's limit is {limit}")
+
+
+def shape(name: str, array: Any, fits: bool, needs: str) -> None:
+    if not fits:
+        raise ShapeError(f"{name} has shape {tuple(array.shape)}, but must {needs}")
+
+
+def map_size(name: str, sizes: Sequence[int]) -> None:
+    """A map that is sampled at float coordinates."""
+    if 0 in sizes:
+        raise ShapeError(f"{name} has spatial size {tuple(sizes)}, but must have at least a pixel")
+    at_most(f"the longest spatial axis of {name}", max(sizes), AXIS_LIMIT)
+
+
+def real(name: str, array: Array) -> Array:
+    """Floats pass, and integers become float32."""
+    if array.dtype in FLOATS:
+        return array
+    if np.dtype(array.dtype).kind not in "iub":
+        floats = ", ".join(dtype.name for dtype in FLOATS)
+        raise TypeError(f"{name} has type {array.dtype}, but must be an integer or one of {floats}")
+    return array.astype(jnp.float32)

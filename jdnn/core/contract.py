@@ -1,0 +1,142 @@
+"""jdnn's one primitive: the contraction of a form, with its rules for JAX's transformations.
+
+A form's derivatives are contractions of the same form, so they exist to every order, in both
+modes, and all run on the same route.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jdnn.core.form import Form
+
+
+@dataclasses.dataclass(frozen=True)
+class Contraction:
+    """The static half of a call: which factor of which form is wanted, and how."""
+
+    form: Form
+    missing: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    implementation: Any
+    options: tuple[tuple[str, Any], ...]
+
+    @property
+    def operands(self) -> dict[str, str]:
+        return self.form.operands(self.missing)
+
+    @property
+    def labels(self) -> str:
+        return self.form.factors[self.missing]
+
+    def __call__(self, **arrays: Array) -> Array:
+        return contract_p.bind(*(arrays[name] for name in self.operands), of=self)
+
+
+def contract(
+    form: Form,
+    shape: Sequence[int],
+    dtype: Any,
+    implementation: Any,
+    arrays: dict[str, Array],
+    **options: Any,
+) -> Array:
+    """The "out" of a form, which has this shape and type. Options are static."""
+    static = tuple(options.items())
+    return Contraction(form, "out", tuple(shape), np.dtype(dtype), implementation, static)(**arrays)
+
+
+contract_p = Primitive("jdnn_contract")
+
+
+@contract_p.def_impl
+def _run_eagerly(*args: Array, of: Contraction) -> Array:
+    with jax.disable_jit(False):
+        return _bind_jitted(*args, of=of)
+
+
+_bind_jitted = jax.jit(contract_p.bind, static_argnames="of")
+
+
+@contract_p.def_abstract_eval
+def _result_type(*avals: Any, of: Contraction) -> Any:
+    return jax.core.ShapedArray(of.shape, of.dtype)
+
+
+def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, of: Contraction) -> tuple[Array, Any]:
+    arrays = dict(zip(of.operands, args, strict=True))
+    result = of(**arrays)
+    terms = [
+        of(**arrays | {name: tangent})
+        for name, tangent in zip(of.operands, tangents, strict=True)
+        if name in of.form.factors and not isinstance(tangent, ad.Zero)
+    ]
+    if not terms:
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    return result, functools.reduce(jnp.add, terms)
+
+
+def _transpose(cotangent: Any, *args: Any, of: Contraction) -> list[Array | None]:
+    arrays = dict(zip(of.operands, args, strict=True))
+    (wanted,) = (name for name, array in arrays.items() if ad.is_undefined_primal(array))
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(args)
+    aval = arrays[wanted].aval
+    transposed = dataclasses.replace(of, missing=wanted, shape=aval.shape, dtype=aval.dtype)
+    result = transposed(**arrays, **{of.missing: cotangent})
+    return [result if name == wanted else None for name in arrays]
+
+
+def _batch(args: Sequence[Array], axes: Sequence[Any], *, of: Contraction) -> tuple[Array, int]:
+    """Merges the mapped axis into one that the kernel already loops over, where there is one."""
+    arrays = dict(zip(of.operands, args, strict=True))
+    mapped = {name: axis for name, axis in zip(arrays, axes, strict=True) if axis is not None}
+    size = next(arrays[name].shape[axis] for name, axis in mapped.items())
+    letters = [c for c in of.labels if c != "." and all(c in of.operands[k] for k in mapped)]
+    if not letters:
+        stacks = {name: jnp.moveaxis(arrays[name], axis, 0) for name, axis in mapped.items()}
+        return lax.map(lambda slices: of(**arrays | slices), stacks), 0
+    letter = letters[-1]  # The innermost is on the fewest arrays, so it copies the least.
+    for name, labels in of.operands.items():
+        if letter in labels:
+            at = labels.index(letter)
+            stack = jnp.moveaxis(
+                batching.bdim_at_front(arrays[name], mapped.get(name), size), 0, at
+            )
+            arrays[name] = lax.collapse(stack, at, at + 2)
+    at = of.labels.index(letter)
+    before, length, after = of.shape[:at], of.shape[at], of.shape[at + 1 :]
+    merged = dataclasses.replace(of, shape=(*before, size * length, *after))(**arrays)
+    return merged.reshape(*before, size, length, *after), at
+
+
+@functools.partial(jax.jit, static_argnames=("of", "platform"), inline=True)
+def _compute(*args: Array, of: Contraction, platform: str) -> Array:
+    """Jitted so that a kernel is traced once, however many programs use it."""
+    route = of.form.route(of.missing, of.implementation, platform)
+    if any(0 in shape for shape in (of.shape, *(arg.shape for arg in args))):
+        return jnp.zeros(of.shape, of.dtype)
+    arrays = dict(zip(of.operands, args, strict=True))
+    result = route(jax.ShapeDtypeStruct(of.shape, of.dtype), **arrays, **dict(of.options))
+    return result.astype(of.dtype).reshape(of.shape)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, of: Contraction, platform: str) -> Any:
+    compute = functools.partial(_compute, of=of, platform=platform)
+    return mlir.lower_fun(compute, multiple_results=False)(ctx, *args)
+
+
+ad.primitive_jvps[contract_p] = _jvp
+ad.primitive_transposes[contract_p] = _transpose
+batching.primitive_batchers[contract_p] = _batch
+mlir.register_lowering(contract_p, functools.partial(_lower, platform="this platform"))
+mlir.register_lowering(contract_p, functools.partial(_lower, platform="cpu"), platform="cpu")

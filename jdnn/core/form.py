@@ -1,0 +1,82 @@
+"""What an operator asks of a kernel, and which kernel answers."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jdnn.dtypes import sum_type
+from jdnn.pallas import llvm
+from jdnn.pallas.cpu.machine import Cpu
+
+Implementation = Literal["pallas", "xla"] | None
+Kernels = Mapping[str, Callable[..., jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Form:
+    """A sum of products that is linear in each of its `factors`, one of which is called "out".
+
+    Leave one factor out, and the sum of the rest has its shape. Leaving out "out" gives the
+    forward pass; leaving out another gives that factor's gradient, with the cotangent as "out".
+    The `plan` says which products are summed, and is not differentiated. A form whose only
+    factor is "out" may be any function of its plan.
+
+    Both map an array's name to labels for its leading axes, as in einsum. The work can be cut
+    along a letter, which is how it is batched and sharded; "." marks an axis that stays whole.
+
+    `xla(missing, result, **arrays, **options)` computes any factor, given its name and its
+    shape and type. `cpu[missing](machine, result, **arrays, **options)` computes one.
+    """
+
+    name: str
+    factors: Mapping[str, str]
+    plan: Mapping[str, str]
+    xla: Callable[..., jax.Array]
+    cpu: Kernels
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def operands(self, missing: str) -> dict[str, str]:
+        """The names and labels of the arrays from which `missing` is computed, in order."""
+        return {k: labels for k, labels in {**self.factors, **self.plan}.items() if k != missing}
+
+    def route(self, missing: str, implementation: Any, platform: str) -> Callable[..., jax.Array]:
+        """The function that computes `missing` on a platform. Tests pass in a machine to use."""
+        match implementation, platform:
+            case Cpu(), _:
+                return functools.partial(self.cpu[missing], implementation)
+            case ((None | "pallas"), "cpu"):
+                reason = llvm.why_unavailable()
+                if reason is None:
+                    return self.route(missing, Cpu.host(), platform)
+                if implementation == "pallas":
+                    raise RuntimeError(f'implementation="pallas" cannot run its kernels: {reason}')
+                _warn_once(f'jdnn takes implementation="xla" in place of its kernels: {reason}')
+            case "pallas", _:
+                raise NotImplementedError(
+                    f'implementation="pallas" has no {self} kernel for {platform}; pass None or "xla"'
+                )
+        return functools.partial(self.xla, missing)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def solve(
+    forward: Callable[..., jax.Array], missing: str, result: Any, **arrays: jax.Array
+) -> jax.Array:
+    """Any factor of a form, by transposing the function that gives "out" from the others."""
+    if missing == "out":
+        return forward(**arrays)
+    cotangent = arrays.pop("out")
+    zeros = jnp.zeros_like(cotangent, sum_type(result), shape=result.shape)
+    out, pull_back = jax.vjp(lambda factor: forward(**arrays, **{missing: factor}), zeros)
+    return pull_back(cotangent.astype(out.dtype))[0]

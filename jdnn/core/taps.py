@@ -1,0 +1,76 @@
+"""Forms whose plan lists taps: rows of a flattened image, each with a weight.
+
+    sample[n, p, g, k, c] = sum_t weight[n, t, p, g, k] * x[n, rows[n, t, p, g, k], c]
+
+for the channels c of group g. `rows` is unsigned, and a row past the last one reads as zeros.
+So does a tap of weight 0, which therefore never lets a NaN through.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.core.form import Form, solve
+from jdnn.dtypes import sum_type
+from jdnn.pallas.cpu import deform as cpu_deform
+
+
+def _live_rows(rows: Array, arrays: dict[str, Array]) -> Array:
+    if "weight" not in arrays:
+        return rows
+    return jnp.where(arrays["weight"] == 0, jnp.uint32(2**31 - 1), rows)
+
+
+def _interpolate(x: Array, rows: Array, weight: Array) -> Array:
+    """One sample for every point: [N, S, C] and [N, T, P, G] to [N, P, C]."""
+
+    def one_group(image: Array, rows: Array) -> Array:
+        return image.at[rows].get(mode="fill", fill_value=0)
+
+    grouped = x.reshape(*x.shape[:2], rows.shape[-1], -1)
+    read = jax.vmap(jax.vmap(one_group, in_axes=(1, 1), out_axes=1))
+    terms = [
+        read(grouped, rows[:, t]).astype(weight.dtype) * weight[:, t, ..., None]
+        for t in range(rows.shape[1])
+    ]
+    return lax.collapse(sum(terms[1:], terms[0]), 2)
+
+
+def _deform_xla(
+    missing: str, result: Any, *, rows: Array, precision: Any, **arrays: Array
+) -> Array:
+    rows = _live_rows(rows, arrays)
+    operand_type = arrays.get("filters", result).dtype
+
+    def forward(x: Array, weight: Array, filters: Array) -> Array:
+        (images, _, points, *_), (_, groups, inputs, outputs) = rows.shape, filters.shape
+
+        # One kernel position at a time, resampled for the gradient: no whole column buffer.
+        @jax.checkpoint
+        def add_position(total: Array, position: tuple[Array, ...]) -> tuple[Array, None]:
+            rows, weight, filters = position
+            columns = _interpolate(x, rows, weight).reshape(images, points, groups, inputs)
+            if inputs == 1:
+                return total + columns * filters[None, None, :, 0].astype(total.dtype), None
+            factors = columns.astype(operand_type), filters.astype(operand_type)
+            return total + jnp.einsum(
+                "npgi,gio->npgo", *factors, precision=precision, preferred_element_type=total.dtype
+            ), None
+
+        zeros = jnp.zeros_like(weight, sum_type(x, weight), shape=(images, points, groups, outputs))
+        positions = jnp.moveaxis(rows, -1, 0), jnp.moveaxis(weight, -1, 0), filters
+        return lax.collapse(lax.scan(add_position, zeros, positions)[0], 2)
+
+    return solve(forward, missing, result, **arrays)
+
+
+# out[n, p, (h, o)] = sum_{k, i} sample[n, p, ., k, (h, i)] * filters[k, h, i, o]
+DEFORM = Form(
+    "deformable convolution",
+    factors={"x": "n", "weight": "n.p", "filters": "", "out": "np"},
+    plan={"rows": "n.p"},
+    xla=_deform_xla,
+    cpu=cpu_deform.KERNELS,
+)

@@ -1,0 +1,1 @@
+"""One file per operator: its arguments, its geometry and its definition."""

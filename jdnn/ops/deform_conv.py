@@ -1,0 +1,151 @@
+"""Deformable convolution, v1 and modulated v2."""
+
+import math
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn import checks
+from jdnn.core.contract import contract
+from jdnn.core.form import Implementation
+from jdnn.core.taps import DEFORM
+from jdnn.dtypes import common_type, sum_type
+from jdnn.ops.operator import Layout, channels_last, filters_last, in_layout, operator
+from jdnn.ops.sampling import FAR_OUTSIDE, combine, linear_taps
+from jdnn.ops.window import Padding, PerAxis, Window, check_precision
+
+
+@operator("x", "offset", "weight", "bias", "mask")
+def deform_conv(
+    x: Array,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    mask: Array | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    border: Literal["zeros", "legacy"] = "zeros",
+    precision: lax.PrecisionLike = None,
+    layout: Layout = "channels_last",
+    implementation: Implementation = None,
+) -> Array:
+    """A convolution whose taps move by learned offsets, as `torchvision.ops.deform_conv2d`.
+
+    For output pixel (i, j), kernel tap (a, b) and input channel c in offset group g, with
+    q = (g·KH + a)·KW + b:
+
+        py = i·stride - padding + a·dilation + offset[n, i, j, 2q]
+        px = j·stride - padding + b·dilation + offset[n, i, j, 2q + 1]
+        y[n, i, j, o] = bias[o] + sum weight[a, b, c, o] · mask[n, i, j, q] · x(n, py, px, c)
+
+    where x is interpolated bilinearly. The number of weight groups G and the number of offset
+    groups DG follow from the shapes, and are independent. Sums are at least float32.
+
+    Args:
+      x: `[N, H, W, C]`.
+      offset: `[N, OH, OW, DG·KH·KW·2]`, (dy, dx) pairs in input pixels. A NaN makes the outputs
+        that it feeds NaN. At a whole pixel, the gradient is the slope to the right.
+      weight: `[KH, KW, C/G, OC]`; channels-first, `[OC, C/G, KH, KW]`.
+      bias: `[OC]`.
+      mask: `[N, OH, OW, DG·KH·KW]`, used as it is, with no sigmoid.
+      stride: One integer, or one per axis.
+      padding: An integer, an integer or a (low, high) pair per axis, "SAME" or "VALID".
+      dilation: One integer, or one per axis; 1 is dense.
+      border: "zeros" counts each neighbour outside x as 0. "legacy", OpenVINO's default, gives 0
+        unless 0 <= p < size on both axes, and then clamps p to the last pixel.
+      precision: That of the matrix product on a GPU or TPU. A CPU always has full precision.
+      layout: "channels_last", or "channels_first" for PyTorch's tensors.
+      implementation: "pallas", "xla", or None for the fastest verified route.
+
+    Returns:
+      `[N, OH, OW, OC]`, of the type that x and weight share.
+
+    Example:
+      >>> x = jnp.array([10.0, 20.0, 30.0]).reshape(1, 1, 3, 1)
+      >>> half_right = jnp.tile(jnp.array([0.0, 0.5]), (1, 1, 3, 1))
+      >>> jdnn.deform_conv(x, half_right, jnp.ones((1, 1, 1, 1))).ravel().tolist()
+      [15.0, 25.0, 15.0]
+    """
+    checks.choice("border", border, ("zeros", "legacy"))
+    check_precision(precision)
+    maps = channels_last("x", checks.real("x", x), layout, (2,))
+    filters = filters_last("weight", checks.real("weight", weight), layout, 2)
+    (images, *sizes, channels), (*kernel, inputs, features) = maps.shape, filters.shape
+    checks.map_size("x", sizes)
+    checks.at_most("the number of pixels in x", math.prod(sizes), checks.INDEX_LIMIT)
+    groups = max(channels // max(inputs, 1), 1)
+    checks.shape(
+        "weight",
+        weight,
+        groups * inputs == channels and features % groups == 0,
+        f"have C/G input channels, where G divides x's {channels} channels and its own outputs",
+    )
+    window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
+    points = math.prod(window.output)
+    checks.at_most("the number of output pixels", points, checks.INDEX_LIMIT)
+
+    offsets = channels_last("offset", checks.real("offset", offset), layout, (2,))
+    offset_groups, spare = divmod(offsets.shape[-1], 2 * positions)
+    per_pixel = f"have batch {images}, the output's size {window.output} and"
+    checks.shape(
+        "offset",
+        offset,
+        offsets.shape[:-1] == (images, *window.output)
+        and offset_groups > 0
+        and spare == channels % offset_groups == 0,
+        f"{per_pixel} DG·{2 * positions} channels, where DG divides x's {channels} channels",
+    )
+    samples = images, *window.output, offset_groups * positions
+    dtype, sums = common_type(maps, filters), sum_type(maps, filters)
+    scale = jnp.ones(samples, sums)
+    if mask is not None:
+        scale = channels_last("mask", checks.real("mask", mask), layout, (2,)).astype(sums)
+        checks.shape("mask", mask, scale.shape == samples, f"{per_pixel} {samples[-1]} channels")
+
+    flat = images, math.prod(samples[1:])
+    offsets = offsets.astype(sum_type(maps, filters, offsets)).reshape(*flat, 2)
+    origins = _origins(window, kernel, offset_groups)
+    moved = [offsets[..., k] + origins[k].astype(offsets.dtype)[None] for k in range(2)]
+    axes = [
+        linear_taps(_legacy(position, size) if border == "legacy" else position, size)
+        for position, size in zip(moved, sizes, strict=True)
+    ]
+    undefined = jnp.isnan(moved[0]) | jnp.isnan(moved[1])
+    rows, tap_weights = combine(axes, sizes, scale.reshape(flat), undefined)
+
+    plan = images, 4, points, offset_groups, positions
+    arrays = {
+        "x": lax.collapse(maps.astype(dtype), 1, 3),
+        "rows": rows.reshape(plan),
+        "weight": tap_weights.reshape(plan),
+        "filters": filters.astype(dtype)
+        .reshape(positions, inputs, groups, features // groups)
+        .swapaxes(1, 2),
+    }
+    shape = images, points, features
+    y = contract(DEFORM, shape, sums, implementation, arrays, precision=precision)
+    if bias is not None:
+        checks.shape("bias", bias, bias.shape == (features,), f"be ({features},)")
+        y += checks.real("bias", bias).astype(sums)[None, None]
+    return in_layout(y.astype(dtype).reshape(images, *window.output, features), layout)
+
+
+def _origins(window: Window, kernel: list[int], offset_groups: int) -> list[Array]:
+    """Where an ordinary convolution samples: per axis, [OH, OW, DG, KH, KW] flattened."""
+    shape = *window.output, offset_groups, *kernel
+    return [
+        (
+            lax.broadcasted_iota(jnp.int32, shape, axis) * window.stride[axis]
+            + lax.broadcasted_iota(jnp.int32, shape, 3 + axis) * window.dilation[axis]
+            - window.padding[axis][0]
+        ).ravel()
+        for axis in range(2)
+    ]
+
+
+def _legacy(position: Array, size: int) -> Array:
+    clamped = jnp.where(position >= size - 1, size - 1, position)
+    return jnp.where((position >= 0) & (position < size), clamped, FAR_OUTSIDE)

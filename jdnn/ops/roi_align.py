@@ -1,0 +1,126 @@
+"""ROI Align."""
+
+import functools
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn import checks
+from jdnn.core.form import Implementation
+from jdnn.dtypes import sum_type
+from jdnn.ops.operator import Layout, in_layout, operator
+from jdnn.ops.rois import Boxes, Run, divide, largest, parse, pick, read_boxes, sum_samples
+from jdnn.ops.window import PerAxis
+from jdnn.pallas.runs import NO_WINNER, bilinear, neighbours
+
+
+@operator("x", "rois", "spatial_scale")
+def roi_align(
+    x: Array,
+    rois: Array,
+    output_size: PerAxis,
+    *,
+    spatial_scale: float | Array = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    reduce: Literal["mean", "max"] = "mean",
+    layout: Layout = "channels_last",
+    implementation: Implementation = None,
+) -> Array:
+    """Averages bilinear samples over each bin of each box, as `torchvision.ops.roi_align`.
+
+    Along an axis of n pixels, a box's ends are u = c·spatial_scale, less 0.5 if `aligned`. It is
+    cut into P bins of size z, and sample t of the g in bin k lies at
+
+        p = u1 + k·z + (t + 0.5)·z/g
+
+    A sample counts as 0 unless -1 <= p <= n on both axes; p is then clamped to [0, n - 1].
+    Gradients reach x, the corners and the scale. Sums are at least float32.
+
+    Args:
+      x: `[N, H, W, C]`.
+      rois: `[R, 5]`: image index, x1, y1, x2, y2. A box whose index is outside [0, N) is
+        padding, with zero output and gradient. Any other box with a NaN corner gives NaN.
+      output_size: The number of bins: one integer, or (PH, PW).
+      spatial_scale: The size of x relative to the image that the boxes refer to.
+      sampling_ratio: g. If it is not positive, g = ceil(z) for each box and axis, with no cap.
+      aligned: Whether pixel centres are at half-integers. If not, a box spans at least a pixel.
+      reduce: "mean", or "max" for the largest sample, as in mmcv.
+      layout: "channels_last", or "channels_first" for PyTorch's tensors.
+      implementation: "pallas", "xla", or None for the fastest verified route.
+
+    Returns:
+      `[R, PH, PW, C]`, of x's type.
+
+    Example:
+      >>> x = jnp.arange(16.0).reshape(1, 4, 4, 1)
+      >>> jdnn.roi_align(x, jnp.array([[0, 0, 0, 4, 4]]), 2, aligned=True).ravel().tolist()
+      [2.5, 4.5, 10.5, 12.5]
+    """
+    checks.flag("aligned", aligned)
+    checks.choice("reduce", reduce, ("mean", "max"))
+    checks.at_most("sampling_ratio", checks.integer("sampling_ratio", sampling_ratio), 2**15)
+    most = sampling_ratio if sampling_ratio > 0 else None
+    x, rois, bins, scale = parse(x, rois, output_size, spatial_scale, layout)
+    boxes = read_boxes(rois, scale, x.shape[0])
+
+    runs, per_bin = [], []
+    for (start, end), count, size in zip(boxes.ends, bins, x.shape[1:3], strict=True):
+        start, end = (start - 0.5, end - 0.5) if aligned else (start, end)
+        extent = end - start if aligned else jnp.where(end - start < 1, 1, end - start)
+        if most is None:
+            samples = jnp.ceil(divide(lax.stop_gradient(extent), count))
+        else:
+            samples = jnp.full_like(extent, most)
+        # Adaptive samples are over half a pixel apart, which bounds how many a map can hold.
+        runs.append(_run(start, extent, count, samples, size, most or 2 * size + 3))
+        per_bin.append(jnp.maximum(samples, 1))
+
+    if reduce == "mean":
+        y = sum_samples(x, boxes, runs, [1 / g for g in per_bin], most, implementation)
+    else:
+        whole_y, whole_x = (run.count == g for run, g in zip(runs, per_bin, strict=True))
+        whole = whole_y[:, :, None] & whole_x[:, None, :]
+        value_at = functools.partial(_sample, implementation=implementation)
+        y = largest(x, boxes, runs, whole, value_at, implementation, most=most, interpolate=True)
+    return in_layout(y, layout)
+
+
+def _run(start: Array, extent: Array, bins: int, samples: Array, size: int, longest: int) -> Run:
+    """The samples of each bin that are in [-1, size], from the lowest up.
+
+    Number a box's samples m = k·g + t. They are evenly spaced, so those kept are a range of m.
+    """
+    total = bins * jnp.maximum(samples, 1)
+    origin, span = lax.stop_gradient((start, extent))
+    at_low, at_high = (divide((edge - origin) * total, span) - 0.5 for edge in (-1, size))
+    # A box of no extent has all of its samples in one place.
+    all_or_none = jnp.where((origin >= -1) & (origin <= size), total, 0)
+    begin = jnp.where(span == 0, 0, jnp.ceil(jnp.minimum(at_low, at_high)))
+    stop = jnp.where(span == 0, all_or_none, jnp.floor(jnp.maximum(at_low, at_high)) + 1)
+
+    k = jnp.arange(bins, dtype=start.dtype)[None]
+    begin = jnp.clip(begin, k * samples, (k + 1) * samples)
+    count = jnp.clip(jnp.minimum(stop, (k + 1) * samples) - begin, 0, longest)
+    count = jnp.where(samples > 0, count, 0)
+    step = divide(extent, total)
+    lowest = jnp.where(count == 0, 0, jnp.where(span < 0, begin + count - 1, begin))
+    return Run(start + (lowest + 0.5) * step, jnp.where(span < 0, -step, step), count)
+
+
+def _sample(x: Array, boxes: Boxes, runs: list[Run], number: Array, implementation: Any) -> Array:
+    """The sample with this row-major number in its bin, for every bin and channel."""
+    run_y = [part[:, :, None, None] for part in runs[0]]
+    run_x = [part[:, None, :, None] for part in runs[1]]
+    _, height, width, _ = x.shape
+    t, s = jnp.divmod(number.astype(jnp.int32), jnp.maximum(run_x[2], 1).astype(jnp.int32))
+
+    def read(row: Array, column: Array) -> Array:
+        rows = (boxes.image[:, None, None, None] * height + row) * width + column
+        rows = jnp.where(number == NO_WINNER, NO_WINNER, rows.astype(jnp.uint32))
+        return pick(x.astype(sum_type(x)), rows, implementation)
+
+    unit = jnp.ones((), sum_type(x)), 0, 0
+    value = bilinear(read, neighbours(run_y, unit, t, height), neighbours(run_x, unit, s, width))
+    return value.astype(x.dtype)

@@ -1,0 +1,60 @@
+"""The geometry of a convolution's window."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from jdnn import checks
+
+Padding = int | str | Sequence[int | Sequence[int]]
+PerAxis = int | Sequence[int]
+
+
+def extent(kernel: int, dilation: int) -> int:
+    return (kernel - 1) * dilation + 1
+
+
+def explicit_padding(padding: Any, rank: int) -> list[tuple[int, int]]:
+    """Numeric padding, as a (low, high) pair per axis."""
+    pairs = []
+    for entry in checks.one_per_axis("padding", padding, rank):
+        if isinstance(entry, tuple) and len(entry) != 2:
+            raise ValueError(f"padding has the entry {entry}, but a pair must be (low, high)")
+        low, high = checks.integers("padding", entry, 2, least=0)
+        pairs.append((low, high))
+    return pairs
+
+
+class Window:
+    """How a kernel slides over an input: its steps, its padding, and the output's size."""
+
+    def __init__(
+        self, sizes: Sequence[int], kernel: Sequence[int], stride: Any, padding: Any, dilation: Any
+    ):
+        rank = len(sizes)
+        self.stride = checks.integers("stride", stride, rank)
+        self.dilation = checks.integers("dilation", dilation, rank)
+        extents = tuple(map(extent, kernel, self.dilation))
+        if isinstance(padding, str):
+            checks.choice("padding", padding, ("SAME", "VALID"))
+            padding = tuple(lax.padtype_to_pads(sizes, extents, self.stride, padding))
+        self.padding = explicit_padding(padding, rank)
+        padded = tuple(size + sum(pair) for size, pair in zip(sizes, self.padding, strict=True))
+        checks.at_most("the padded size of x", max(padded), checks.INDEX_LIMIT)
+        spare = [size - reach for size, reach in zip(padded, extents, strict=True)]
+        if min(spare) < 0:
+            raise checks.ShapeError(
+                f"weight spans {extents} with its dilation, but must fit in x, "
+                f"whose spatial size is {padded} with its padding"
+            )
+        self.output = tuple(room // step + 1 for room, step in zip(spare, self.stride, strict=True))
+
+
+def check_precision(precision: Any) -> None:
+    try:
+        lax.Precision(precision or "default")
+    except ValueError:
+        raise ValueError(
+            f"precision is {precision!r}, but must be None, a jax.lax.Precision or the name of one"
+        ) from None

@@ -1,0 +1,1 @@
+"""Pallas kernels, and the backend that compiles them for the CPU."""

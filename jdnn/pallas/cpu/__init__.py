@@ -1,0 +1,1 @@
+"""Pallas kernels scheduled for a CPU: few large grid points, and vectors along channels."""

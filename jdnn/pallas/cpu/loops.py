@@ -1,0 +1,67 @@
+"""Loops for kernels. Counters are int32 whether or not x64 is on."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+Carry = TypeVar("Carry")
+Index = Array | int
+
+
+def fold(count: Index, step: Callable[[Any, Carry], Carry], carry: Carry, unroll: int = 1) -> Carry:
+    """`lax.fori_loop` from 0. Only a static count is unrolled."""
+    if not isinstance(count, int):
+        return lax.fori_loop(np.int32(0), count, step, carry)
+    if count <= 1:
+        return step(0, carry) if count else carry
+    return lax.fori_loop(np.int32(0), np.int32(count), step, carry, unroll=unroll)
+
+
+def each(count: Index, start: Index = 0) -> Callable[[Callable[[Any], None]], None]:
+    """Runs the decorated function on `count` numbers from `start`."""
+    return lambda body: fold(count, lambda index, _: body(start + index), None)
+
+
+def fold_blocks(size: int, width: int, step: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
+    """Folds over slices of `width` that cover `size`. The tail has code of its own length."""
+    whole, tail = divmod(size, width)
+    carry = fold(whole, lambda block, carry: step(pl.ds(block * width, width), carry), carry)
+    return step(pl.ds(whole * width, tail), carry) if tail else carry
+
+
+def each_block(size: int, width: int) -> Callable[[Callable[[Any], None]], None]:
+    """Runs the decorated function on slices of `width` that cover `size`."""
+    return lambda body: fold_blocks(size, width, lambda lanes, _: body(lanes), None)
+
+
+def shifted(lanes: Any, by: Index) -> Any:
+    return pl.ds(lanes.start + by, lanes.size)
+
+
+def piece(index: Index, length: int, size: int) -> tuple[Index, Index]:
+    """The count and start of a piece of an axis that is cut into pieces of `length`."""
+    start = index * length
+    return length if size % length == 0 else jnp.minimum(length, size - start), start
+
+
+def quotient(index: Index, divisor: int) -> Index:
+    """`index // divisor` without the cost of negative numbers."""
+    return index // divisor if isinstance(index, int) else lax.div(index, index.dtype.type(divisor))
+
+
+def within(index: Array, count: Index, start: Index) -> Array:
+    """Whether an index is in a piece."""
+    distance = index.astype(jnp.int32) - start
+    return distance.astype(jnp.uint32) < jnp.asarray(count).astype(jnp.uint32)
+
+
+def clear(ref: Any, at: tuple[Index, ...], size: int, start: Index = 0) -> None:
+    """Zeroes `size` elements along the last axis."""
+
+    @each_block(size, 32)
+    def _(lanes: Any) -> None:
+        ref[*at, shifted(lanes, start)] = jnp.zeros(lanes.size, ref.dtype)

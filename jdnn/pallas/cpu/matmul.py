@@ -1,0 +1,67 @@
+"""The matrix product inside a kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jdnn.pallas.cpu.loops import Index, each, each_block, fold, quotient
+from jdnn.pallas.cpu.machine import Cpu
+
+# A block of sums is this tall and takes three quarters of the registers. That leaves room for
+# one row of the right factor and one broadcast element of the left, and hides the FMA latency.
+BLOCK_HEIGHT = 6
+
+
+def panel_width(cpu: Cpu, dtype: Any) -> int:
+    return cpu.lanes(dtype) * cpu.target.registers // 8
+
+
+def pack(cpu: Cpu, matrices: Array) -> Array:
+    """[..., depth, columns] to [..., panels, depth, width], so that a panel is read in order."""
+    *_, columns = matrices.shape
+    width = min(panel_width(cpu, matrices.dtype), columns)
+    padded = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 1) + [(0, -columns % width)])
+    return padded.reshape(*matrices.shape[:-1], -1, width).swapaxes(-2, -3)
+
+
+def unpacker(panels: Any, *at: Index) -> Callable[[Index, Any], Array]:
+    """The `right` of `multiply`, for one of the matrices given to `pack`."""
+    return lambda d, lanes: panels[*at, quotient(lanes.start, panels.shape[-1]), d, : lanes.size]
+
+
+def multiply(
+    cpu: Cpu,
+    shape: tuple[Index, Index, int],
+    left: Callable[[Index], Callable[[Index], Array]],
+    right: Callable[[Index, Any], Array],
+    out: Any,
+    at: Callable[[Index, Any], tuple[Any, ...]],
+    *,
+    add: bool,
+) -> None:
+    """Stores or adds `sum_d left(i)(d) * right(d, lanes)` at `out[at(i, lanes)]`.
+
+    `shape` is (rows, depth, columns). A panel of columns stays in L1 while the rows pass by it.
+    """
+    rows, depth, columns = shape
+
+    @each_block(columns, panel_width(cpu, out.dtype))
+    def _(lanes: Any) -> None:
+        @each(quotient(rows + BLOCK_HEIGHT - 1, BLOCK_HEIGHT))
+        def _(block: Index) -> None:
+            # A short block repeats its last row, and stores the same value twice.
+            indices = [jnp.minimum(block * BLOCK_HEIGHT + i, rows - 1) for i in range(BLOCK_HEIGHT)]
+            readers = [left(index) for index in indices]
+
+            def step(d: Index, sums: list[Array]) -> list[Array]:
+                row = right(d, lanes)
+                return [total + read(d) * row for total, read in zip(sums, readers, strict=True)]
+
+            sums = fold(depth, step, [jnp.zeros(lanes.size, out.dtype)] * BLOCK_HEIGHT, unroll=4)
+            places = [at(index, lanes) for index in indices]
+            if add:
+                sums = [out[place] + total for place, total in zip(places, sums, strict=True)]
+            for place, total in zip(places, sums, strict=True):
+                out[place] = total

@@ -1,0 +1,11 @@
+"""A small CPU backend for Pallas: kernel jaxpr to LLVM vector code, run on XLA's thread pool.
+
+It knows no operator. A kernel takes whole-array refs, its grid points are independent, and its
+values are scalars or 1-D vectors. docs/architecture.md lists the subset.
+"""
+
+from jdnn.pallas.llvm.abi import why_unavailable
+from jdnn.pallas.llvm.call import assembly, compiled_call
+from jdnn.pallas.llvm.target import Target, host_target
+
+__all__ = ["Target", "assembly", "compiled_call", "host_target", "why_unavailable"]

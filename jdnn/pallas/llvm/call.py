@@ -1,0 +1,85 @@
+"""`pallas_call`, compiled."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from llvmlite import ir
+
+from jdnn.pallas.llvm import jit
+from jdnn.pallas.llvm.arithmetic import I32, Arithmetic, unsupported
+from jdnn.pallas.llvm.lowering import CACHE_LINE, I64, Lowering
+from jdnn.pallas.llvm.target import Target
+
+_POINTER, _VOID = ir.PointerType(), ir.VoidType()
+
+
+def compiled_call(
+    kernel: Callable[..., None], out_shape: Any, *, grid: tuple[int, ...], target: Target, name: str
+) -> Callable[..., Any]:
+    """Like `pl.pallas_call` with whole-array refs, but the grid's points run at once, natively.
+
+    The kernel is compiled when the returned function is traced, so call that from a lowering
+    rule for the CPU. Outputs and scratch start with arbitrary contents.
+    """
+
+    def call(*args: jax.Array) -> Any:
+        symbol = jit.register(name, _module(kernel, out_shape, grid, target, args), target)
+        return jax.ffi.ffi_call(symbol, out_shape)(*args)
+
+    return call
+
+
+def assembly(
+    kernel: Callable[..., None], out_shape: Any, *args: Any, grid: tuple[int, ...], target: Target
+) -> str:
+    """The kernel's assembly text, for any target, whether or not this processor can run it."""
+    return jit.emit(_module(kernel, out_shape, grid, target, args), target, assembly=True).decode()
+
+
+def _module(
+    kernel: Callable[..., None], out_shape: Any, grid: tuple[int, ...], target: Target, args: Any
+) -> str:
+    if max(grid, default=0) >= 2**31:
+        raise unsupported(f"the grid {grid}: program ids have 32 bits")
+    shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
+    traced = jax.make_jaxpr(pl.pallas_call(kernel, out_shape, grid=grid))(*shapes)
+    jaxpr = traced.eqns[-1].params["jaxpr"]
+    module, ref_count = ir.Module(), len(jaxpr.invars)
+
+    def function(name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
+        return ir.Function(module, ir.FunctionType(result, parameters), name)
+
+    # `noalias` constrains only memory that is written, and XLA gives each result its own.
+    body = function("body", _VOID, I64, *[_POINTER] * (1 + ref_count))
+    index, scratch, *refs = body.args
+    for pointer in (scratch, *refs):
+        pointer.add_attribute("noalias")
+    builder = Arithmetic(body.append_basic_block())
+    ids = [
+        builder.urem(builder.udiv(index, I64(math.prod(grid[axis + 1 :]))), I64(size))
+        for axis, size in enumerate(grid)
+    ]
+    lowering = Lowering(builder, target, scratch, [builder.trunc(id_, I32) for id_ in ids])
+    lowering.run(jaxpr, refs)
+    builder.ret_void()
+
+    point = function("point", _VOID, _POINTER, _POINTER, I64)
+    frame, scratch, index = point.args
+    builder = Arithmetic(point.append_basic_block())
+    buffers = []
+    for side, count in (("argument", len(args)), ("result", ref_count - len(args))):
+        find = function(f"jdnn_{side}", _POINTER, _POINTER, I64)
+        buffers += [builder.call(find, [frame, I64(n)]) for n in range(count)]
+    builder.call(body, [index, scratch, *buffers])
+    builder.ret_void()
+    body.linkage = point.linkage = "internal"
+
+    launch = function("jdnn_launch", _POINTER, _POINTER, _POINTER, I64, I64)
+    handler = function(jit.HANDLER, _POINTER, _POINTER)
+    builder = Arithmetic(handler.append_basic_block())
+    sizes = I64(math.prod(grid)), I64(max(lowering.scratch_bytes, CACHE_LINE))
+    builder.ret(builder.call(launch, [handler.args[0], point, *sizes]))
+    return str(module)

@@ -1,0 +1,59 @@
+"""Turns LLVM IR into machine code, and machine code into an FFI target of XLA's."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+
+import jax
+import llvmlite.binding as llvm
+
+from jdnn.pallas.llvm.runtime import runtime_ir
+from jdnn.pallas.llvm.target import Target, host_target
+
+HANDLER = "jdnn_handler"
+
+_lock = threading.Lock()
+_registered: set[str] = set()
+
+
+def emit(text: str, target: Target, *, assembly: bool = False) -> bytes:
+    """Optimises IR and returns an object file or assembly text. Nothing of LLVM's outlives it."""
+    machine = target.machine()
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        # Kernels state their own vectors and unrolling; LLVM's would only slow the first call.
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+
+
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    """The one linker that holds the runtime and every kernel, for the life of the process."""
+    target = host_target()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(emit(runtime_ir(), target)))
+    return engine
+
+
+def register(name: str, text: str, target: Target) -> str:
+    """Compiles IR that defines `HANDLER`, once, and returns the name of its FFI target.
+
+    The name follows from the content, so a program in JAX's persistent cache finds the same
+    kernel in a later process.
+    """
+    digest = hashlib.sha256(f"{target}{text}".encode()).hexdigest()[:24]
+    symbol = f"jdnn_{name}_{digest}"
+    with _lock:
+        if symbol not in _registered:
+            engine, code = _engine(), emit(text.replace(HANDLER, symbol), target)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            handler = ctypes.c_void_p(engine.get_function_address(symbol))
+            jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(handler), platform="cpu")
+            _registered.add(symbol)
+    return symbol
