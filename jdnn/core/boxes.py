@@ -18,7 +18,7 @@ from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu import box_max as cpu_box_max
 from jdnn.pallas.cpu import box_sum as cpu_box_sum
 from jdnn.pallas.cpu import pick as cpu_pick
-from jdnn.pallas.runs import NO_WINNER, bilinear, neighbours
+from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
 
 
 class _Samples(NamedTuple):
@@ -142,9 +142,7 @@ def _search_xla(
             column = plan.runs_x[0, bins].astype(jnp.int32) + s
             value = plan.read(x, samples, row, column)
             label = (plan.image[bins] * x.shape[1] + row) * x.shape[2] + column
-        return jnp.where(live, value, -jnp.inf), jnp.where(
-            live, label.astype(jnp.uint32), NO_WINNER
-        )
+        return jnp.where(live, value, -jnp.inf), jnp.where(live, label.astype(jnp.uint32), OUTSIDE)
 
     initial = jnp.broadcast_to(initial.reshape(-1, 1), (initial.size, x.shape[-1]))
     if result.dtype != jnp.uint32:
@@ -158,11 +156,11 @@ def _search_xla(
         def same(a: Array, b: Array) -> Array:
             return (a == b) | (jnp.isnan(a) & jnp.isnan(b))
 
-        settled = same(best, better) & ((winner != NO_WINNER) | (best != -jnp.inf))
-        label = jnp.where(same(value, better[bins]) & ~settled[bins], label, NO_WINNER)
-        return better, jnp.where(settled, winner, NO_WINNER).at[bins].min(label)
+        settled = same(best, better) & ((winner != OUTSIDE) | (best != -jnp.inf))
+        label = jnp.where(same(value, better[bins]) & ~settled[bins], label, OUTSIDE)
+        return better, jnp.where(settled, winner, OUTSIDE).at[bins].min(label)
 
-    return plan.fold(both, (initial, jnp.full_like(initial, NO_WINNER, jnp.uint32)))[1]  # type: ignore[arg-type]
+    return plan.fold(both, (initial, jnp.full_like(initial, OUTSIDE, jnp.uint32)))[1]  # type: ignore[arg-type]
 
 
 def _max_xla(missing: str, result: Any, *, interpolate: bool, **arrays: Any) -> Array:
@@ -190,7 +188,7 @@ BOX_SUM = Form(
 
 # The largest of `initial` [B, R, PH, PW] and a bin's pixels, or with `interpolate` its bilinear
 # samples; NaN beats all. An out of type uint32 asks for the first winner instead: a pixel's row
-# in x as [B, N·H·W, C], a sample's row-major number in its bin, or NO_WINNER.
+# in x as [B, N·H·W, C], a sample's row-major number in its bin, or OUTSIDE.
 BOX_MAX = Form(
     "box maximum",
     factors={"out": "br"},

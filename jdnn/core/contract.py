@@ -21,7 +21,12 @@ from jdnn.core.form import Form
 
 @dataclasses.dataclass(frozen=True)
 class Contraction:
-    """The static half of a call: which factor of which form is wanted, and how."""
+    """The static half of a call: which factor of which form is wanted, and how.
+
+    When both factors of a form's pair are differentiated, each term of the tangent names its own
+    as `paired` and carries that factor's value as the operand "primal". The two transposes can
+    then make the very same call of the pair's kernel, which XLA merges into one.
+    """
 
     form: Form
     missing: str
@@ -29,10 +34,12 @@ class Contraction:
     dtype: np.dtype
     implementation: Any
     options: tuple[tuple[str, Any], ...]
+    paired: str | None = None
 
     @property
     def operands(self) -> dict[str, str]:
-        return self.form.operands(self.missing)
+        primal = {"primal": self.form.factors[self.paired]} if self.paired else {}
+        return self.form.operands(self.missing) | primal
 
     @property
     def labels(self) -> str:
@@ -75,10 +82,17 @@ def _result_type(*avals: Any, of: Contraction) -> Any:
 def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, of: Contraction) -> tuple[Array, Any]:
     arrays = dict(zip(of.operands, args, strict=True))
     result = of(**arrays)
-    terms = [
-        of(**arrays | {name: tangent})
+    moving = {
+        name: tangent
         for name, tangent in zip(of.operands, tangents, strict=True)
         if name in of.form.factors and not isinstance(tangent, ad.Zero)
+    }
+    pair = of.form.pair if set(of.form.pair) <= set(moving) else ()
+    terms = [
+        dataclasses.replace(of, paired=name if name in pair else None)(
+            **arrays | {name: tangent, "primal": arrays[name]}
+        )
+        for name, tangent in moving.items()
     ]
     if not terms:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
@@ -122,11 +136,17 @@ def _batch(args: Sequence[Array], axes: Sequence[Any], *, of: Contraction) -> tu
 @functools.partial(jax.jit, static_argnames=("of", "platform"), inline=True)
 def _compute(*args: Array, of: Contraction, platform: str) -> Array:
     """Jitted so that a kernel is traced once, however many programs use it."""
-    route = of.form.route(of.missing, of.implementation, platform)
+    form, kernels = of.form, of.form.kernels(of.implementation, platform)
     if any(0 in shape for shape in (of.shape, *(arg.shape for arg in args))):
         return jnp.zeros(of.shape, of.dtype)
-    arrays = dict(zip(of.operands, args, strict=True))
-    result = route(jax.ShapeDtypeStruct(of.shape, of.dtype), **arrays, **dict(of.options))
+    arguments = dict(zip(of.operands, args, strict=True)) | dict(of.options)
+    like, primal = jax.ShapeDtypeStruct(of.shape, of.dtype), arguments.pop("primal", None)
+    if kernels is None:
+        result = form.xla(of.missing, like, **arguments)
+    elif of.paired == of.missing and form.pair in kernels:
+        result = kernels[form.pair](like, **arguments, **{of.missing: primal})[of.missing]
+    else:
+        result = kernels[of.missing](like, **arguments)
     return result.astype(of.dtype).reshape(of.shape)
 
 

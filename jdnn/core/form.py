@@ -14,7 +14,7 @@ from jdnn.pallas import llvm
 from jdnn.pallas.cpu.machine import Cpu
 
 Implementation = Literal["pallas", "xla"] | None
-Kernels = Mapping[str, Callable[..., jax.Array]]
+Kernels = Mapping[Any, Callable[..., Any]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +31,9 @@ class Form:
 
     `xla(missing, result, **arrays, **options)` computes any factor, given its name and its
     shape and type. `cpu[missing](machine, result, **arrays, **options)` computes one.
+
+    The gradients of a `pair` of factors share their work. A machine may have a kernel under that
+    pair of names, which takes every factor and returns both gradients by name.
     """
 
     name: str
@@ -38,6 +41,7 @@ class Form:
     plan: Mapping[str, str]
     xla: Callable[..., jax.Array]
     cpu: Kernels
+    pair: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return self.name
@@ -46,23 +50,24 @@ class Form:
         """The names and labels of the arrays from which `missing` is computed, in order."""
         return {k: labels for k, labels in {**self.factors, **self.plan}.items() if k != missing}
 
-    def route(self, missing: str, implementation: Any, platform: str) -> Callable[..., jax.Array]:
-        """The function that computes `missing` on a platform. Tests pass in a machine to use."""
+    def kernels(self, implementation: Any, platform: str) -> Kernels | None:
+        """The kernels to use on a platform, or None for XLA. Tests pass in a machine to use."""
         match implementation, platform:
             case Cpu(), _:
-                return functools.partial(self.cpu[missing], implementation)
+                return {k: functools.partial(f, implementation) for k, f in self.cpu.items()}
             case ((None | "pallas"), "cpu"):
                 reason = llvm.why_unavailable()
                 if reason is None:
-                    return self.route(missing, Cpu.host(), platform)
+                    return self.kernels(Cpu.host(), platform)
                 if implementation == "pallas":
                     raise RuntimeError(f'implementation="pallas" cannot run its kernels: {reason}')
                 _warn_once(f'jdnn takes implementation="xla" in place of its kernels: {reason}')
             case "pallas", _:
                 raise NotImplementedError(
-                    f'implementation="pallas" has no {self} kernel for {platform}; pass None or "xla"'
+                    f'implementation="pallas" has no {self} kernel for {platform}; '
+                    'pass None or "xla"'
                 )
-        return functools.partial(self.xla, missing)
+        return None
 
 
 @functools.cache

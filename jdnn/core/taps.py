@@ -1,8 +1,9 @@
 """Forms whose plan lists taps: rows of a flattened image, each with a weight.
 
-    sample[n, p, g, k, c] = sum_t weight[n, t, p, g, k] * x[n, rows[n, t, p, g, k], c]
+    sample[n, p, k, c] = sum_t weight[n, t, (p, g, k)] * x[n, rows[n, t, (p, g, k)], c]
 
-for the channels c of group g. `rows` is unsigned, and a row past the last one reads as zeros.
+for point p, position k and a channel c in group g, of as many as the option `groups` says.
+`rows` is unsigned, and a row past the last one reads as zeros.
 So does a tap of weight 0, which therefore never lets a NaN through.
 """
 
@@ -15,12 +16,13 @@ from jax import Array, lax
 from jdnn.core.form import Form, solve
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu import deform as cpu_deform
+from jdnn.pallas.runs import OUTSIDE
 
 
 def _live_rows(rows: Array, arrays: dict[str, Array]) -> Array:
     if "weight" not in arrays:
         return rows
-    return jnp.where(arrays["weight"] == 0, jnp.uint32(2**31 - 1), rows)
+    return jnp.where(arrays["weight"] == 0, OUTSIDE, rows)
 
 
 def _interpolate(x: Array, rows: Array, weight: Array) -> Array:
@@ -38,20 +40,29 @@ def _interpolate(x: Array, rows: Array, weight: Array) -> Array:
     return lax.collapse(sum(terms[1:], terms[0]), 2)
 
 
+def _by_position(taps: Array, groups: int, positions: int) -> Array:
+    """[N, T, (P, G, K)] to [K, N, T, P, G]."""
+    points = taps.shape[2] // (groups * positions)
+    return jnp.moveaxis(taps.reshape(*taps.shape[:2], points, groups, positions), -1, 0)
+
+
 def _deform_xla(
-    missing: str, result: Any, *, rows: Array, precision: Any, **arrays: Array
+    missing: str, result: Any, *, rows: Array, groups: int, precision: Any, **arrays: Array
 ) -> Array:
-    rows = _live_rows(rows, arrays)
-    operand_type = arrays.get("filters", result).dtype
+    like_filters = arrays.get("filters", result)
+    positions, blocks, inputs, outputs = like_filters.shape
+    rows, operand_type = (
+        _by_position(_live_rows(rows, arrays), groups, positions),
+        like_filters.dtype,
+    )
+    _, images, _, points, _ = rows.shape
 
     def forward(x: Array, weight: Array, filters: Array) -> Array:
-        (images, _, points, *_), (_, groups, inputs, outputs) = rows.shape, filters.shape
-
         # One kernel position at a time, resampled for the gradient: no whole column buffer.
         @jax.checkpoint
         def add_position(total: Array, position: tuple[Array, ...]) -> tuple[Array, None]:
             rows, weight, filters = position
-            columns = _interpolate(x, rows, weight).reshape(images, points, groups, inputs)
+            columns = _interpolate(x, rows, weight).reshape(images, points, blocks, inputs)
             if inputs == 1:
                 return total + columns * filters[None, None, :, 0].astype(total.dtype), None
             factors = columns.astype(operand_type), filters.astype(operand_type)
@@ -59,18 +70,19 @@ def _deform_xla(
                 "npgi,gio->npgo", *factors, precision=precision, preferred_element_type=total.dtype
             ), None
 
-        zeros = jnp.zeros_like(weight, sum_type(x, weight), shape=(images, points, groups, outputs))
-        positions = jnp.moveaxis(rows, -1, 0), jnp.moveaxis(weight, -1, 0), filters
-        return lax.collapse(lax.scan(add_position, zeros, positions)[0], 2)
+        zeros = jnp.zeros_like(weight, sum_type(x, weight), shape=(images, points, blocks, outputs))
+        stacks = rows, _by_position(weight, groups, positions), filters
+        return lax.collapse(lax.scan(add_position, zeros, stacks)[0], 2)
 
     return solve(forward, missing, result, **arrays)
 
 
-# out[n, p, (h, o)] = sum_{k, i} sample[n, p, ., k, (h, i)] * filters[k, h, i, o]
+# out[n, p, (h, o)] = sum_{k, i} sample[n, p, k, (h, i)] * filters[k, h, i, o]
 DEFORM = Form(
     "deformable convolution",
     factors={"x": "n", "weight": "n.p", "filters": "", "out": "np"},
     plan={"rows": "n.p"},
     xla=_deform_xla,
     cpu=cpu_deform.KERNELS,
+    pair=("x", "weight"),
 )

@@ -12,7 +12,7 @@ from jdnn.core.form import Implementation
 from jdnn.core.taps import DEFORM
 from jdnn.dtypes import common_type, sum_type
 from jdnn.ops.operator import Layout, channels_last, filters_last, in_layout, operator
-from jdnn.ops.sampling import FAR_OUTSIDE, combine, linear_taps
+from jdnn.ops.sampling import FAR_OUTSIDE, combine, flat_indices, linear_taps
 from jdnn.ops.window import Padding, PerAxis, Window, check_precision
 
 
@@ -85,7 +85,6 @@ def deform_conv(
     )
     window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
     points = math.prod(window.output)
-    checks.at_most("the number of output pixels", points, checks.INDEX_LIMIT)
 
     offsets = channels_last("offset", checks.real("offset", offset), layout, (2,))
     offset_groups, spare = divmod(offsets.shape[-1], 2 * positions)
@@ -106,9 +105,13 @@ def deform_conv(
         checks.shape("mask", mask, scale.shape == samples, f"{per_pixel} {samples[-1]} channels")
 
     flat = images, math.prod(samples[1:])
-    offsets = offsets.astype(sum_type(maps, filters, offsets)).reshape(*flat, 2)
+    checks.at_most("the number of offsets for one image", flat[1], checks.INDEX_LIMIT)
+    offsets = offsets.astype(sum_type(maps, filters, offsets))
+    shifts = jnp.unstack(offsets.reshape(*flat, 2), axis=-1)
     origins = _origins(window, kernel, offset_groups)
-    moved = [offsets[..., k] + origins[k].astype(offsets.dtype)[None] for k in range(2)]
+    moved = [
+        shift + origin.astype(shift.dtype) for shift, origin in zip(shifts, origins, strict=True)
+    ]
     axes = [
         linear_taps(_legacy(position, size) if border == "legacy" else position, size)
         for position, size in zip(moved, sizes, strict=True)
@@ -116,17 +119,18 @@ def deform_conv(
     undefined = jnp.isnan(moved[0]) | jnp.isnan(moved[1])
     rows, tap_weights = combine(axes, sizes, scale.reshape(flat), undefined)
 
-    plan = images, 4, points, offset_groups, positions
     arrays = {
         "x": lax.collapse(maps.astype(dtype), 1, 3),
-        "rows": rows.reshape(plan),
-        "weight": tap_weights.reshape(plan),
+        "rows": rows,
+        "weight": tap_weights,
         "filters": filters.astype(dtype)
         .reshape(positions, inputs, groups, features // groups)
         .swapaxes(1, 2),
     }
     shape = images, points, features
-    y = contract(DEFORM, shape, sums, implementation, arrays, precision=precision)
+    y = contract(
+        DEFORM, shape, sums, implementation, arrays, groups=offset_groups, precision=precision
+    )
     if bias is not None:
         checks.shape("bias", bias, bias.shape == (features,), f"be ({features},)")
         y += checks.real("bias", bias).astype(sums)[None, None]
@@ -134,15 +138,11 @@ def deform_conv(
 
 
 def _origins(window: Window, kernel: list[int], offset_groups: int) -> list[Array]:
-    """Where an ordinary convolution samples: per axis, [OH, OW, DG, KH, KW] flattened."""
-    shape = *window.output, offset_groups, *kernel
+    """Where an ordinary convolution samples: for each axis, [1, OH·OW·DG·KH·KW]."""
+    i, j, _, a, b = flat_indices((*window.output, offset_groups, *kernel))
     return [
-        (
-            lax.broadcasted_iota(jnp.int32, shape, axis) * window.stride[axis]
-            + lax.broadcasted_iota(jnp.int32, shape, 3 + axis) * window.dilation[axis]
-            - window.padding[axis][0]
-        ).ravel()
-        for axis in range(2)
+        (at * window.stride[axis] + tap * window.dilation[axis] - window.padding[axis][0])[None]
+        for axis, (at, tap) in enumerate(((i, a), (j, b)))
     ]
 
 

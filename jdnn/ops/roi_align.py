@@ -12,7 +12,7 @@ from jdnn.dtypes import sum_type
 from jdnn.ops.operator import Layout, in_layout, operator
 from jdnn.ops.rois import Boxes, Run, divide, largest, parse, pick, read_boxes, sum_samples
 from jdnn.ops.window import PerAxis
-from jdnn.pallas.runs import NO_WINNER, bilinear, neighbours
+from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
 
 
 @operator("x", "rois", "spatial_scale")
@@ -118,7 +118,7 @@ def _sample(x: Array, boxes: Boxes, runs: list[Run], number: Array, implementati
 
     def read(row: Array, column: Array) -> Array:
         rows = (boxes.image[:, None, None, None] * height + row) * width + column
-        rows = jnp.where(number == NO_WINNER, NO_WINNER, rows.astype(jnp.uint32))
+        rows = jnp.where(number == OUTSIDE, OUTSIDE, rows.astype(jnp.uint32))
         return pick(x.astype(sum_type(x)), rows, implementation)
 
     unit = jnp.ones((), sum_type(x)), 0, 0

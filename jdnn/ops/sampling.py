@@ -1,50 +1,54 @@
-"""From coordinates to the taps that `core.taps` contracts. JAX differentiates all of this."""
+"""From coordinates to the taps that `core.taps` contracts. JAX differentiates all of this.
 
+Coordinates are flat, [N, M], and each tap is an array of its own until the end. XLA's CPU backend
+vectorises poorly over a short last axis, and is thirty times slower to reduce over a tap axis.
+"""
+
+import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from jdnn.pallas.runs import OUTSIDE, Tap
 
 # Any coordinate this far out has no neighbour in the map.
 FAR_OUTSIDE = -4.0
 
 
-class AxisTaps(NamedTuple):
-    """The pixels along one axis that each of [N, M] samples reads, and their weights: [N, T, M]."""
+def flat_indices(shape: Sequence[int]) -> list[Array]:
+    """`jnp.indices(shape)`, each flattened, in arithmetic that XLA vectorises."""
+    rest, indices = jnp.arange(math.prod(shape), dtype=jnp.uint32), []
+    for size in reversed(shape):
+        indices.append(lax.rem(rest, jnp.uint32(size)).astype(jnp.int32))
+        rest = lax.div(rest, jnp.uint32(size))
+    return indices[::-1]
 
-    pixels: Array
-    weights: Array
 
-
-def linear_taps(position: Array, size: int) -> AxisTaps:
+def linear_taps(position: Array, size: Any) -> list[Tap]:
     """The two neighbours. The floor is held constant, so a whole pixel has its right-hand slope."""
-    position = jnp.where((position >= -1) & (position < size), position, FAR_OUTSIDE)[:, None]
-    floor, side = jnp.floor(position), jnp.arange(2, dtype=jnp.int32)[None, :, None]
-    fraction = position - floor
-    return AxisTaps(floor.astype(jnp.int32) + side, jnp.where(side == 1, fraction, 1 - fraction))
+    position = jnp.where((position >= -1) & (position < size), position, FAR_OUTSIDE)
+    floor = jnp.floor(position)
+    low, fraction = floor.astype(jnp.int32), position - floor
+    return [(low, 1 - fraction), (low + 1, fraction)]
 
 
 def combine(
-    axes: Sequence[AxisTaps], sizes: Sequence[int], scale: Array, undefined: Array
+    axes: Sequence[Sequence[Tap]], sizes: Sequence[Any], scale: Array, undefined: Array
 ) -> tuple[Array, Array]:
     """The rows in the flattened map, and the weights, of every choice of one tap per axis.
 
-    A tap outside the map has weight 0. An `undefined` sample reads nothing, and gives NaN.
+    They are stacked after the batch axis. A tap outside the map has weight 0. An `undefined`
+    sample reads nothing, and gives NaN.
     """
-    (images, samples), rank = scale.shape, len(axes)
-
-    def on_axes(array: Array, *taken: int) -> Array:
-        return jnp.expand_dims(array, [1 + k for k in range(rank) if k not in taken])
-
-    rows, weights, inside = jnp.int32(0), on_axes(scale), ~on_axes(undefined)
-    for axis, (taps, size) in enumerate(zip(axes, sizes, strict=True)):
-        pixels = on_axes(taps.pixels, axis)
-        rows = rows * size + pixels
-        weights *= on_axes(taps.weights, axis).astype(scale.dtype)
-        inside &= (pixels >= 0) & (pixels < size)
-    rows = jnp.where(inside, rows, 2**31 - 1).astype(jnp.uint32)
-    weights = jnp.where(on_axes(undefined), jnp.nan, jnp.where(inside, weights, 0))
-    shape = images, math.prod(rows.shape[1:-1]), samples
-    return rows.reshape(shape), weights.reshape(shape)
+    rows, weights = [], []
+    for taps in itertools.product(*axes):
+        row, weight, inside = jnp.int32(0), scale, ~undefined
+        for (pixel, share), size in zip(taps, sizes, strict=True):
+            row, weight = row * size + pixel, weight * share.astype(scale.dtype)
+            inside &= (pixel >= 0) & (pixel < size)
+        rows.append(jnp.where(inside, row.astype(jnp.uint32), OUTSIDE))
+        weights.append(jnp.where(undefined, jnp.nan, jnp.where(inside, weight, 0)))
+    return jnp.stack(rows, axis=1), jnp.stack(weights, axis=1)

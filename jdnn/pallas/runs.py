@@ -13,12 +13,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Tap = tuple[Array, Array]
 
-# What a search finds in a bin where no sample beats the initial value.
-NO_WINNER = jnp.uint32.dtype.type(2**31 - 1)
+# A row past the last of any map: it reads as zero, and is what a search finds if nothing wins.
+OUTSIDE = np.uint32(2**31 - 1)
 
 
 def neighbours(run: Sequence[Array], terms: Sequence[Any], t: Any, size: int) -> tuple[Tap, Tap]:

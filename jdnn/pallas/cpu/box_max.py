@@ -11,7 +11,7 @@ from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu.box_sum import triple
 from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece
 from jdnn.pallas.cpu.machine import Cpu
-from jdnn.pallas.runs import NO_WINNER, bilinear, neighbours
+from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
 
 
 def _search(
@@ -61,7 +61,7 @@ def _search(
 
                 state = [jnp.full(lanes.size, initial)]
                 if locate:
-                    first = jnp.where(initial == -jnp.inf, label(0, 0), NO_WINNER)
+                    first = jnp.where(initial == -jnp.inf, label(0, 0), OUTSIDE)
                     state.append(jnp.full(lanes.size, first))
                 state = fold(
                     count_y, lambda t, row: fold(count_x, functools.partial(compare, t), row), state

@@ -38,6 +38,15 @@ def each_block(size: int, width: int) -> Callable[[Callable[[Any], None]], None]
     return lambda body: fold_blocks(size, width, lambda lanes, _: body(lanes), None)
 
 
+def dot(size: int, width: int, term: Callable[[Any], Array]) -> Array:
+    """The sum of `term(lanes)` over all lanes, across vectors first."""
+    width = min(width, size)
+    whole, tail = divmod(size, width)
+    vector = term(pl.ds(0, width))
+    vector = fold(whole - 1, lambda k, v: v + term(pl.ds((k + 1) * width, width)), vector)
+    return vector.sum() + term(pl.ds(size - tail, tail)).sum() if tail else vector.sum()
+
+
 def shifted(lanes: Any, by: Index) -> Any:
     return pl.ds(lanes.start + by, lanes.size)
 

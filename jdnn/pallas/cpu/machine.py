@@ -52,15 +52,16 @@ class Cpu:
     ) -> Any:
         """Calls `kernel(*arrays, result, *scratch)` on whole-array refs, at each grid point.
 
-        Arrays and scratch may be pytrees.
+        All three may be pytrees.
         """
-        leaves, tree = jax.tree.flatten(tuple(arrays))
+        inputs, outputs = jax.tree.leaves(arrays), jax.tree.leaves(result)
+        tree = jax.tree.structure((*arrays, result))
 
         def scoped(*refs: Any) -> None:
-            named = *tree.unflatten(refs[:-1]), refs[-1]
-            pl.run_scoped(lambda *buffers: kernel(*named, *buffers), *scratch)
+            pl.run_scoped(lambda *buffers: kernel(*tree.unflatten(refs), *buffers), *scratch)
 
-        return self.compile(scoped, result, grid, kernel.__name__)(*leaves)
+        results = self.compile(scoped, outputs, grid, kernel.__name__)(*inputs)
+        return jax.tree.structure(result).unflatten(results)
 
     def compile(
         self, kernel: Callable[..., None], result: Any, grid: tuple[int, ...], name: str

@@ -1,17 +1,26 @@
 """The matrix product inside a kernel."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.loops import Index, each, each_block, fold, quotient
-from jdnn.pallas.cpu.machine import Cpu
+from jdnn.pallas.cpu.machine import Cpu, scratch
 
 # A block of sums is this tall and takes three quarters of the registers. That leaves room for
 # one row of the right factor and one broadcast element of the left, and hides the FMA latency.
 BLOCK_HEIGHT = 6
+# A gradient of filters is shared out in this many parts or more, whatever the number of threads.
+FILTER_PARTS = 32
+
+
+def add_parts(parts: Array) -> Array:
+    """The sum over the first axis. XLA's own reduction is fifty times slower there."""
+    return reduce(jnp.add, jnp.unstack(parts))
 
 
 def panel_width(cpu: Cpu, dtype: Any) -> int:
@@ -40,15 +49,17 @@ def multiply(
     at: Callable[[Index, Any], tuple[Any, ...]],
     *,
     add: bool,
+    stage: int = 0,
 ) -> None:
     """Stores or adds `sum_d left(i)(d) * right(d, lanes)` at `out[at(i, lanes)]`.
 
     `shape` is (rows, depth, columns). A panel of columns stays in L1 while the rows pass by it.
+    If `right` is not packed, its rows would evict each other there: give the largest depth as
+    `stage`, and each panel is copied first.
     """
     rows, depth, columns = shape
 
-    @each_block(columns, panel_width(cpu, out.dtype))
-    def _(lanes: Any) -> None:
+    def one_panel(lanes: Any, panel_row: Callable[[Index], Array]) -> None:
         @each(quotient(rows + BLOCK_HEIGHT - 1, BLOCK_HEIGHT))
         def _(block: Index) -> None:
             # A short block repeats its last row, and stores the same value twice.
@@ -56,7 +67,7 @@ def multiply(
             readers = [left(index) for index in indices]
 
             def step(d: Index, sums: list[Array]) -> list[Array]:
-                row = right(d, lanes)
+                row = panel_row(d)
                 return [total + read(d) * row for total, read in zip(sums, readers, strict=True)]
 
             sums = fold(depth, step, [jnp.zeros(lanes.size, out.dtype)] * BLOCK_HEIGHT, unroll=4)
@@ -65,3 +76,17 @@ def multiply(
                 sums = [out[place] + total for place, total in zip(places, sums, strict=True)]
             for place, total in zip(places, sums, strict=True):
                 out[place] = total
+
+    @each_block(columns, panel_width(cpu, out.dtype))
+    def _(lanes: Any) -> None:
+        if not stage:
+            return one_panel(lanes, lambda d: right(d, lanes))
+
+        def staged(panel: Any) -> None:
+            @each(depth)
+            def _(d: Index) -> None:
+                panel[d, :] = right(d, lanes)
+
+            one_panel(lanes, lambda d: panel[d, :])
+
+        pl.run_scoped(staged, scratch(out.dtype, stage, lanes.size))

@@ -1,93 +1,119 @@
-"""The three things that a kernel does with one sample's taps (see `core.taps`).
+"""What a kernel does with one sample's taps, forward and backward (see `core.taps`).
 
-A sample is named by (image, point, group, position), and `start` is its first channel in x.
+A sample is named by its image and its place in the plan.
 """
 
 from collections.abc import Callable
-from typing import Any
+from functools import reduce
+from operator import add, and_
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold_blocks, shifted, within
+from jdnn.dtypes import sum_type
+from jdnn.pallas.cpu.loops import Index, dot, each, each_block, fold, shifted, within
 from jdnn.pallas.cpu.machine import Cpu
 
-Sample = tuple[Index, Index, Index, Index]
+Sample = tuple[Index, Index]
+Values = Callable[[Any], Array]
+Result = TypeVar("Result")
 
 
 def of_sample(ref: Any, sample: Sample) -> list[Array]:
     """A sample's rows or weights."""
-    return [ref[sample[0], tap, *sample[1:]] for tap in range(ref.shape[1])]
+    return [ref[sample[0], tap, sample[1]] for tap in range(ref.shape[1])]
 
 
-def _read(x: Any, image: Index, row: Array, lanes: Any, live: Array, dtype: Any) -> Array:
-    pixel = x[image, row, lanes].astype(dtype)
-    return lax.select(lax.broadcast(live, pixel.shape), pixel, lax.full_like(pixel, 0))
+def interpolate(arrays: Any, sample: Sample, use: Callable[[Values], Result]) -> Result:
+    """Calls `use` with the function from channels to the sample's values.
+
+    Most samples have every tap live, and take straight-line code. The rest test each tap.
+    """
+    x, rows, weight = arrays["x"], arrays["rows"], arrays["weight"]
+    image, dtype = sample[0], weight.dtype
+    taps = list(zip(of_sample(rows, sample), of_sample(weight, sample), strict=True))
+
+    def live(row: Array, scale: Array) -> Array:
+        return (row < x.shape[1]) & (scale != 0)
+
+    def all_taps(lanes: Any) -> Array:
+        return reduce(add, (x[image, row, lanes].astype(dtype) * scale for row, scale in taps))
+
+    def live_taps(lanes: Any) -> Array:
+        def add_tap(tap: Index, total: Array) -> Array:
+            row, scale = (ref[image, tap, sample[1]] for ref in (rows, weight))
+            return lax.cond(
+                live(row, scale) | (scale != scale),
+                lambda: total + x[image, row, lanes].astype(dtype) * scale,
+                lambda: total,
+            )
+
+        return fold(len(taps), add_tap, jnp.zeros(lanes.size, dtype))
+
+    plain = reduce(and_, (live(*tap) for tap in taps))
+    return lax.cond(plain, lambda: use(all_taps), lambda: use(live_taps))
 
 
-def interpolator(x: Any, rows: Any, weight: Any, sample: Sample) -> Callable[[Any], Array]:
-    """Loads the taps once, and returns the function from channels to the sample's values."""
-    taps = [
-        (row, scale, (row < x.shape[1]) & (scale != 0))
-        for row, scale in zip(of_sample(rows, sample), of_sample(weight, sample), strict=True)
-    ]
-
-    def interpolate(lanes: Any) -> Array:
-        parts = [_read(x, sample[0], row, lanes, live, w.dtype) * w for row, w, live in taps]
-        return sum(parts[1:], parts[0])
-
-    return interpolate
-
-
-def scatter(
+def pull_back(
     cpu: Cpu,
-    x: Any,
-    rows: Any,
-    weight: Any,
+    arrays: Any,
+    gradients: Any,
     sample: Sample,
     band: tuple[Index, Index],
     channels: tuple[int, Index],
-    value: Callable[[Any], Array],
+    cotangent: Values,
+    *,
+    started: Array | None = None,
 ) -> None:
-    """Adds the sample's cotangent to those of its rows that are in the band."""
+    """For the sample's taps in the band, computes the `gradients` that are asked for.
+
+    `channels` is a count and a start. The gradient of "x" is added to. That of "weight" is
+    stored, or added to if other channels have `started` it.
+    """
     image, (count, start) = sample[0], channels
 
-    @each(rows.shape[1])
+    @each(arrays["rows"].shape[1])
     def _(tap: Index) -> None:
-        row, scale = (ref[image, tap, *sample[1:]] for ref in (rows, weight))
+        at = image, tap, sample[1]
+        row = arrays["rows"][at]
 
-        @pl.when(within(row, *band) & (scale != 0))
+        @pl.when(within(row, *band))
         def _() -> None:
-            @each_block(count, cpu.width(x.dtype))
-            def _(lanes: Any) -> None:
-                x[image, row, shifted(lanes, start)] += scale * value(lanes)
+            if "weight" in gradients:
+                x, result = arrays["x"], gradients["weight"]
+
+                def product(lanes: Any) -> Array:
+                    pixel = x[image, row, shifted(lanes, start)]
+                    return pixel.astype(result.dtype) * cotangent(lanes)
+
+                total = dot(count, cpu.width(result.dtype, 4), product)
+                result[at] = total if started is None else total + jnp.where(started, result[at], 0)
+            if "x" in gradients:
+                result, scale = gradients["x"], arrays["weight"][at]
+
+                @pl.when(scale != 0)
+                def _() -> None:
+                    @each_block(count, cpu.width(result.dtype))
+                    def _(lanes: Any) -> None:
+                        result[image, row, shifted(lanes, start)] += scale * cotangent(lanes)
 
 
-def dots(
-    cpu: Cpu,
-    x: Any,
-    rows: Any,
-    sample: Sample,
-    channels: tuple[int, Index],
-    value: Callable[[Any], Array],
-    dtype: Any,
-) -> list[Array]:
-    """The product of the sample's cotangent with each of its rows."""
-    (count, start), sample_rows = channels, of_sample(rows, sample)
-    width = min(cpu.width(dtype, len(sample_rows)), count)
-    whole = count // width * width
+def gradient_kernels(backward: Callable[..., dict[str, Array]]) -> dict[Any, Callable[..., Any]]:
+    """A form's entries for "x", "weight" and both, from a kernel that uses `pull_back`."""
 
-    def products(lanes: Any) -> list[Array]:
-        cotangent, at = value(lanes), shifted(lanes, start)
-        return [x[sample[0], row, at].astype(dtype) * cotangent for row in sample_rows]
+    def of(*names: str) -> Callable[..., Any]:
+        def kernel(cpu: Cpu, result: Any, **arguments: Any) -> Any:
+            like = {names[0]: result} | arguments
+            wanted = {n: jax.ShapeDtypeStruct(like[n].shape, sum_type(like[n])) for n in names}
+            gradients = backward(cpu, wanted, like["x"].shape, **arguments)
+            if "weight" in names:  # No band owns a tap that is outside.
+                inside = arguments["rows"] < like["x"].shape[1]
+                gradients["weight"] = jnp.where(inside, gradients["weight"], 0)
+            return gradients if len(names) > 1 else gradients[names[0]]
 
-    def step(lanes: Any, sums: list[Array]) -> list[Array]:
-        return [total + part for total, part in zip(sums, products(lanes), strict=True)]
+        return kernel
 
-    zeros = [jnp.zeros(width, dtype)] * len(sample_rows)
-    totals = [vector.sum() for vector in fold_blocks(whole, width, step, zeros)]
-    if whole < count:
-        tails = products(pl.ds(whole, count - whole))
-        totals = [total + tail.sum() for total, tail in zip(totals, tails, strict=True)]
-    return [jnp.where(row < x.shape[1], t, 0) for row, t in zip(sample_rows, totals, strict=True)]
+    return {"x": of("x"), "weight": of("weight"), ("x", "weight"): of("x", "weight")}

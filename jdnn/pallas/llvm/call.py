@@ -13,7 +13,8 @@ from jdnn.pallas.llvm.arithmetic import I32, Arithmetic, unsupported
 from jdnn.pallas.llvm.lowering import CACHE_LINE, I64, Lowering
 from jdnn.pallas.llvm.target import Target
 
-_POINTER, _VOID = ir.PointerType(), ir.VoidType()
+I1, _POINTER, _VOID = ir.IntType(1), ir.PointerType(), ir.VoidType()
+_HUGE_PAGES_FROM = 4 << 20
 
 
 def compiled_call(
@@ -80,6 +81,14 @@ def _module(
     launch = function("jdnn_launch", _POINTER, _POINTER, _POINTER, I64, I64)
     handler = function(jit.HANDLER, _POINTER, _POINTER)
     builder = Arithmetic(handler.append_basic_block())
+    (frame,) = handler.args
+    with builder.if_then(builder.call(function("jdnn_answer_query", I1, _POINTER), [frame])):
+        builder.ret(_POINTER(None))
+    advise = function("jdnn_advise", _VOID, _POINTER, I64, I64)
+    for n, result in enumerate(jax.tree.leaves(out_shape)):
+        size = result.size * result.dtype.itemsize
+        if size >= _HUGE_PAGES_FROM and "linux" in target.triple:
+            builder.call(advise, [frame, I64(n), I64(size)])
     sizes = I64(math.prod(grid)), I64(max(lowering.scratch_bytes, CACHE_LINE))
-    builder.ret(builder.call(launch, [handler.args[0], point, *sizes]))
+    builder.ret(builder.call(launch, [frame, point, *sizes]))
     return str(module)

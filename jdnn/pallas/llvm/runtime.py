@@ -25,6 +25,7 @@ declare ptr @malloc(i64)
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
+declare i32 @madvise(ptr, i64, i32)
 
 @no_memory = private constant [37 x i8] c"jdnn: no memory for a kernel's work.\\00"
 
@@ -47,6 +48,19 @@ define ptr @jdnn_result(ptr %frame, i64 %n) {
   %list_at = field CallFrame.rets.rets of %frame
   %data = call ptr @nth_data(ptr %list_at, i64 %n)
   ret ptr %data
+}
+
+; XLA allocates each result afresh, and faulting in a large one by small pages can take several
+; times as long as the kernel. This asks Linux for huge pages, as NumPy does for its arrays.
+define void @jdnn_advise(ptr %frame, i64 %n, i64 %bytes) {
+  %data = call ptr @jdnn_result(ptr %frame, i64 %n)
+  %start = ptrtoint ptr %data to i64
+  %into_page = and i64 %start, 4095
+  %first = sub i64 %start, %into_page
+  %length = add i64 %bytes, %into_page
+  %page = inttoptr i64 %first to ptr
+  call i32 @madvise(ptr %page, i64 %length, i32 $MADV_HUGEPAGE)
+  ret void
 }
 
 ; Runs points until none is left. Scratch is on the heap: a worker's stack is small.
@@ -160,7 +174,7 @@ done:
 }
 
 ; When it registers a handler, XLA calls it once to ask for its version.
-define internal i1 @answer_metadata_query(ptr %frame) {
+define i1 @jdnn_answer_query(ptr %frame) {
   %extension_at = field CallFrame.extension_start of %frame
   %extension = load ptr, ptr %extension_at
   %extended = icmp ne ptr %extension, null
@@ -184,9 +198,6 @@ no:
 
 define ptr @jdnn_launch(ptr %frame, ptr %point, i64 %points, i64 %scratch_bytes) {
   %error_args = alloca %Error_Create_Args
-  %answered = call i1 @answer_metadata_query(ptr %frame)
-  br i1 %answered, label %succeed, label %allocate
-allocate:
   %api_at = field CallFrame.api of %frame
   %ctx_at = field CallFrame.ctx of %frame
   %api = load ptr, ptr %api_at
@@ -237,7 +248,7 @@ succeed:
 
 
 def runtime_ir() -> str:
-    """LLVM IR that defines `jdnn_launch`, `jdnn_argument` and `jdnn_result`."""
+    """LLVM IR that defines the functions, named `jdnn_*`, that a kernel's handler calls."""
     major, minor = abi.version()
-    text = _RUNTIME.substitute(abi.CONSTANTS, major=major, minor=minor)
+    text = _RUNTIME.substitute(abi.CONSTANTS, major=major, minor=minor, MADV_HUGEPAGE=14)
     return abi.expand(text, abi.STRUCTS | {"Job": _JOB})
