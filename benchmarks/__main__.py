@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from collections.abc import Callable, Iterable
 
-from benchmarks import detection
+from benchmarks import binary, decoding, detection, sampling
 from benchmarks.measure import (
     BUILTIN,
     CHANNELS_FIRST,
@@ -20,7 +20,7 @@ from benchmarks.measure import (
 from benchmarks.workload import Case, Workload
 from jdnn.pallas.cpu.machine import Cpu
 
-FAMILIES = (detection,)
+FAMILIES = detection, decoding, binary, sampling
 LIBRARIES = ("jax", "torch", "torchvision", "openvino", "onnxruntime")
 
 

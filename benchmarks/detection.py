@@ -7,14 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from benchmarks.peers import onnx_runner, openvino_runner
+from benchmarks.peers import onnx_runner, openvino_runner, vision
 from benchmarks.workload import ACTIVATION, FILTERS, PLAIN, Case, Workload, normal
-
-
-def vision() -> Any:
-    import torchvision
-
-    return torchvision.ops
 
 
 def deform_conv(

@@ -1,11 +1,21 @@
 """Runs a function in each peer library, on channels-first NumPy arrays."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 Runner = Callable[[], list[Any]]
+
+
+def functional() -> Any:
+    """The peers are imported when first used, so that a run needs only those that it times."""
+    return importlib.import_module("torch.nn.functional")
+
+
+def vision() -> Any:
+    return importlib.import_module("torchvision.ops")
 
 
 def torch_runner(

@@ -1,7 +1,33 @@
 """Fast, differentiable vision operators for JAX."""
 
+from jdnn import post_ops
+from jdnn.layouts import Blocked, from_blocked, to_blocked
+from jdnn.ops.bias_add import bias_add
+from jdnn.ops.binarize import binarize, sign_ste, unpack_bits
+from jdnn.ops.binary_conv import binary_conv
+from jdnn.ops.conv_transpose import conv_transpose
+from jdnn.ops.deform_attention import deform_attention
 from jdnn.ops.deform_conv import deform_conv
+from jdnn.ops.grid_sample import grid_sample
+from jdnn.ops.resample import resample
 from jdnn.ops.roi_align import roi_align
 from jdnn.ops.roi_pool import roi_pool
 
-__all__ = ["deform_conv", "roi_align", "roi_pool"]
+__all__ = [
+    "Blocked",
+    "bias_add",
+    "binarize",
+    "binary_conv",
+    "conv_transpose",
+    "deform_attention",
+    "deform_conv",
+    "from_blocked",
+    "grid_sample",
+    "post_ops",
+    "resample",
+    "roi_align",
+    "roi_pool",
+    "sign_ste",
+    "to_blocked",
+    "unpack_bits",
+]

@@ -1,5 +1,6 @@
 """Checks of arguments. Each message names the argument, what it got and what it needs."""
 
+import math
 import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -68,6 +69,16 @@ def map_size(name: str, sizes: Sequence[int]) -> None:
     if 0 in sizes:
         raise ShapeError(f"{name} has spatial size {tuple(sizes)}, but must have at least a pixel")
     at_most(f"the longest spatial axis of {name}", max(sizes), AXIS_LIMIT)
+    at_most(f"the number of pixels in {name}", math.prod(sizes), INDEX_LIMIT)
+
+
+def array(name: str, value: Any) -> Array:
+    if isinstance(value, Array):
+        return value
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be an array") from error
 
 
 def real(name: str, array: Array) -> Array:

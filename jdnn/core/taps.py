@@ -16,6 +16,7 @@ from jax import Array, lax
 from jdnn.core.form import Form, solve
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu import deform as cpu_deform
+from jdnn.pallas.cpu import gather as cpu_gather
 from jdnn.pallas.runs import OUTSIDE
 
 
@@ -44,6 +45,22 @@ def _by_position(taps: Array, groups: int, positions: int) -> Array:
     """[N, T, (P, G, K)] to [K, N, T, P, G]."""
     points = taps.shape[2] // (groups * positions)
     return jnp.moveaxis(taps.reshape(*taps.shape[:2], points, groups, positions), -1, 0)
+
+
+def _gather_xla(
+    missing: str, result: Any, *, rows: Array, groups: int, positions: int, **arrays: Array
+) -> Array:
+    rows = _by_position(_live_rows(rows, arrays), groups, positions)
+
+    def forward(x: Array, weight: Array) -> Array:
+        @jax.checkpoint
+        def add_position(total: Array, position: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + _interpolate(x, *position), None
+
+        zeros = jnp.zeros_like(weight, shape=(rows.shape[1], rows.shape[3], x.shape[-1]))
+        return lax.scan(add_position, zeros, (rows, _by_position(weight, groups, positions)))[0]
+
+    return solve(forward, missing, result, **arrays)
 
 
 def _deform_xla(
@@ -76,6 +93,16 @@ def _deform_xla(
 
     return solve(forward, missing, result, **arrays)
 
+
+# out[n, p, c] = sum_k sample[n, p, k, c], over as many k as the option `positions` says
+GATHER = Form(
+    "weighted gather",
+    factors={"x": "n", "weight": "n.p", "out": "np"},
+    plan={"rows": "n.p"},
+    xla=_gather_xla,
+    cpu=cpu_gather.KERNELS,
+    pair=("x", "weight"),
+)
 
 # out[n, p, (h, o)] = sum_{k, i} sample[n, p, k, (h, i)] * filters[k, h, i, o]
 DEFORM = Form(

@@ -11,19 +11,21 @@ from jdnn.core.contract import contract
 from jdnn.core.form import Implementation
 from jdnn.core.taps import DEFORM
 from jdnn.dtypes import common_type, sum_type
-from jdnn.ops.operator import Layout, channels_last, filters_last, in_layout, operator
-from jdnn.ops.sampling import FAR_OUTSIDE, combine, flat_indices, linear_taps
+from jdnn.layouts import Layout
+from jdnn.ops.bias_add import add_bias, read_bias
+from jdnn.ops.operator import Tensor, channels_last, filters_last, in_layout, operator
+from jdnn.ops.sampling import FAR_OUTSIDE, combine, linear_taps
 from jdnn.ops.window import Padding, PerAxis, Window, check_precision
 
 
 @operator("x", "offset", "weight", "bias", "mask")
 def deform_conv(
-    x: Array,
-    offset: Array,
-    weight: Array,
-    bias: Array | None = None,
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
     *,
-    mask: Array | None = None,
+    mask: Tensor = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
@@ -72,10 +74,9 @@ def deform_conv(
     checks.choice("border", border, ("zeros", "legacy"))
     check_precision(precision)
     maps = channels_last("x", checks.real("x", x), layout, (2,))
-    filters = filters_last("weight", checks.real("weight", weight), layout, 2)
+    filters = checks.real("weight", filters_last("weight", weight, layout, 2))
     (images, *sizes, channels), (*kernel, inputs, features) = maps.shape, filters.shape
     checks.map_size("x", sizes)
-    checks.at_most("the number of pixels in x", math.prod(sizes), checks.INDEX_LIMIT)
     groups = max(channels // max(inputs, 1), 1)
     checks.shape(
         "weight",
@@ -108,9 +109,10 @@ def deform_conv(
     checks.at_most("the number of offsets for one image", flat[1], checks.INDEX_LIMIT)
     offsets = offsets.astype(sum_type(maps, filters, offsets))
     shifts = jnp.unstack(offsets.reshape(*flat, 2), axis=-1)
-    origins = _origins(window, kernel, offset_groups)
+    origins = window.taps(kernel, offset_groups)
     moved = [
-        shift + origin.astype(shift.dtype) for shift, origin in zip(shifts, origins, strict=True)
+        shift + origin[None].astype(shift.dtype)
+        for shift, origin in zip(shifts, origins, strict=True)
     ]
     axes = [
         linear_taps(_legacy(position, size) if border == "legacy" else position, size)
@@ -132,18 +134,8 @@ def deform_conv(
         DEFORM, shape, sums, implementation, arrays, groups=offset_groups, precision=precision
     )
     if bias is not None:
-        checks.shape("bias", bias, bias.shape == (features,), f"be ({features},)")
-        y += checks.real("bias", bias).astype(sums)[None, None]
+        y = add_bias(y, read_bias(bias, features))
     return in_layout(y.astype(dtype).reshape(images, *window.output, features), layout)
-
-
-def _origins(window: Window, kernel: list[int], offset_groups: int) -> list[Array]:
-    """Where an ordinary convolution samples: for each axis, [1, OH·OW·DG·KH·KW]."""
-    i, j, _, a, b = flat_indices((*window.output, offset_groups, *kernel))
-    return [
-        (at * window.stride[axis] + tap * window.dilation[axis] - window.padding[axis][0])[None]
-        for axis, (at, tap) in enumerate(((i, a), (j, b)))
-    ]
 
 
 def _legacy(position: Array, size: int) -> Array:

@@ -1,45 +1,49 @@
-"""What all operators have in common: they are jitted, and they take either layout."""
+"""What all operators have in common: they are jitted, and they take any layout."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jdnn import checks
-from jdnn.pallas.cpu.machine import Cpu
+from jdnn import checks, tags
+from jdnn.chain import PostOp
+from jdnn.layouts import Blocked, Layout, from_blocked, to_blocked
+from jdnn.pallas.machine import Machine
 
-Layout = Literal["channels_last", "channels_first"]
+# A JAX or NumPy array, or a `Blocked`. An operator's body sees only JAX arrays and blocked weights.
+Tensor: TypeAlias = Any
 Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+_WEIGHTS = ("weight", "weight_bits")
 
 
-def operator(
-    *traced: str,
-) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
-    """Jits a function. The named arguments are arrays, and all others are static."""
+def operator(*traced: str) -> Callable[[Callable[Parameters, Array]], Callable[Parameters, Tensor]]:
+    """Jits a function. The named arguments are traced, and all others are static.
 
-    def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    If the first is `Blocked` the result is too, and the others are channels-first.
+    """
+
+    def decorate(function: Callable[Parameters, Array]) -> Callable[Parameters, Tensor]:
         signature = inspect.signature(function)
+        defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
 
         @functools.wraps(function)
-        def checked(**arguments: Any) -> Any:
-            return _trace(function, arguments)
+        def plain(**arguments: Any) -> Tensor:
+            return _on_plain_arrays(function, arguments, traced[0], "layout" in defaults)
 
-        static = [name for name in signature.parameters if name not in traced]
-        jitted = jax.jit(checked, static_argnames=static)
+        jitted = jax.jit(plain, static_argnames=[name for name in defaults if name not in traced])
 
         @functools.wraps(function)
-        def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-            given = signature.bind(*args, **kwargs).arguments
+        def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Tensor:
             return jitted(
                 **{
-                    name: _static(name, value) if name in static else _array(signature, name, value)
-                    for name, value in given.items()
+                    name: (_traced if name in traced else _static)(name, value)
+                    for name, value in signature.bind(*args, **kwargs).arguments.items()
+                    if value is not defaults[name]
                 }
             )
 
@@ -61,29 +65,57 @@ def _static(name: str, value: Any) -> Any:
     return value
 
 
-def _array(signature: inspect.Signature, name: str, value: Any) -> Any:
-    if isinstance(value, Array) or value is signature.parameters[name].default:
-        return value
-    try:
-        return jnp.asarray(value) if not isinstance(value, float | int) else value
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} is a {type(value).__name__}, but must be an array") from error
+def _traced(name: str, value: Any) -> Any:
+    if name != "post_ops":
+        return value if isinstance(value, Blocked | float) else checks.array(name, value)
+    if not isinstance(value, list | tuple) or not all(isinstance(v, PostOp) for v in value):
+        raise TypeError(f"post_ops is {value!r}, but must be a list of steps from jdnn.post_ops")
+    return tuple(value)
 
 
-def _trace(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    layout = arguments.get("layout", "channels_last")
+def _on_plain_arrays(
+    function: Callable[..., Array], arguments: dict[str, Any], first: str, has_layout: bool
+) -> Tensor:
+    layout, implementation = (
+        arguments.get("layout", "channels_last"),
+        arguments.get("implementation"),
+    )
     checks.choice("layout", layout, checks.LAYOUTS)
-    if not isinstance(arguments.get("implementation"), Cpu):
-        checks.choice("implementation", arguments.get("implementation"), (None, "pallas", "xla"))
+    if not isinstance(implementation, Machine):
+        checks.choice("implementation", implementation, (None, "pallas", "xla"))
+    tag = arguments[first].tag if isinstance(arguments[first], Blocked) else None
+    if tag and has_layout:
+        layout = arguments["layout"] = "channels_first"
+
+    def unblock(name: str, leaf: Any) -> Any:
+        if not isinstance(leaf, Blocked):
+            return leaf
+        if has_layout and tags.parse(leaf.tag).is_weights != (name in _WEIGHTS):
+            kind = "weights" if name in _WEIGHTS else "activations"
+            raise ValueError(f"{name} has the tag {leaf.tag!r}, but must have one for {kind}")
+        return leaf if name in _WEIGHTS else from_blocked(leaf, layout=layout)
+
+    for name, value in arguments.items():
+        arguments[name] = jax.tree.map(
+            functools.partial(unblock, name), value, is_leaf=lambda v: isinstance(v, Blocked)
+        )
     try:
-        return function(**arguments)
+        result = function(**arguments)
     except checks.ShapeError as error:
-        (other,) = set(checks.LAYOUTS) - {layout}
-        try:
-            function(**arguments | {"layout": other})
-        except (TypeError, ValueError):
-            raise ValueError(str(error)) from None
-        raise ValueError(f'{error}. The arrays would fit layout="{other}"') from None
+        hint = _layout_hint(function, arguments, layout) if has_layout else ""
+        if hint and tag:
+            hint = f". Plain arrays beside a Blocked {first} must be channels-first"
+        raise ValueError(f"{error}{hint}") from None
+    return to_blocked(result, tag, layout=layout) if tag else result
+
+
+def _layout_hint(function: Callable[..., Array], arguments: dict[str, Any], layout: str) -> str:
+    (other,) = set(checks.LAYOUTS) - {layout}
+    try:
+        function(**arguments | {"layout": other})
+    except (TypeError, ValueError):
+        return ""
+    return f'. The arrays would fit layout="{other}"'
 
 
 def channels_last(name: str, array: Array, layout: Layout, ranks: tuple[int, ...]) -> Array:
@@ -98,9 +130,13 @@ def in_layout(array: Array, layout: Layout) -> Array:
     return array if layout == "channels_last" else jnp.moveaxis(array, -1, 1)
 
 
-def filters_last(name: str, array: Array, layout: Layout, rank: int) -> Array:
-    """Convolution weights as [K..., I, O]."""
-    checks.shape(name, array, array.ndim == rank + 2, f"have {rank + 2} axes")
-    last = array if layout == "channels_last" else jnp.moveaxis(array, (0, 1), (-1, -2))
-    checks.shape(name, array, 0 not in last.shape[:-2], "have a kernel of at least one tap")
+def filters_last(name: str, weight: Tensor, layout: Layout, rank: int) -> Array:
+    """Convolution weights as [K..., I, O]. Blocked groups are laid end to end along O."""
+    last = weight
+    if isinstance(weight, Blocked):
+        last, layout = from_blocked(weight, layout="channels_first"), "channels_first"
+        last = jax.lax.collapse(last, 0, 2) if "g" in weight.tag.lower() else last
+    checks.shape(name, weight, last.ndim == rank + 2, f"have {rank} spatial axes, as x has")
+    last = last if layout == "channels_last" else jnp.moveaxis(last, (0, 1), (-1, -2))
+    checks.shape(name, weight, 0 not in last.shape[:-2], "have a kernel of at least one tap")
     return last

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jdnn import checks
 from jdnn.core.form import Implementation
 from jdnn.dtypes import sum_type
-from jdnn.ops.operator import Layout, in_layout, operator
+from jdnn.layouts import Layout
+from jdnn.ops.operator import Tensor, in_layout, operator
 from jdnn.ops.rois import Boxes, Run, divide, largest, parse, pick, read_boxes, sum_samples
 from jdnn.ops.window import PerAxis
 from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
@@ -17,8 +18,8 @@ from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
 
 @operator("x", "rois", "spatial_scale")
 def roi_align(
-    x: Array,
-    rois: Array,
+    x: Tensor,
+    rois: Tensor,
     output_size: PerAxis,
     *,
     spatial_scale: float | Array = 1.0,

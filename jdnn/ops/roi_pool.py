@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from jdnn import checks
 from jdnn.core.form import Implementation
-from jdnn.ops.operator import Layout, in_layout, operator
+from jdnn.layouts import Layout
+from jdnn.ops.operator import Tensor, in_layout, operator
 from jdnn.ops.rois import Run, divide, largest, parse, pick, read_boxes, sum_samples
 from jdnn.ops.window import PerAxis
 
@@ -17,8 +18,8 @@ _FARTHEST_PIXEL = 2**29
 
 @operator("x", "rois", "spatial_scale")
 def roi_pool(
-    x: Array,
-    rois: Array,
+    x: Tensor,
+    rois: Tensor,
     output_size: PerAxis,
     *,
     method: Literal["max", "bilinear"] = "max",

@@ -4,15 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
 from jdnn.core.boxes import BOX_MAX, BOX_SUM, PICK
 from jdnn.core.contract import contract
+from jdnn.core.derivatives import with_derivatives_of
 from jdnn.dtypes import sum_type
-from jdnn.ops.operator import Layout, channels_last
+from jdnn.layouts import Layout
+from jdnn.ops.operator import channels_last
 
 # A bin's samples are counted in 32 bits, and there can be 4 to a pixel.
 _PIXEL_LIMIT = 2**27
@@ -129,22 +130,12 @@ def largest(
             0
         ]
 
-    maximum = jax.custom_jvp(functools.partial(search, x.dtype))
+    def at_winners(x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Array:
+        return value_at(x, boxes, runs, search(jnp.uint32, x, boxes, runs, whole))
 
-    @functools.partial(maximum.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        winners = search(jnp.uint32, *primals)
-        leaves, tree = jax.tree.flatten(primals)
-        # Only what is perturbed is differentiated, so a gradient for x costs none for the boxes.
-        moving = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if isinstance(t, Array)}
-
-        def evaluate(moved: dict[int, Array]) -> Array:
-            x, boxes, runs, _ = tree.unflatten(moved.get(k, leaf) for k, leaf in enumerate(leaves))
-            return value_at(x, boxes, runs, winners)
-
-        return maximum(*primals), jax.jvp(evaluate, ({k: leaves[k] for k in moving},), (moving,))[1]
-
-    return maximum(x, boxes, runs, whole)
+    return with_derivatives_of(at_winners, functools.partial(search, x.dtype))(
+        x, boxes, runs, whole
+    )
 
 
 def pick(x: Array, rows: Array, implementation: Any) -> Array:

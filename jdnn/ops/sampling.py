@@ -5,26 +5,16 @@ vectorises poorly over a short last axis, and is thirty times slower to reduce o
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jdnn.pallas.runs import OUTSIDE, Tap
 
 # Any coordinate this far out has no neighbour in the map.
 FAR_OUTSIDE = -4.0
-
-
-def flat_indices(shape: Sequence[int]) -> list[Array]:
-    """`jnp.indices(shape)`, each flattened, in arithmetic that XLA vectorises."""
-    rest, indices = jnp.arange(math.prod(shape), dtype=jnp.uint32), []
-    for size in reversed(shape):
-        indices.append(lax.rem(rest, jnp.uint32(size)).astype(jnp.int32))
-        rest = lax.div(rest, jnp.uint32(size))
-    return indices[::-1]
 
 
 def linear_taps(position: Array, size: Any) -> list[Tap]:
@@ -36,7 +26,11 @@ def linear_taps(position: Array, size: Any) -> list[Tap]:
 
 
 def combine(
-    axes: Sequence[Sequence[Tap]], sizes: Sequence[Any], scale: Array, undefined: Array
+    axes: Sequence[Sequence[Tap]],
+    sizes: Sequence[Any],
+    scale: Array,
+    undefined: Array,
+    first_row: Any = 0,
 ) -> tuple[Array, Array]:
     """The rows in the flattened map, and the weights, of every choice of one tap per axis.
 
@@ -49,6 +43,6 @@ def combine(
         for (pixel, share), size in zip(taps, sizes, strict=True):
             row, weight = row * size + pixel, weight * share.astype(scale.dtype)
             inside &= (pixel >= 0) & (pixel < size)
-        rows.append(jnp.where(inside, row.astype(jnp.uint32), OUTSIDE))
+        rows.append(jnp.where(inside, (first_row + row).astype(jnp.uint32), OUTSIDE))
         weights.append(jnp.where(undefined, jnp.nan, jnp.where(inside, weight, 0)))
     return jnp.stack(rows, axis=1), jnp.stack(weights, axis=1)

@@ -1,9 +1,11 @@
 """The geometry of a convolution's window."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jdnn import checks
 
@@ -24,6 +26,15 @@ def explicit_padding(padding: Any, rank: int) -> list[tuple[int, int]]:
         low, high = checks.integers("padding", entry, 2, least=0)
         pairs.append((low, high))
     return pairs
+
+
+def flat_indices(shape: Sequence[int]) -> list[Array]:
+    """`jnp.indices(shape)`, each flattened, in arithmetic that XLA vectorises."""
+    rest, indices = jnp.arange(math.prod(shape), dtype=jnp.uint32), []
+    for size in reversed(shape):
+        indices.append(lax.rem(rest, jnp.uint32(size)).astype(jnp.int32))
+        rest = lax.div(rest, jnp.uint32(size))
+    return indices[::-1]
 
 
 class Window:
@@ -49,6 +60,14 @@ class Window:
                 f"whose spatial size is {padded} with its padding"
             )
         self.output = tuple(room // step + 1 for room, step in zip(spare, self.stride, strict=True))
+
+    def taps(self, kernel: Sequence[int], groups: int = 1) -> list[Array]:
+        """For each axis, the input pixel under every tap: [outputs..., groups, kernel...], flat."""
+        rank, indices = len(kernel), flat_indices((*self.output, groups, *kernel))
+        return [
+            indices[k] * self.stride[k] + indices[rank + 1 + k] * self.dilation[k] - low
+            for k, (low, _) in enumerate(self.padding)
+        ]
 
 
 def check_precision(precision: Any) -> None:

@@ -5,7 +5,6 @@ channels at a time, which stay in cache between the sampling and the product.
 """
 
 import math
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -27,19 +26,8 @@ from jdnn.pallas.cpu.loops import (
     within,
 )
 from jdnn.pallas.cpu.machine import Cpu, scratch
-from jdnn.pallas.cpu.matmul import BLOCK_HEIGHT, FILTER_PARTS, add_parts
-from jdnn.pallas.cpu.products import Dense, product_for
-
-# Points to a tile: enough to repay fetching a panel of filters, few enough to stay in L2.
-_TILE = 16 * BLOCK_HEIGHT
-
-
-def _cotangent(out: Any, image: Index, point: Callable[[Index], Index], start: Index) -> Any:
-    def row(i: Index) -> Callable[[Any], Array]:
-        at = image, point(i)
-        return lambda o: out[*at, shifted(o, start) if isinstance(o, pl.Slice) else o + start]
-
-    return row
+from jdnn.pallas.cpu.matmul import add_parts, stretch_length
+from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
 
 
 def _sample(product: Dense, arrays: Any, tile: Any, segment: Index, k: Index, columns: Any) -> None:
@@ -63,7 +51,7 @@ def _forward(
     images, points, features = result.shape
 
     def deform_conv(arrays: Any, filters: Any, out: Any, columns: Any) -> None:
-        image, (count, first) = pl.program_id(0), piece(pl.program_id(1), _TILE, points)
+        image, (count, first) = pl.program_id(0), piece(pl.program_id(1), TILE, points)
         each(count, first)(lambda point: clear(out, (image, point), features))
 
         @each(product.segments)
@@ -76,8 +64,8 @@ def _forward(
                 _sample(product, arrays, (image, count, first), segment, k, columns)
                 product.forward(count, columns, filters, (k, segment), out, at)
 
-    grid, packed = (images, pl.cdiv(points, _TILE)), product.arrange(filters, transposed=False)
-    return cpu.run(deform_conv, result, grid, (arrays, packed), [product.columns(_TILE)])
+    grid, packed = (images, pl.cdiv(points, TILE)), product.arrange(filters, transposed=False)
+    return cpu.run(deform_conv, result, grid, (arrays, packed), [product.columns(TILE)])
 
 
 def _backward(
@@ -95,7 +83,7 @@ def _backward(
     It lists the samples that touch its band, and multiplies for those alone.
     """
     product = product_for(cpu, arrays["out"].dtype, filters.shape, groups)
-    (images, size, _), points, tile = x_shape, arrays["out"].shape[1], 2 * _TILE
+    (images, size, _), points, tile = x_shape, arrays["out"].shape[1], 2 * TILE
     height = cpu.share(size, among=images * groups, per_thread=2)
 
     def deform_conv_back(
@@ -114,8 +102,8 @@ def _backward(
                 return count + hit.astype(jnp.int32)
 
             count = fold(length, consider, jnp.int32(0))
-            out = _cotangent(
-                arrays["out"], image, lambda i: listed[i], product.first_output(segment)
+            out = row_reader(
+                arrays["out"], lambda i: (image, listed[i]), product.first_output(segment)
             )
             product.backward(count, columns, filters, (k, segment), out)
 
@@ -157,11 +145,9 @@ def _filter_gradient(
     """A grid point owns one position and segment, summed over its own stretch of the tiles."""
     product = product_for(cpu, arrays["out"].dtype, result.shape, groups)
     (images, points, _), blocks = arrays["out"].shape, (product.positions, product.segments)
-    tiles_per_image = pl.cdiv(points, _TILE)
+    tiles_per_image = pl.cdiv(points, TILE)
     tiles = images * tiles_per_image
-    # Each stretch has a copy of the result; together they stay no larger than x.
-    stretches = min(pl.cdiv(FILTER_PARTS, math.prod(blocks)), arrays["x"].size // result.size)
-    stretch = pl.cdiv(tiles, max(stretches, 1))
+    stretch = stretch_length(tiles, math.prod(blocks), arrays["x"].size // result.size)
     grid = pl.cdiv(tiles, stretch), *blocks
 
     def deform_conv_dfilters(arrays: Any, filters: Any, columns: Any) -> None:
@@ -171,15 +157,15 @@ def _filter_gradient(
         @each(*piece(part, stretch, tiles))
         def _(tile: Index) -> None:
             image = quotient(tile, tiles_per_image)
-            count, first = piece(tile - image * tiles_per_image, _TILE, points)
+            count, first = piece(tile - image * tiles_per_image, TILE, points)
             _sample(product, arrays, (image, count, first), segment, k, columns)
-            out = _cotangent(
-                arrays["out"], image, lambda i: first + i, product.first_output(segment)
+            out = row_reader(
+                arrays["out"], lambda i: (image, first + i), product.first_output(segment)
             )
             product.correlate(count, columns, filters, block, out)
 
     parts = jax.ShapeDtypeStruct((*grid, *product.block_shape()), product.dtype)
-    return add_parts(cpu.run(deform_conv_dfilters, parts, grid, [arrays], [product.columns(_TILE)]))
+    return add_parts(cpu.run(deform_conv_dfilters, parts, grid, [arrays], [product.columns(TILE)]))
 
 
 KERNELS = {"out": _forward, "filters": _filter_gradient, **taps.gradient_kernels(_backward)}

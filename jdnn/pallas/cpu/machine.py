@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from jdnn.pallas import llvm
+from jdnn.pallas.machine import Machine
 
 
 def scratch(dtype: Any, *shape: int) -> Any:
@@ -18,9 +19,10 @@ def scratch(dtype: Any, *shape: int) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cpu:
+class Cpu(Machine):
     """`threads` may decide how work is shared out, but never the order of a sum."""
 
+    platform = "cpu"
     target: llvm.Target
     threads: int
 
@@ -64,6 +66,6 @@ class Cpu:
         return jax.tree.structure(result).unflatten(results)
 
     def compile(
-        self, kernel: Callable[..., None], result: Any, grid: tuple[int, ...], name: str
+        self, kernel: Callable[..., None], results: Any, grid: tuple[int, ...], name: str
     ) -> Callable[..., Any]:
-        return llvm.compiled_call(kernel, result, grid=grid, target=self.target, name=name)
+        return llvm.compiled_call(kernel, results, grid=grid, target=self.target, name=name)

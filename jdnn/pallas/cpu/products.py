@@ -1,4 +1,4 @@
-"""The products of a deformable convolution's columns, filters and output, for one tile.
+"""The products of a convolution's columns, filters and output, for one tile.
 
 `columns` holds a segment's samples at one kernel position, a row for each point. `out(i)` reads
 the cotangent of the i-th point, by output channel or by a slice of them.
@@ -10,16 +10,32 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold, quotient
+from jdnn.pallas.cpu.loops import Index, each, each_block, fold, quotient, shifted
 from jdnn.pallas.cpu.machine import Cpu, scratch
-from jdnn.pallas.cpu.matmul import multiply, pack, unpacker
+from jdnn.pallas.cpu.matmul import BLOCK_HEIGHT, multiply, pack, unpacker
 
 Body = Callable[[Index, Any], None]
 
+# Points to a tile: enough to repay fetching a panel of filters, few enough to stay in L2.
+TILE = 16 * BLOCK_HEIGHT
+# A panel of filters this deep fits in L1.
+_LONGEST_SEGMENT = 320
+
+
+def row_reader(ref: Any, at: Callable[[Index], tuple[Any, ...]], start: Index) -> Any:
+    """The `out` of the products, for the rows `at(i)` of a ref and the channels from `start`."""
+
+    def row(i: Index) -> Callable[[Any], Array]:
+        index = at(i)
+        return lambda o: ref[*index, shifted(o, start) if isinstance(o, pl.Slice) else o + start]
+
+    return row
+
 
 class Dense:
-    """A segment is the longest stretch of channels that shares its taps and its filters."""
+    """A segment is a stretch of channels that shares its taps and its filters."""
 
     def __init__(self, cpu: Cpu, dtype: Any, filter_shape: tuple[int, ...], tap_groups: int):
         self.cpu, self.dtype, self.tap_groups = cpu, dtype, tap_groups
@@ -32,6 +48,8 @@ class Dense:
 
     def _segment(self, per_tap_group: int, inputs: int, outputs: int) -> tuple[int, int, int]:
         length = math.gcd(inputs, per_tap_group)
+        while length > _LONGEST_SEGMENT and length % 2 == 0:
+            length //= 2
         return length, outputs, inputs // length
 
     def first_output(self, segment: Index) -> Index:

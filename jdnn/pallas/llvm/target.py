@@ -22,6 +22,7 @@ class Target:
     vector_bytes: int
     registers: int
     converts_float16: bool
+    counts_bits: bool
 
     def machine(self) -> llvm.TargetMachine:
         _initialize()
@@ -43,11 +44,12 @@ def host_target(cap: str | None = None) -> Target:
         raise ValueError(f"{ISA_VARIABLE} is {cap!r}, but must be one of {list(_REMOVED_BY_CAP)}")
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if not triple.startswith("x86_64"):
-        return Target(triple, cpu, "", vector_bytes=16, registers=32, converts_float16=True)
+        return Target(triple, cpu, "", 16, 32, converts_float16=True, counts_bits=True)
     present = llvm.get_host_cpu_features()
     features = present.flatten() + _REMOVED_BY_CAP[cap]
     if cap == "avx512" and present.get("avx512f"):
-        return Target(triple, cpu, features + ",-prefer-256-bit", 64, 32, True)
+        counts_bits = bool(present.get("avx512vpopcntdq"))
+        return Target(triple, cpu, features + ",-prefer-256-bit", 64, 32, True, counts_bits)
     if cap != "sse4.2" and present.get("avx"):
-        return Target(triple, cpu, features, 32, 16, bool(present.get("f16c")))
-    return Target(triple, cpu, features, 16, 16, False)
+        return Target(triple, cpu, features, 32, 16, bool(present.get("f16c")), counts_bits=False)
+    return Target(triple, cpu, features, 16, 16, converts_float16=False, counts_bits=False)

@@ -1,0 +1,81 @@
+"""The form of a transposed convolution (see `pallas.phases` for its geometry).
+
+    out[n, (i, k), (g, o)] = initial[(g, o)] + sum_c x[n, i, (g, c)] * filters[k, g, c, o]
+
+It is linear only when `initial` is zero; that is there so that a bias costs no pass of its own.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.core.form import Form, solve
+from jdnn.pallas.cpu import deconv as cpu_deconv
+from jdnn.pallas.phases import Axis
+
+
+def _overlap_add(columns: Array, at: int, axis: Axis) -> Array:
+    """Merges the axes of pixels and taps, at `at` and after it, into one of output pixels.
+
+    Taps that fit in one stride never collide, so they are laid down together by a reshape.
+    """
+
+    def pad(array: Array, where: int, low: int, high: int, interior: int = 0) -> Array:
+        config = [(low, high, interior) if k == where else (0, 0, 0) for k in range(array.ndim)]
+        return lax.pad(array, jnp.zeros((), array.dtype), config)
+
+    together, slabs = (axis.stride - 1) // axis.dilation + 1, []
+    for first in range(0, axis.taps, together):
+        count = min(together, axis.taps - first)
+        slab = lax.slice_in_dim(columns, first, first + count, axis=at + 1)
+        spare = axis.stride - (count - 1) * axis.dilation - 1
+        slab = lax.collapse(pad(slab, at + 1, 0, spare, axis.dilation - 1), at, at + 2)
+        start = first * axis.dilation - axis.low
+        slabs.append(pad(slab, at, start, axis.output - start - slab.shape[at]))
+    return functools.reduce(jnp.add, slabs)
+
+
+def _deconv_xla(
+    missing: str,
+    result: Any,
+    *,
+    initial: Array,
+    axes: tuple[Axis, ...],
+    precision: Any,
+    **arrays: Array,
+) -> Array:
+    """One matrix product gives each pixel's contribution through each tap, and these are added.
+
+    Its transposes are slices and matrix products too, so no gradient is a dilated convolution.
+    """
+    like_filters, rank, sums = arrays.get("filters", result), len(axes), initial.dtype
+    _, groups, inputs, outputs = like_filters.shape
+    kernel = [axis.taps for axis in axes]
+
+    def forward(x: Array, filters: Array) -> Array:
+        x = x.reshape(*x.shape[:-1], groups, inputs)
+        if inputs == 1:
+            spread = jnp.expand_dims(filters[:, :, 0].astype(sums), range(1 + rank))
+            columns = x[..., None, :, :].astype(sums) * spread
+        else:
+            factors = x.astype(like_filters.dtype), filters.astype(like_filters.dtype)
+            columns = jnp.einsum(
+                "...gc,kgco->...kgo", *factors, precision=precision, preferred_element_type=sums
+            )
+        columns = columns.reshape(*x.shape[:-2], *kernel, groups * outputs)
+        for k, axis in enumerate(axes):
+            columns = _overlap_add(jnp.moveaxis(columns, 1 + rank, 2 + k), 1 + k, axis)
+        return columns + jnp.expand_dims(initial, range(1 + rank))
+
+    return solve(forward, missing, result, **arrays)
+
+
+DECONV = Form(
+    "transposed convolution",
+    factors={"x": "n", "filters": "", "out": "n"},
+    plan={"initial": ""},
+    xla=_deconv_xla,
+    cpu=cpu_deconv.KERNELS,
+)

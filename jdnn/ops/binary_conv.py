@@ -1,0 +1,105 @@
+"""The convolution of signs, on packed bits."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn import checks
+from jdnn.core.bits import BINARY_CONV, pack, to_words, unpack
+from jdnn.core.contract import contract
+from jdnn.core.form import Implementation
+from jdnn.layouts import Layout
+from jdnn.ops.binarize import check_packed
+from jdnn.ops.operator import Tensor, channels_last, filters_last, in_layout, operator
+from jdnn.ops.window import Padding, PerAxis, Window
+from jdnn.pallas.runs import OUTSIDE
+
+
+@operator("x_bits", "weight_bits")
+def binary_conv(
+    x_bits: Tensor,
+    weight_bits: Tensor,
+    *,
+    channels: int,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    pad_value: int = 0,
+    layout: Layout = "channels_last",
+    implementation: Implementation = None,
+) -> Array:
+    """A convolution in 1 to 3 dimensions in which bit 1 stands for +1, and bit 0 for -1.
+
+        y = (number of bits compared) - 2·popcount(x XOR weight)
+
+    This is exactly the float convolution of the signs, padded with `pad_value`. The unused bits
+    of a last byte are ignored.
+
+    Args:
+      x_bits: `[N, I..., ceil(C / 8)]`, from `binarize(x)`.
+      weight_bits: `[K..., ceil(C/G / 8), OC]`, from `binarize(weight, axis=-2)`. Channels-first,
+        `[OC, ceil(C/G / 8), K...]`; both arrays are then packed along axis 1.
+      channels: C, the number of channels in x.
+      stride: One integer, or one per axis.
+      padding: An integer, an integer or a (low, high) pair per axis, "SAME" or "VALID".
+      dilation: One integer, or one per axis; 1 is dense.
+      groups: G.
+      pad_value: 0, 1 or -1.
+      layout: "channels_last", or "channels_first" for PyTorch's tensors.
+      implementation: "pallas", "xla", or None for the fastest verified route.
+
+    Returns:
+      int32 `[N, O..., OC]`.
+
+    Example:
+      >>> x, weight = jnp.ones((1, 3, 33)), jnp.ones((3, 33, 1))
+      >>> bits = jdnn.binarize(x), jdnn.binarize(weight, axis=-2)
+      >>> jdnn.binary_conv(*bits, channels=33, padding=1).ravel().tolist()
+      [66, 99, 66]
+    """
+    if isinstance(pad_value, bool) or pad_value not in (0, 1, -1):
+        raise ValueError(f"pad_value is {pad_value!r}, but must be 0, 1 or -1")
+    x = channels_last("x_bits", x_bits, layout, (1, 2, 3))
+    filters = filters_last("weight_bits", weight_bits, layout, x.ndim - 2)
+    (images, *sizes, length), (*kernel, filter_length, features) = x.shape, filters.shape
+    inputs, spare = divmod(
+        checks.integer("channels", channels, 1), checks.integer("groups", groups, 1)
+    )
+    if spare:
+        raise ValueError(f"groups is {groups}, but must divide channels, which is {channels}")
+    check_packed("x_bits", x_bits, length, channels)
+    check_packed("weight_bits", weight_bits, filter_length, inputs)
+    checks.shape("weight_bits", weight_bits, features % groups == 0, f"have {groups} equal groups")
+    window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
+    points = math.prod(window.output)
+    checks.at_most("the number of pixels in x_bits", math.prod(sizes), checks.INDEX_LIMIT)
+    checks.at_most("the number of taps for one image", points * positions, checks.INDEX_LIMIT)
+    checks.at_most("the number of bits in a filter", inputs * positions, checks.INDEX_LIMIT // 2)
+
+    x = lax.collapse(x, 1, -1)
+    if inputs % 8 and groups > 1:
+        x = pack(unpack(x, channels, 2).reshape(*x.shape[:2], groups, inputs), 3)
+    x = x.reshape(*x.shape[:2], groups, filter_length)
+    filters = filters.reshape(positions, filter_length, groups, features // groups)
+    arrays = {
+        "x": to_words(x, inputs, 3),
+        "filters": jnp.moveaxis(to_words(filters, inputs, 1), 2, 0),
+        "rows": _rows(window, sizes, kernel).reshape(points, positions),
+    }
+    options = {"bits": inputs, "pad_value": int(pad_value)}
+    y = contract(
+        BINARY_CONV, (images, points, features), jnp.int32, implementation, arrays, **options
+    )
+    return in_layout(y.reshape(images, *window.output, features), layout)
+
+
+def _rows(window: Window, sizes: list[int], kernel: list[int]) -> Array:
+    """The pixel that each tap of each output reads, in the flattened map."""
+    row: Any = 0
+    inside: Any = True
+    for at, size in zip(window.taps(kernel), sizes, strict=True):
+        row, inside = row * size + at, inside & (at >= 0) & (at < size)
+    return jnp.where(inside, row.astype(jnp.uint32), OUTSIDE)

@@ -1,0 +1,157 @@
+"""Transposed convolution, also called deconvolution."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn import checks
+from jdnn.chain import PostOp, finish, result_type
+from jdnn.core.contract import contract
+from jdnn.core.deconv import DECONV
+from jdnn.core.derivatives import with_derivatives_of
+from jdnn.core.form import Implementation
+from jdnn.dtypes import common_type, sum_type
+from jdnn.layouts import Blocked, Layout
+from jdnn.ops.bias_add import add_bias, read_bias
+from jdnn.ops.operator import Tensor, channels_last, filters_last, in_layout, operator
+from jdnn.ops.window import Padding, PerAxis, check_precision, explicit_padding, extent
+from jdnn.pallas.phases import Axis
+
+
+@operator("x", "weight", "bias", "post_ops")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    post_ops: Sequence[PostOp] = (),
+    dtype: Any = None,
+    precision: lax.PrecisionLike = None,
+    layout: Layout = "channels_last",
+    implementation: Implementation = None,
+) -> Array:
+    """The transpose of a convolution in 1 to 3 dimensions, as PyTorch's `conv_transpose2d`.
+
+    The result starts at the bias. Then along each axis, for every pixel i and tap k,
+
+        y[n, i·stride + k·dilation - low, o] += x[n, i, c] · weight[k, o, c]
+
+    where that lands inside y, whose size is
+
+        (I - 1)·stride + (K - 1)·dilation + 1 - low - high + output_padding
+
+    No multiplication is spent on inserted zeros. Sums are at least float32.
+
+    Args:
+      x: `[N, I..., IC]`.
+      weight: `[K..., OC/G, IC]` as in Keras; channels-first, `[IC, OC/G, K...]` as in PyTorch.
+        It is not flipped. In `Blocked` weights "o" is this function's output, as in oneDNN:
+        `[OC, IC/G, K...]` or `[G, OC/G, IC/G, K...]`.
+      bias: `[OC]`.
+      stride: One integer, or one per axis.
+      padding: What is cut from the ends: an integer, or an integer or a (low, high) pair per
+        axis. "SAME" and "VALID" are TensorFlow's, for sizes of I·stride and at least that.
+      output_padding: What is added at the high end; less than the stride or the dilation.
+      dilation: One integer, or one per axis; 1 is dense.
+      groups: G.
+      post_ops: Steps from `jdnn.post_ops`, applied after the bias.
+      dtype: The result's type; by default, the float type that x and weight share. Integers are
+        rounded, halves to even, and saturated.
+      precision: That of the matrix product on a GPU or TPU. A CPU always has full precision.
+      layout: "channels_last", or "channels_first" for PyTorch's tensors.
+      implementation: "pallas", "xla", or None for the fastest verified route.
+
+    Returns:
+      `[N, O..., OC]`.
+
+    Example:
+      >>> x, weight = jnp.array([[[1.0], [2.0]]]), jnp.array([1.0, 10.0, 100.0]).reshape(3, 1, 1)
+      >>> jdnn.conv_transpose(x, weight, stride=2).ravel().tolist()
+      [1.0, 10.0, 102.0, 20.0, 200.0]
+    """
+    check_precision(precision)
+    maps = channels_last("x", checks.real("x", x), layout, (1, 2, 3))
+    images, *sizes, channels = maps.shape
+    checks.shape("x", x, 0 not in sizes, "have at least a pixel")
+    filters = _read_filters(
+        weight, layout, len(sizes), channels, checks.integer("groups", groups, 1)
+    )
+    *kernel, groups, _, outputs = filters.shape
+    axes = _geometry(sizes, kernel, stride, padding, output_padding, dilation)
+    shape = images, *(axis.output for axis in axes), groups * outputs
+    checks.at_most("the number of pixels in x", images * math.prod(sizes), checks.INDEX_LIMIT)
+    checks.at_most("the number of output pixels", math.prod(shape[:-1]), checks.INDEX_LIMIT)
+    shared, sums = common_type(maps, filters), sum_type(maps, filters)
+    zeros = jnp.zeros(shape[-1], sums)
+
+    def from_initial(x: Array, filters: Array, initial: Array) -> Array:
+        arrays = {"x": x, "filters": filters, "initial": initial}
+        return contract(DECONV, shape, sums, implementation, arrays, axes=axes, precision=precision)
+
+    def with_bias(x: Array, filters: Array, bias: Array) -> Array:
+        return add_bias(from_initial(x, filters, jnp.zeros_like(bias)), bias)
+
+    y = with_derivatives_of(with_bias, from_initial)(
+        maps.astype(shared),
+        lax.collapse(filters.astype(shared), 0, len(sizes)),
+        zeros if bias is None else read_bias(bias, shape[-1]).astype(sums),
+    )
+    return finish(in_layout(y, layout), post_ops, result_type(dtype, shared), layout)
+
+
+def _read_filters(weight: Tensor, layout: Layout, rank: int, channels: int, groups: int) -> Array:
+    """[K..., G, IC/G, OC/G], from the weights of this convolution or of the one it transposes."""
+    filters = checks.real("weight", filters_last("weight", weight, layout, rank))
+    *kernel, inner, outer = filters.shape
+    blocked = isinstance(weight, Blocked)
+    if blocked and "g" in weight.tag.lower():
+        checks.shape("weight", weight, groups in (1, weight.shape[0]), f"have {groups} groups")
+        groups = weight.shape[0]
+    checks.shape(
+        "weight",
+        weight,
+        (inner * groups if blocked else outer) == channels and outer % groups == 0,
+        f"take x's {channels} channels in {groups} equal group(s)",
+    )
+    grouped = filters.reshape(*kernel, inner, groups, outer // groups)
+    return grouped.swapaxes(-2, -3) if blocked else jnp.moveaxis(grouped, -3, -1)
+
+
+def _geometry(
+    sizes: list[int], kernel: list[int], stride: Any, padding: Any, extra: Any, dilation: Any
+) -> tuple[Axis, ...]:
+    rank, axes = len(sizes), []
+    strides = checks.integers("stride", stride, rank)
+    dilations = checks.integers("dilation", dilation, rank)
+    extras = checks.integers("output_padding", extra, rank, least=0)
+    if isinstance(padding, str):
+        checks.choice("padding", padding, ("SAME", "VALID"))
+        if any(extras):
+            raise ValueError(f"output_padding is {extra}, but must be 0 with padding={padding!r}")
+    for k, (size, taps, step, gap) in enumerate(
+        zip(sizes, kernel, strides, dilations, strict=True)
+    ):
+        reach = extent(taps, gap)
+        overlap, full = max(reach - step, 0), (size - 1) * step + reach
+        checks.at_most("the size of the output before padding is cut", full, checks.INDEX_LIMIT)
+        if extras[k] >= max(step, gap):
+            raise ValueError(f"output_padding is {extra}, but must be less than stride or dilation")
+        if padding == "SAME":
+            low, output = overlap // 2, size * step
+        elif padding == "VALID":
+            low, output = 0, size * step + overlap
+        else:
+            low, high = explicit_padding(padding, rank)[k]
+            output = full - low - high + extras[k]
+        if output < 1:
+            raise checks.ShapeError(f"padding is {padding}, but must leave some of {full} pixels")
+        axes.append(Axis(size, output, taps, step, gap, low))
+    return tuple(axes)

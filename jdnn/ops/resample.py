@@ -1,0 +1,213 @@
+"""Resampling, in every framework's convention."""
+
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jdnn import checks
+from jdnn.chain import PostOp, finish, result_type
+from jdnn.core.contract import contract
+from jdnn.core.form import Implementation
+from jdnn.core.stencils import STENCILS
+from jdnn.dtypes import FLOATS, sum_type
+from jdnn.layouts import Layout
+from jdnn.ops.cubic import cubic_far, cubic_near
+from jdnn.ops.operator import Tensor, channels_last, in_layout, operator
+from jdnn.ops.window import PerAxis
+from jdnn.pallas.stencil import Stencil
+
+Coordinates = Literal[
+    "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"
+]
+Rounding = Literal["half_up", "half_down", "floor", "ceil"]
+
+
+@operator("x", "post_ops")
+def resample(
+    x: Tensor,
+    size: PerAxis | None = None,
+    *,
+    scale: float | Sequence[float] | None = None,
+    method: Literal["nearest", "linear", "cubic"] = "linear",
+    coordinates: Coordinates = "half_pixel",
+    rounding: Rounding = "half_up",
+    antialias: bool = False,
+    cubic_a: float = -0.75,
+    exclude_outside: bool = False,
+    post_ops: Sequence[PostOp] = (),
+    dtype: Any = None,
+    layout: Layout = "channels_last",
+    implementation: Implementation = None,
+) -> Array:
+    """Resizes 1 to 3 spatial axes. The defaults are oneDNN's, and the options ONNX's.
+
+    On an axis of I pixels resized to O, with r the scale if one is given and O/I if not, output
+    pixel o reads the input at
+
+    | coordinates | p |
+    | --- | --- |
+    | half_pixel | (o + 0.5)/r - 0.5 |
+    | pytorch_half_pixel | the same, but 0 if O is 1 |
+    | half_pixel_symmetric | half_pixel + (I - O/r)/2 |
+    | align_corners | o·(I - 1)/(O - 1), or 0 if O is 1 |
+    | asymmetric | o/r |
+
+    Positions are worked out in exact integers. A pixel of weight 0 is not read, so a NaN reaches
+    only the outputs that depend on it. Sums are at least float32.
+
+    Args:
+      x: `[N, I..., C]`, of any float or integer type.
+      size: The output's size: one integer, or one per axis.
+      scale: One ratio, or one per axis. Without `size`, the size is floor(I·scale).
+      method: "nearest", which copies integers exactly, "linear" or "cubic".
+      coordinates: See above.
+      rounding: For "nearest": "half_up", "half_down", "floor" or "ceil".
+      antialias: For "linear" and "cubic": whether to widen the filter by 1/r when shrinking.
+      cubic_a: The cubic's coefficient.
+      exclude_outside: Whether to drop taps outside x and rescale the rest, not repeat the edge.
+      post_ops: Steps from `jdnn.post_ops`.
+      dtype: The result's type; by default x's. Integers are rounded, halves to even, and saturated.
+      layout: "channels_last", or "channels_first" for PyTorch's tensors.
+      implementation: "pallas", "xla", or None for the fastest verified route.
+
+    Returns:
+      `[N, O..., C]`.
+
+    Example:
+      >>> x = jnp.arange(3.0).reshape(1, 3, 1)
+      >>> jdnn.resample(x, 5, coordinates="align_corners").ravel().tolist()
+      [0.0, 0.5, 1.0, 1.5, 2.0]
+    """
+    checks.choice("method", method, ("nearest", "linear", "cubic"))
+    checks.choice("coordinates", coordinates, get_args(Coordinates))
+    checks.choice("rounding", rounding, get_args(Rounding))
+    checks.flag("antialias", antialias)
+    checks.flag("exclude_outside", exclude_outside)
+    _check_number("cubic_a", cubic_a)
+    if antialias and method == "nearest":
+        raise ValueError('antialias is True, but must be False with method="nearest"')
+    checks.real("x", x)
+    maps = channels_last("x", x, layout, (1, 2, 3))
+    images, *sizes, channels = maps.shape
+    checks.shape("x", x, 0 not in sizes, "have at least a pixel")
+    outputs, ratios = _sizes_and_ratios(sizes, size, scale)
+    for what, (*outer, last) in (("x", sizes), ("the result", outputs)):
+        checks.at_most(
+            f"the number of lines in {what}", images * math.prod(outer), checks.INDEX_LIMIT
+        )
+        checks.at_most(f"the length of a line of {what}", last * channels, checks.INDEX_LIMIT)
+
+    filter_ = method, rounding, antialias, cubic_a, exclude_outside
+    axes = zip(sizes, outputs, ratios, strict=True)
+    stencils = tuple(_stencil(*axis, coordinates, *filter_) for axis in axes)
+
+    dtype = result_type(dtype, x.dtype)
+    maps = maps.astype(jnp.uint8) if x.dtype == bool else maps
+    if all(stencil.copies for stencil in stencils):
+        computed = maps.dtype
+    elif x.dtype == bool:
+        raise TypeError(f'x has type bool, but must be a number with method="{method}"')
+    else:
+        computed = dtype if dtype in FLOATS and not post_ops else sum_type(x)
+    shape = images, *outputs, channels
+    y = contract(STENCILS, shape, computed, implementation, {"x": maps}, stencils=stencils)
+    return finish(in_layout(y, layout), post_ops, dtype, layout)
+
+
+def _check_number(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} has the value {value!r}, but must be a number")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} has the value {value}, but must be finite")
+
+
+def _sizes_and_ratios(
+    sizes: list[int], size: Any, scale: Any
+) -> tuple[Sequence[int], list[Fraction]]:
+    if size is None and scale is None:
+        raise ValueError("size and scale are both None, but one must be given")
+    outputs = None if size is None else checks.integers("size", size, len(sizes))
+    if outputs and scale is None:
+        return outputs, [Fraction(o, i) for o, i in zip(outputs, sizes, strict=True)]
+    scales = checks.one_per_axis("scale", scale, len(sizes))
+    for factor in scales:
+        _check_number("scale", factor)
+    natural = [math.floor(i * factor) for i, factor in zip(sizes, scales, strict=True)]
+    if min(natural) < 1 and (outputs is None or min(scales) <= 0):
+        raise checks.ShapeError(f"scale is {scale}, but must leave a pixel of {tuple(sizes)}")
+    checks.at_most("the size that scale gives", max(natural), checks.INDEX_LIMIT)
+    return outputs or natural, list(map(_as_meant, scales))
+
+
+def _as_meant(scale: float) -> Fraction:
+    """1/10 for 0.1, in float32 or float64: the float itself would put pixel 1 just short of 10."""
+    exact = Fraction(scale)
+    simple = exact.limit_denominator(1000)
+    if np.float32(simple) == np.float32(scale):
+        return simple
+    return exact.limit_denominator(2**24) or Fraction(1, 2**24)
+
+
+def _positions(size: int, output: int, ratio: Fraction, coordinates: str) -> tuple[np.ndarray, int]:
+    """Each output pixel's position in the input, as numerators over one denominator."""
+    o, up, down = np.arange(output, dtype=np.int64), ratio.numerator, ratio.denominator
+    match coordinates:
+        case "align_corners" | "pytorch_half_pixel" if output == 1:
+            return o, 1
+        case "align_corners":
+            return o * (size - 1), output - 1
+        case "asymmetric":
+            return o * down, up
+        case "half_pixel_symmetric":
+            return (2 * o + 1 - output) * down + (size - 1) * up, 2 * up
+    return (2 * o + 1) * down - up, 2 * up
+
+
+@functools.lru_cache(maxsize=256)
+def _stencil(
+    size: int,
+    output: int,
+    ratio: Fraction,
+    coordinates: str,
+    method: str,
+    rounding: str,
+    antialias: bool,
+    cubic_a: float,
+    exclude_outside: bool,
+) -> Stencil:
+    numerators, denominator = _positions(size, output, ratio, coordinates)
+    floor, rest = np.divmod(numerators[:, None], denominator)
+    if method == "nearest":
+        rounds_up = {
+            "half_up": 2 * rest >= denominator,
+            "half_down": 2 * rest > denominator,
+            "floor": 0,
+            "ceil": rest > 0,
+        }
+        pixels, weights = floor + rounds_up[rounding], np.ones(floor.shape)
+    else:
+        squeeze = min(ratio, 1) if antialias else Fraction(1)
+        reach = math.ceil((2 if method == "cubic" else 1) / squeeze)
+        steps = np.arange(1 - reach, reach + 1)
+        distance = np.abs(steps * denominator - rest).astype(float) * squeeze.numerator
+        u = distance / float(denominator * squeeze.denominator)
+        if method == "cubic":
+            weights = np.select([u < 1, u < 2], [cubic_near(u, cubic_a), cubic_far(u, cubic_a)])
+        else:
+            weights = np.maximum(1 - u, 0)
+        pixels = floor + steps
+        kept = weights * ((pixels >= 0) & (pixels < size))
+        # A position far enough out to have no tap inside still takes the edge.
+        weights = np.where(exclude_outside & (kept.sum(1, keepdims=True) != 0), kept, weights)
+        weights /= weights.sum(1, keepdims=True)
+    targets = np.repeat(np.arange(output), pixels.shape[1])
+    return Stencil.from_taps(
+        output, size, targets, pixels.clip(0, size - 1).ravel(), weights.ravel()
+    )

@@ -1,0 +1,67 @@
+"""Compares and packs in one pass over memory (see `core.bits.PACK`)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece, quotient
+from jdnn.pallas.cpu.machine import Cpu
+
+
+def _along_channels(cpu: Cpu, result: Any, x: Array, threshold: Array, flips: Array) -> Array:
+    """Channels are contiguous: 32 comparisons select their bits, and a sum joins them."""
+    rows, channels = x.shape
+    height = cpu.share(rows)
+
+    def binarize(x: Any, threshold: Any, flips: Any, out: Any) -> None:
+        @each(*piece(pl.program_id(0), height, rows))
+        def _(row: Index) -> None:
+            @each_block(channels, 32)
+            def _(lanes: Any) -> None:
+                above = x[row, lanes].astype(threshold.dtype) > threshold[lanes]
+                bits = jnp.uint32(1) << lax.iota(jnp.uint32, lanes.size)
+                word = jnp.where(above, bits, 0).sum(dtype=jnp.uint32)
+                for k in range(pl.cdiv(lanes.size, 8)):
+                    at = quotient(lanes.start, 8) + k
+                    out[row, at] = (word >> 8 * k).astype(jnp.uint8) ^ flips[at]
+
+    packed = jax.ShapeDtypeStruct((rows, result.shape[2]), jnp.uint8)
+    return cpu.run(binarize, packed, (pl.cdiv(rows, height),), (x, threshold, flips))
+
+
+def _across_channels(cpu: Cpu, result: Any, x: Array, threshold: Array, flips: Array) -> Array:
+    """Channels are planes: a grid point owns a plane of bytes, and reads eight planes for it."""
+    outer, channels, inner = x.shape
+    length = result.shape[2]
+    height = cpu.share(outer, among=length)
+
+    def binarize_planes(x: Any, threshold: Any, flips: Any, out: Any) -> None:
+        byte = pl.program_id(1)
+        count, first = piece(byte, 8, channels)
+
+        @each(*piece(pl.program_id(0), height, outer))
+        def _(row: Index) -> None:
+            @each_block(inner, cpu.width(threshold.dtype))
+            def _(lanes: Any) -> None:
+                def add_bit(k: Index, bits: Array) -> Array:
+                    above = x[row, first + k, lanes].astype(threshold.dtype) > threshold[first + k]
+                    return bits | jnp.where(above, jnp.int32(1) << k, 0)
+
+                bits = fold(count, add_bit, jnp.zeros(lanes.size, jnp.int32))
+                out[row, byte, lanes] = bits.astype(jnp.uint8) ^ flips[byte]
+
+    packed = jax.ShapeDtypeStruct((outer, length, inner), jnp.uint8)
+    return cpu.run(binarize_planes, packed, (pl.cdiv(outer, height), length), (x, threshold, flips))
+
+
+def _pack(cpu: Cpu, result: Any, *, x: Array, threshold: Array, flips: Array) -> Array:
+    x = lax.collapse(x, 0, 2)
+    if x.shape[-1] == 1:
+        return _along_channels(cpu, result, x[..., 0], threshold, flips)
+    return _across_channels(cpu, result, x, threshold, flips)
+
+
+KERNELS = {"out": _pack}

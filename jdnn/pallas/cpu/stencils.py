@@ -1,0 +1,132 @@
+"""Resampling in one pass (see `core.stencils`). A line is the last spatial axis and the channels.
+
+Each line of the result is a blend of a few lines of the source, resampled along its length. If
+most of those lines is read, they are blended first into scratch, in full vectors whatever the
+number of channels. If not, each pixel reads its own taps, so the cost follows the result's size.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.dtypes import sum_type
+from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece, quotient, shifted
+from jdnn.pallas.cpu.machine import Cpu, scratch
+from jdnn.pallas.stencil import Stencil
+
+
+def _fold_taps(
+    table: Any, target: Index, step: Callable[[Array, Array, Any], Any], carry: Any
+) -> Any:
+    counts, pixels, weights = table
+
+    def tap(t: Index, carry: Any) -> Any:
+        return step(pixels[target, t].astype(jnp.int32), weights[target, t], carry)
+
+    return fold(counts[target], tap, carry)
+
+
+def _blends_first(cpu: Cpu, stencils: Sequence[Stencil], channels: int, dtype: Any) -> bool:
+    """Compares the vectors that each schedule moves for a line."""
+    *outer, last = stencils
+    lines, lanes = math.prod(s.counts.mean() for s in outer), cpu.lanes(dtype)
+    along = last.counts.sum() * pl.cdiv(channels, lanes)
+    return bool((lines + 1) * last.sources * channels / lanes + along < lines * along)
+
+
+def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Array:
+    """A grid point owns some whole lines of the result, or part of one if lines are few."""
+    (*outer, last), channels, sums = stencils, x.shape[-1], sum_type(x, result)
+    line_count = math.prod(result.shape[:-2])
+    copies = all(stencil.copies for stencil in stencils)
+    blends_first = not copies and _blends_first(cpu, stencils, channels, sums)
+    height = cpu.share(line_count)
+    length = last.targets if blends_first else cpu.share(last.targets, among=line_count)
+    width = cpu.width(x.dtype if copies else sums)
+
+    def resample(x: Any, tables: Any, out: Any, lines: Any, scales: Any, blended: Any) -> None:
+        def list_lines(line: Index) -> Array:
+            """Fills `lines` and `scales` with what a line of the result reads, and counts them."""
+            targets = []
+            for stencil in reversed(outer):
+                targets.insert(0, line - quotient(line, stencil.targets) * stencil.targets)
+                line = quotient(line, stencil.targets)
+
+            def descend(axis: int, source: Index, scale: Array, count: Array) -> Array:
+                if axis == len(outer):
+                    lines[count], scales[count] = jnp.asarray(source).astype(jnp.uint32), scale
+                    return count + 1
+
+                def tap(pixel: Array, weight: Array, count: Array) -> Array:
+                    return descend(
+                        axis + 1, source * outer[axis].sources + pixel, scale * weight, count
+                    )
+
+                return _fold_taps(tables[axis], targets[axis], tap, count)
+
+            return descend(0, line, jnp.ones((), sums), jnp.int32(0))
+
+        def blend(count: Array, lanes: Any, weight: Any, total: Array) -> Array:
+            def add(k: Index, total: Array) -> Array:
+                return total + x[lines[k], lanes].astype(sums) * (scales[k] * weight)
+
+            return fold(count, add, total)
+
+        def value(count: Array, target: Index, lanes: Any) -> Array:
+            if copies:
+                pixel = tables[-1][1][target, 0].astype(jnp.int32)
+                return x[lines[0], shifted(lanes, pixel * channels)]
+
+            def add(pixel: Array, weight: Array, total: Array) -> Array:
+                at = shifted(lanes, pixel * channels)
+                return (
+                    total + blended[at] * weight
+                    if blends_first
+                    else blend(count, at, weight, total)
+                )
+
+            return _fold_taps(tables[-1], target, add, jnp.zeros(lanes.size, sums))
+
+        @each(*piece(pl.program_id(0), height, line_count))
+        def _(line: Index) -> None:
+            count = list_lines(line)
+            if blends_first:
+
+                @each_block(x.shape[1], width)
+                def _(lanes: Any) -> None:
+                    blended[lanes] = blend(count, lanes, 1, jnp.zeros(lanes.size, sums))
+
+            @each(*piece(pl.program_id(1), length, last.targets))
+            def _(target: Index) -> None:
+                @each_block(channels, width)
+                def _(lanes: Any) -> None:
+                    out[line, target, lanes] = value(count, target, lanes).astype(out.dtype)
+
+    most = math.prod(stencil.pixels.shape[1] for stencil in outer)
+    line_length = last.sources * channels if blends_first else 1
+    return cpu.run(
+        resample,
+        jax.ShapeDtypeStruct((line_count, last.targets, channels), result.dtype),
+        (pl.cdiv(line_count, height), pl.cdiv(last.targets, length)),
+        (
+            lax.collapse(lax.collapse(x, x.ndim - 2), 0, -1),
+            [(s.counts, s.pixels, s.weights.astype(sums)) for s in stencils],
+        ),
+        [scratch(jnp.uint32, most), scratch(sums, most), scratch(sums, line_length)],
+    )
+
+
+def _forward(cpu: Cpu, result: Any, *, x: Array, stencils: Sequence[Stencil]) -> Array:
+    return _apply(cpu, result, x, stencils)
+
+
+def _backward(cpu: Cpu, result: Any, *, out: Array, stencils: Sequence[Stencil]) -> Array:
+    return _apply(cpu, result, out, [stencil.transposed for stencil in stencils])
+
+
+KERNELS = {"out": _forward, "x": _backward}

@@ -1,0 +1,17 @@
+"""What every kind of machine offers its kernels."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+
+class Machine(abc.ABC):
+    """Kernels size their tiles by a machine, and are launched by it."""
+
+    platform: ClassVar[str]
+
+    @abc.abstractmethod
+    def compile(
+        self, kernel: Callable[..., None], results: Any, grid: tuple[int, ...], name: str
+    ) -> Callable[..., Any]:
+        """The kernel as a function of arrays. Tests replace this with Pallas's interpreter."""
