@@ -32,8 +32,9 @@ def binary_conv(n: int, h: int, w: int, c: int, o: int, peer: str = "float") -> 
     def graph(opset: Any, x: Any) -> Any:
         import openvino
 
-        # OpenVINO fuses this step's packing into the convolution, and has no packed input.
-        low, high = np.zeros((1, 1, 1, 1), np.float32), np.ones((1, 1, 1, 1), np.float32)
+        # OpenVINO takes no packed input, so its time includes this packing. With scalar limits
+        # it corrupts memory on channels-last data.
+        low, high = np.zeros((1, c, 1, 1), np.float32), np.ones((1, c, 1, 1), np.float32)
         signs = opset.fake_quantize(x, low, low, low, high, 2)
         packed = openvino.Tensor(openvino.Type.u1, list(weight.shape))
         packed.data[:] = np.packbits(weight.ravel() > 0, bitorder="little")

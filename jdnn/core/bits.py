@@ -38,9 +38,9 @@ def to_words(packed: Array, count: int, axis: int) -> Array:
     return words & lax.broadcast_in_dim(used_bits(count), words.shape, [axis])
 
 
-def _pack_xla(missing: str, result: Any, *, x: Array, threshold: Array, flips: Array) -> Array:
+def _pack_xla(missing: str, result: Any, *, x: Array, threshold: Array) -> Array:
     above = x.astype(threshold.dtype) > threshold[None, None, :, None]
-    return pack(above, 2) ^ flips[None, None, :, None]
+    return pack(above, 2)
 
 
 def _binary_conv_xla(
@@ -59,11 +59,11 @@ def _binary_conv_xla(
     return lax.scan(add_position, zeros, (rows.T, filters.swapaxes(0, 1), padded.swapaxes(0, 1)))[0]
 
 
-# Packs x [N, A, C, B] > threshold [C] along C, and XORs each byte with flips [ceil(C / 8)].
+# Packs x [N, A, C, B] > threshold [C] along C.
 PACK = Form(
     "binarization",
     factors={"out": "n"},
-    plan={"x": "n", "threshold": "", "flips": ""},
+    plan={"x": "n", "threshold": ""},
     xla=_pack_xla,
     cpu=cpu_pack.KERNELS,
 )

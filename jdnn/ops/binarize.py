@@ -50,16 +50,17 @@ def binarize(
     checks.at_most(
         "the longest stretch of x's axes", max(outer[1], math.prod(after)), checks.INDEX_LIMIT
     )
-    flips = _per_channel("invert", False if invert is None else invert, channels)
-    if flips.dtype.kind not in "biu":
-        raise TypeError(f"invert has type {flips.dtype}, but must be boolean")
     arrays = {
         "x": x.reshape(*outer, channels, math.prod(after)),
         "threshold": _threshold(x, threshold, channels),
-        "flips": pack(flips.astype(bool), 0),
     }
     shape = *outer, -(-channels // 8), math.prod(after)
     bits = contract(PACK, shape, jnp.uint8, implementation, arrays)
+    if invert is not None:
+        flips = _per_channel("invert", invert, channels)
+        if flips.dtype.kind not in "biu":
+            raise TypeError(f"invert has type {flips.dtype}, but must be boolean")
+        bits ^= pack(flips.astype(bool), 0)[None, None, :, None]
     return bits.reshape(*before, shape[2], *after)
 
 

@@ -38,6 +38,11 @@ class Stencil:
         return len(self.counts)
 
     @property
+    def is_full(self) -> bool:
+        """Whether every target has as many taps as the table is wide."""
+        return bool(self.weights.all())
+
+    @property
     def copies(self) -> bool:
         """Whether every target is one source pixel, unchanged."""
         return bool((self.counts == 1).all() and (self.weights == 1).all())

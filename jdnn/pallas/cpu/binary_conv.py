@@ -1,12 +1,16 @@
 """XOR and popcount on packed words (see `core.bits.BINARY_CONV`).
 
 Lanes are output channels. Without an instruction for it, a vector's popcount costs a dozen
-operations, so words first go through carry-save adders, which leave one popcount in eight.
+operations, so words first go through carry-save adders, which leave one popcount in eight. The
+adders take two words a and b as (a, a ^ b), which saves a gate in each. XOR is linear, so patches
+and filters are put in that form beforehand, once.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
@@ -17,33 +21,39 @@ from jdnn.pallas.words import padding_sums, used_bits
 
 # Points to a tile: their patches stay in L1 beside one panel of filters.
 _TILE = 32
+_RUN = 8
+Pair = tuple[Array, Array]
 
 
-def _count_bits(cpu: Cpu, depth: int, word: Any, lanes: int) -> Array:
-    """The number of set bits in `word(0)` to `word(depth - 1)`, lane by lane."""
-    levels = 0 if cpu.target.counts_bits else 3
-    run, zeros = 2**levels, jnp.zeros(lanes, jnp.uint32)
+def _add_pair(held: Array, pair: Pair) -> tuple[Array, Array]:
+    """Adds two bits to a held one. Returns the new held bit, and the carry XOR that."""
+    first, differ = pair
+    return held ^ differ, differ | (first ^ held)
 
-    def add_run(index: Index, state: list[Array]) -> list[Array]:
-        """state[k] holds pending bits worth 2**k, and the last entry counts those worth `run`."""
-        state = list(state)
 
-        def carry(level: int, first: Index) -> Array:
-            if level == 0:
-                return word(first)
-            a, b = carry(level - 1, first), carry(level - 1, first + 2 ** (level - 1))
-            held, differ = state[level - 1], a ^ b
-            state[level - 1] = held ^ differ
-            return (a & b) | (held & differ)
+def _add_pairs(held: Array, one: Pair, other: Pair) -> tuple[Array, Pair]:
+    """Adds four bits to a held one. Returns the new held bit, and the two carries as a pair."""
+    held, first = _add_pair(held, one)
+    second = ~other[1] & (other[0] ^ held)
+    return held ^ other[1], (first ^ held, first ^ second)
 
-        overflow = carry(levels, index * run)
-        return [*state[:-1], state[-1] + lax.population_count(overflow)]
 
-    *pending, total = fold(depth // run, add_run, [zeros] * (levels + 1))
+def _count_bits(depth: int, paired: int, word: Callable[[Index], Array], lanes: int) -> Array:
+    """The set bits in `depth` words, lane by lane. The first `paired` words come as pairs."""
+
+    def add_run(index: Index, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        ones, twos, fours, eights = state
+        pairs = [(word(index * _RUN + k), word(index * _RUN + k + 1)) for k in range(0, _RUN, 2)]
+        ones, early = _add_pairs(ones, *pairs[:2])
+        ones, late = _add_pairs(ones, *pairs[2:])
+        twos, carries = _add_pairs(twos, early, late)
+        fours, carry = _add_pair(fours, carries)
+        return ones, twos, fours, eights + lax.population_count(carry ^ fours)
+
+    *pending, total = fold(paired // _RUN, add_run, (jnp.zeros(lanes, jnp.uint32),) * 4)
     for bits in reversed(pending):
         total = 2 * total + lax.population_count(bits)
-    done = depth - depth % run
-    return fold(depth % run, lambda k, total: total + lax.population_count(word(done + k)), total)
+    return fold(depth - paired, lambda k, t: t + lax.population_count(word(paired + k)), total)
 
 
 def _convolve(
@@ -55,7 +65,10 @@ def _convolve(
     """
     (images, points, _), (groups, positions, words, outputs) = result.shape, filters.shape
     size, depth = x.shape[1], positions * words
-    panels = pack(cpu, filters.reshape(groups, depth, outputs))
+    paired = 0 if cpu.target.counts_bits else depth - depth % _RUN
+    columns, seconds = filters.reshape(groups, depth, outputs), np.arange(depth)[None, :, None]
+    seconds = (seconds % 2 == 1) & (seconds < paired)
+    panels = pack(cpu, jnp.where(seconds, columns ^ jnp.roll(columns, 1, axis=1), columns))
 
     def binary_conv(
         x: Any, panels: Any, rows: Any, fill: Any, sums: Any, out: Any, patches: Any, padded: Any
@@ -79,6 +92,10 @@ def _convolve(
 
             padded[i] = fold(positions, copy_tap, jnp.int32(0))
 
+            @each(paired // 2)
+            def _(k: Index) -> None:
+                patches[i, 2 * k + 1] ^= patches[i, 2 * k]
+
         @each_block(outputs, panels.shape[-1])
         def _(lanes: Any) -> None:
             weights = unpacker(panels, group)
@@ -86,7 +103,7 @@ def _convolve(
             @each(count)
             def _(i: Index) -> None:
                 differ = _count_bits(
-                    cpu, depth, lambda d: patches[i, d] ^ weights(d, lanes), lanes.size
+                    depth, paired, lambda d: patches[i, d] ^ weights(d, lanes), lanes.size
                 )
                 total = positions * bits - 2 * differ.astype(jnp.int32)
 

@@ -114,7 +114,7 @@ def _input_gradient(cpu: Cpu, result: Any, *, out: Array, most: int | None, **pl
     """A grid point owns a band of one image's rows, and adds each box that meets it, in order."""
     (sets, images, size_y, size_x, channels), dtype = result.shape, sum_type(result)
     _, boxes, bins_y, bins_x, _ = out.shape
-    height = cpu.share(size_y, among=sets * images)
+    height = cpu.share(size_y, among=sets * images, per_thread=4)
     first, step, count = jnp.unstack(plan["runs_y"], axis=-1)
     plan["top"] = jnp.where(count > 0, jnp.minimum(first, size_y - 1), size_y + 1).min(-1) - 1
     plan["bottom"] = jnp.maximum(first + step * count, 0).max(-1) + 2

@@ -39,7 +39,7 @@ class Cpu(Machine):
         """The length at which so many running vectors fill half of the registers, or 8 of them."""
         return self.lanes(dtype) * max(1, min(self.target.registers // 2 // vectors, 8))
 
-    def share(self, size: int, *, among: int = 1, per_thread: int = 4) -> int:
+    def share(self, size: int, *, among: int = 1, per_thread: int = 16) -> int:
         """The length of the pieces that keep all threads busy on `among` axes of this size."""
         pieces = pl.cdiv(self.threads * per_thread, among) if self.threads > 1 else 1
         return pl.cdiv(size, pieces)

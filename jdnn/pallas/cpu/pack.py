@@ -11,12 +11,12 @@ from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece, quotient
 from jdnn.pallas.cpu.machine import Cpu
 
 
-def _along_channels(cpu: Cpu, result: Any, x: Array, threshold: Array, flips: Array) -> Array:
+def _along_channels(cpu: Cpu, result: Any, x: Array, threshold: Array) -> Array:
     """Channels are contiguous: 32 comparisons select their bits, and a sum joins them."""
     rows, channels = x.shape
     height = cpu.share(rows)
 
-    def binarize(x: Any, threshold: Any, flips: Any, out: Any) -> None:
+    def binarize(x: Any, threshold: Any, out: Any) -> None:
         @each(*piece(pl.program_id(0), height, rows))
         def _(row: Index) -> None:
             @each_block(channels, 32)
@@ -26,19 +26,19 @@ def _along_channels(cpu: Cpu, result: Any, x: Array, threshold: Array, flips: Ar
                 word = jnp.where(above, bits, 0).sum(dtype=jnp.uint32)
                 for k in range(pl.cdiv(lanes.size, 8)):
                     at = quotient(lanes.start, 8) + k
-                    out[row, at] = (word >> 8 * k).astype(jnp.uint8) ^ flips[at]
+                    out[row, at] = (word >> 8 * k).astype(jnp.uint8)
 
     packed = jax.ShapeDtypeStruct((rows, result.shape[2]), jnp.uint8)
-    return cpu.run(binarize, packed, (pl.cdiv(rows, height),), (x, threshold, flips))
+    return cpu.run(binarize, packed, (pl.cdiv(rows, height),), (x, threshold))
 
 
-def _across_channels(cpu: Cpu, result: Any, x: Array, threshold: Array, flips: Array) -> Array:
+def _across_channels(cpu: Cpu, result: Any, x: Array, threshold: Array) -> Array:
     """Channels are planes: a grid point owns a plane of bytes, and reads eight planes for it."""
     outer, channels, inner = x.shape
     length = result.shape[2]
     height = cpu.share(outer, among=length)
 
-    def binarize_planes(x: Any, threshold: Any, flips: Any, out: Any) -> None:
+    def binarize_planes(x: Any, threshold: Any, out: Any) -> None:
         byte = pl.program_id(1)
         count, first = piece(byte, 8, channels)
 
@@ -51,17 +51,17 @@ def _across_channels(cpu: Cpu, result: Any, x: Array, threshold: Array, flips: A
                     return bits | jnp.where(above, jnp.int32(1) << k, 0)
 
                 bits = fold(count, add_bit, jnp.zeros(lanes.size, jnp.int32))
-                out[row, byte, lanes] = bits.astype(jnp.uint8) ^ flips[byte]
+                out[row, byte, lanes] = bits.astype(jnp.uint8)
 
     packed = jax.ShapeDtypeStruct((outer, length, inner), jnp.uint8)
-    return cpu.run(binarize_planes, packed, (pl.cdiv(outer, height), length), (x, threshold, flips))
+    return cpu.run(binarize_planes, packed, (pl.cdiv(outer, height), length), (x, threshold))
 
 
-def _pack(cpu: Cpu, result: Any, *, x: Array, threshold: Array, flips: Array) -> Array:
+def _pack(cpu: Cpu, result: Any, *, x: Array, threshold: Array) -> Array:
     x = lax.collapse(x, 0, 2)
     if x.shape[-1] == 1:
-        return _along_channels(cpu, result, x[..., 0], threshold, flips)
-    return _across_channels(cpu, result, x, threshold, flips)
+        return _along_channels(cpu, result, x[..., 0], threshold)
+    return _across_channels(cpu, result, x, threshold)
 
 
 KERNELS = {"out": _pack}

@@ -15,20 +15,27 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import sum_type
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece, quotient, shifted
+from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece, quotient
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.stencil import Stencil
 
+_UNROLL = 2
+
 
 def _fold_taps(
-    table: Any, target: Index, step: Callable[[Array, Array, Any], Any], carry: Any
+    stencil: Stencil,
+    table: Any,
+    target: Index,
+    step: Callable[[Array, Array, Any], Any],
+    carry: Any,
 ) -> Any:
     counts, pixels, weights = table
+    most = stencil.pixels.shape[1]
 
     def tap(t: Index, carry: Any) -> Any:
-        return step(pixels[target, t].astype(jnp.int32), weights[target, t], carry)
+        return step(pixels[target, t], weights[target, t], carry)
 
-    return fold(counts[target], tap, carry)
+    return fold(most if stencil.is_full else counts[target], tap, carry, _UNROLL)
 
 
 def _blends_first(cpu: Cpu, stencils: Sequence[Stencil], channels: int, dtype: Any) -> bool:
@@ -43,6 +50,7 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
     """A grid point owns some whole lines of the result, or part of one if lines are few."""
     (*outer, last), channels, sums = stencils, x.shape[-1], sum_type(x, result)
     line_count = math.prod(result.shape[:-2])
+    most = math.prod(stencil.pixels.shape[1] for stencil in outer)
     copies = all(stencil.copies for stencil in stencils)
     blends_first = not copies and _blends_first(cpu, stencils, channels, sums)
     height = cpu.share(line_count)
@@ -64,42 +72,43 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
 
                 def tap(pixel: Array, weight: Array, count: Array) -> Array:
                     return descend(
-                        axis + 1, source * outer[axis].sources + pixel, scale * weight, count
+                        axis + 1,
+                        source * outer[axis].sources + pixel.astype(jnp.int32),
+                        scale * weight,
+                        count,
                     )
 
-                return _fold_taps(tables[axis], targets[axis], tap, count)
+                return _fold_taps(outer[axis], tables[axis], targets[axis], tap, count)
 
             return descend(0, line, jnp.ones((), sums), jnp.int32(0))
 
-        def blend(count: Array, lanes: Any, weight: Any, total: Array) -> Array:
+        def blend(count: Index, at: tuple[Any, ...], weight: Any, total: Array) -> Array:
             def add(k: Index, total: Array) -> Array:
-                return total + x[lines[k], lanes].astype(sums) * (scales[k] * weight)
+                return total + x[lines[k], *at].astype(sums) * (scales[k] * weight)
 
-            return fold(count, add, total)
+            return fold(count, add, total, _UNROLL)
 
-        def value(count: Array, target: Index, lanes: Any) -> Array:
+        def value(count: Index, target: Index, lanes: Any) -> Array:
             if copies:
-                pixel = tables[-1][1][target, 0].astype(jnp.int32)
-                return x[lines[0], shifted(lanes, pixel * channels)]
+                return x[lines[0], tables[-1][1][target, 0], lanes]
 
             def add(pixel: Array, weight: Array, total: Array) -> Array:
-                at = shifted(lanes, pixel * channels)
-                return (
-                    total + blended[at] * weight
-                    if blends_first
-                    else blend(count, at, weight, total)
-                )
+                if not blends_first:
+                    return blend(count, (pixel, lanes), weight, total)
+                start = pixel * channels + jnp.asarray(lanes.start).astype(jnp.uint32)
+                return total + blended[pl.ds(start, lanes.size)] * weight
 
-            return _fold_taps(tables[-1], target, add, jnp.zeros(lanes.size, sums))
+            return _fold_taps(last, tables[-1], target, add, jnp.zeros(lanes.size, sums))
 
         @each(*piece(pl.program_id(0), height, line_count))
         def _(line: Index) -> None:
-            count = list_lines(line)
+            listed = list_lines(line)
+            count = most if all(stencil.is_full for stencil in outer) else listed
             if blends_first:
 
                 @each_block(x.shape[1], width)
                 def _(lanes: Any) -> None:
-                    blended[lanes] = blend(count, lanes, 1, jnp.zeros(lanes.size, sums))
+                    blended[lanes] = blend(count, (lanes,), 1, jnp.zeros(lanes.size, sums))
 
             @each(*piece(pl.program_id(1), length, last.targets))
             def _(target: Index) -> None:
@@ -107,14 +116,14 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
                 def _(lanes: Any) -> None:
                     out[line, target, lanes] = value(count, target, lanes).astype(out.dtype)
 
-    most = math.prod(stencil.pixels.shape[1] for stencil in outer)
+    by_line = lax.collapse(x, 0, -2)
     line_length = last.sources * channels if blends_first else 1
     return cpu.run(
         resample,
         jax.ShapeDtypeStruct((line_count, last.targets, channels), result.dtype),
         (pl.cdiv(line_count, height), pl.cdiv(last.targets, length)),
         (
-            lax.collapse(lax.collapse(x, x.ndim - 2), 0, -1),
+            lax.collapse(by_line, 1) if blends_first else by_line,
             [(s.counts, s.pixels, s.weights.astype(sums)) for s in stencils],
         ),
         [scratch(jnp.uint32, most), scratch(sums, most), scratch(sums, line_length)],
