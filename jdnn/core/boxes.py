@@ -18,6 +18,7 @@ from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu import box_max as cpu_box_max
 from jdnn.pallas.cpu import box_sum as cpu_box_sum
 from jdnn.pallas.cpu import pick as cpu_pick
+from jdnn.pallas.gpu import boxes as gpu_boxes
 from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
 
 
@@ -184,6 +185,7 @@ BOX_SUM = Form(
     plan=_PLAN,
     xla=_sum_xla,
     cpu=cpu_box_sum.KERNELS,
+    gpu=gpu_boxes.SUM_KERNELS,
 )
 
 # The largest of `initial` [B, R, PH, PW] and a bin's pixels, or with `interpolate` its bilinear
@@ -195,6 +197,7 @@ BOX_MAX = Form(
     plan={"x": "b", "initial": "br", **_PLAN},
     xla=_max_xla,
     cpu=cpu_box_max.KERNELS,
+    gpu=gpu_boxes.MAX_KERNELS,
 )
 
 # out[b, p, c] = x[b, rows[b, p, c], c], or 0 where that row is past the last.
@@ -204,4 +207,5 @@ PICK = Form(
     plan={"rows": "bp"},
     xla=_pick_xla,
     cpu=cpu_pick.KERNELS,
+    gpu=gpu_boxes.PICK_KERNELS,
 )

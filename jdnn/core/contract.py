@@ -15,7 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jdnn.core import partition
 from jdnn.core.form import Form
 
 
@@ -46,7 +48,13 @@ class Contraction:
         return self.form.factors[self.missing]
 
     def __call__(self, **arrays: Array) -> Array:
-        return contract_p.bind(*(arrays[name] for name in self.operands), of=self)
+        args = [arrays[name] for name in self.operands]
+        # In `shard_map`, all operands must vary over the same axes. The transpose of making one
+        # vary is the sum of its gradient over the devices.
+        varying = [jax.typeof(arg).manual_axis_type.varying for arg in args]
+        lacking = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+        args = [lax.pcast(a, axes, to="varying") for a, axes in zip(args, lacking, strict=True)]
+        return contract_p.bind(*args, of=self)
 
 
 def contract(
@@ -76,7 +84,10 @@ _bind_jitted = jax.jit(contract_p.bind, static_argnames="of")
 
 @contract_p.def_abstract_eval
 def _result_type(*avals: Any, of: Contraction) -> Any:
-    return jax.core.ShapedArray(of.shape, of.dtype)
+    """Explicit mesh axes are automatic inside an operator, so a result has none in its type."""
+    meshes = [aval.sharding.mesh for aval in avals]
+    whole = NamedSharding(max(meshes, key=lambda mesh: mesh.size), PartitionSpec())
+    return avals[0].update(shape=of.shape, dtype=of.dtype, weak_type=False, sharding=whole)
 
 
 def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, of: Contraction) -> tuple[Array, Any]:
@@ -133,7 +144,7 @@ def _batch(args: Sequence[Array], axes: Sequence[Any], *, of: Contraction) -> tu
     return merged.reshape(*before, size, length, *after), at
 
 
-@functools.partial(jax.jit, static_argnames=("of", "platform"), inline=True)
+@functools.partial(jax.jit, static_argnames=("of", "platform"))
 def _compute(*args: Array, of: Contraction, platform: str) -> Array:
     """Jitted so that a kernel is traced once, however many programs use it."""
     form, kernels = of.form, of.form.kernels(of.implementation, platform)
@@ -151,12 +162,22 @@ def _compute(*args: Array, of: Contraction, platform: str) -> Array:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, of: Contraction, platform: str) -> Any:
-    compute = functools.partial(_compute, of=of, platform=platform)
-    return mlir.lower_fun(compute, multiple_results=False)(ctx, *args)
+    def compute(shape: tuple[int, ...], *args: Array) -> Array:
+        return _compute(*args, of=dataclasses.replace(of, shape=shape), platform=platform)
+
+    # What varies over which mesh axes has been checked by now, and need not trouble a kernel.
+    avals: Any = ctx.avals_in
+    ctx = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals])
+    function: Any = functools.partial(compute, of.shape)
+    if of.implementation != "xla" and (sharded := partition.with_devices(ctx, platform)):
+        labels, shapes = [*of.operands.values(), of.labels], [*(a.shape for a in avals), of.shape]
+        ctx, function = sharded, partition.partitioned(sharded, compute, labels, shapes)
+    return mlir.lower_fun(function, multiple_results=False)(ctx, *args)
 
 
 ad.primitive_jvps[contract_p] = _jvp
 ad.primitive_transposes[contract_p] = _transpose
 batching.primitive_batchers[contract_p] = _batch
 mlir.register_lowering(contract_p, functools.partial(_lower, platform="this platform"))
-mlir.register_lowering(contract_p, functools.partial(_lower, platform="cpu"), platform="cpu")
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(contract_p, functools.partial(_lower, platform=_platform), _platform)

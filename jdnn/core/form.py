@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jdnn.dtypes import sum_type
 from jdnn.pallas import llvm
 from jdnn.pallas.cpu.machine import Cpu
+from jdnn.pallas.gpu.machine import Gpu
+from jdnn.pallas.machine import Machine
 
 Implementation = Literal["pallas", "xla"] | None
 Kernels = Mapping[Any, Callable[..., Any]]
@@ -30,7 +32,7 @@ class Form:
     along a letter, which is how it is batched and sharded; "." marks an axis that stays whole.
 
     `xla(missing, result, **arrays, **options)` computes any factor, given its name and its
-    shape and type. `cpu[missing](machine, result, **arrays, **options)` computes one.
+    shape and type. `cpu[missing](machine, result, **arrays, **options)` computes one, as does `gpu`.
 
     The gradients of a `pair` of factors share their work. A machine may have a kernel under that
     pair of names, which takes every factor and returns both gradients by name.
@@ -41,6 +43,7 @@ class Form:
     plan: Mapping[str, str]
     xla: Callable[..., jax.Array]
     cpu: Kernels
+    gpu: Kernels = dataclasses.field(default_factory=dict)
     pair: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
@@ -51,10 +54,16 @@ class Form:
         return {k: labels for k, labels in {**self.factors, **self.plan}.items() if k != missing}
 
     def kernels(self, implementation: Any, platform: str) -> Kernels | None:
-        """The kernels to use on a platform, or None for XLA. Tests pass in a machine to use."""
+        """The kernels to use on a platform, or None for XLA. A machine stands for itself.
+
+        On a GPU the default is XLA, until a kernel has passed on real hardware and beaten it.
+        """
         match implementation, platform:
-            case Cpu(), _:
-                return {k: functools.partial(f, implementation) for k, f in self.cpu.items()}
+            case Machine(), _:
+                table = getattr(self, implementation.platform)
+                return {key: functools.partial(f, implementation) for key, f in table.items()}
+            case "pallas", "cuda" if self.gpu:
+                return self.kernels(Gpu(), platform)
             case ((None | "pallas"), "cpu"):
                 reason = llvm.why_unavailable()
                 if reason is None:

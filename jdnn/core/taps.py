@@ -17,6 +17,8 @@ from jdnn.core.form import Form, solve
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu import deform as cpu_deform
 from jdnn.pallas.cpu import gather as cpu_gather
+from jdnn.pallas.gpu import deform as gpu_deform
+from jdnn.pallas.gpu import taps as gpu_taps
 from jdnn.pallas.runs import OUTSIDE
 
 
@@ -101,6 +103,7 @@ GATHER = Form(
     plan={"rows": "n.p"},
     xla=_gather_xla,
     cpu=cpu_gather.KERNELS,
+    gpu=gpu_taps.KERNELS,
     pair=("x", "weight"),
 )
 
@@ -111,5 +114,6 @@ DEFORM = Form(
     plan={"rows": "n.p"},
     xla=_deform_xla,
     cpu=cpu_deform.KERNELS,
+    gpu=gpu_deform.KERNELS,
     pair=("x", "weight"),
 )

@@ -9,7 +9,7 @@ from jdnn.layouts import Layout
 from jdnn.ops.operator import Tensor, channels_last, operator
 
 
-@operator("x", "bias")
+@operator("x", "bias", batch_like=None)
 def bias_add(x: Tensor, bias: Tensor, *, layout: Layout = "channels_last") -> Array:
     """y[n, ..., c] = x[n, ..., c] + bias[c].
 

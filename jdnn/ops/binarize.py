@@ -64,7 +64,7 @@ def binarize(
     return bits.reshape(*before, shape[2], *after)
 
 
-@operator("bits")
+@operator("bits", batch_like=None)
 def unpack_bits(bits: Tensor, count: int, *, axis: int = -1) -> Array:
     """The reverse of `binarize`'s packing.
 
@@ -85,7 +85,7 @@ def unpack_bits(bits: Tensor, count: int, *, axis: int = -1) -> Array:
     return unpack(bits, count, axis)
 
 
-@operator("x", "threshold")
+@operator("x", "threshold", batch_like=None)
 def sign_ste(x: Tensor, threshold: Tensor = 0.0, *, axis: int = -1) -> Array:
     """+1 where `binarize` gives 1, and -1 elsewhere, with a straight-through gradient.
 

@@ -17,7 +17,7 @@ from jdnn.ops.window import Padding, PerAxis, Window
 from jdnn.pallas.runs import OUTSIDE
 
 
-@operator("x_bits", "weight_bits")
+@operator("x_bits", "weight_bits", batch_like="x_bits")
 def binary_conv(
     x_bits: Tensor,
     weight_bits: Tensor,

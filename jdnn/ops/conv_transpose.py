@@ -17,7 +17,7 @@ from jdnn.dtypes import common_type, sum_type
 from jdnn.layouts import Blocked, Layout
 from jdnn.ops.bias_add import add_bias, read_bias
 from jdnn.ops.operator import Tensor, channels_last, filters_last, in_layout, operator
-from jdnn.ops.window import Padding, PerAxis, check_precision, explicit_padding, extent
+from jdnn.ops.window import Padding, PerAxis, explicit_padding, extent, read_precision
 from jdnn.pallas.phases import Axis
 
 
@@ -77,7 +77,7 @@ def conv_transpose(
       >>> jdnn.conv_transpose(x, weight, stride=2).ravel().tolist()
       [1.0, 10.0, 102.0, 20.0, 200.0]
     """
-    check_precision(precision)
+    precision = read_precision(precision)
     maps = channels_last("x", checks.real("x", x), layout, (1, 2, 3))
     images, *sizes, channels = maps.shape
     checks.shape("x", x, 0 not in sizes, "have at least a pixel")

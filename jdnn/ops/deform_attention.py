@@ -18,7 +18,7 @@ from jdnn.ops.sampling import combine, linear_taps
 from jdnn.ops.window import flat_indices
 
 
-@operator("value", "locations", "weights")
+@operator("value", "locations", "weights", batch_like="value")
 def deform_attention(
     value: Tensor,
     spatial_shapes: Sequence[Sequence[int]],

@@ -15,7 +15,7 @@ from jdnn.layouts import Layout
 from jdnn.ops.bias_add import add_bias, read_bias
 from jdnn.ops.operator import Tensor, channels_last, filters_last, in_layout, operator
 from jdnn.ops.sampling import FAR_OUTSIDE, combine, linear_taps
-from jdnn.ops.window import Padding, PerAxis, Window, check_precision
+from jdnn.ops.window import Padding, PerAxis, Window, read_precision
 
 
 @operator("x", "offset", "weight", "bias", "mask")
@@ -72,7 +72,7 @@ def deform_conv(
       [15.0, 25.0, 15.0]
     """
     checks.choice("border", border, ("zeros", "legacy"))
-    check_precision(precision)
+    precision = read_precision(precision)
     maps = channels_last("x", checks.real("x", x), layout, (2,))
     filters = checks.real("weight", filters_last("weight", weight, layout, 2))
     (images, *sizes, channels), (*kernel, inputs, features) = maps.shape, filters.shape

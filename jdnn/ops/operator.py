@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from jdnn import checks, tags
 from jdnn.chain import PostOp
@@ -21,19 +22,24 @@ Parameters = ParamSpec("Parameters")
 _WEIGHTS = ("weight", "weight_bits")
 
 
-def operator(*traced: str) -> Callable[[Callable[Parameters, Array]], Callable[Parameters, Tensor]]:
+def operator(
+    *traced: str, batch_like: str | None = "x"
+) -> Callable[[Callable[Parameters, Array]], Callable[Parameters, Tensor]]:
     """Jits a function. The named arguments are traced, and all others are static.
 
-    If the first is `Blocked` the result is too, and the others are channels-first.
+    If the first is `Blocked` the result is too, and the others are channels-first. With explicit
+    mesh axes, the result's first axis is sharded as that of `batch_like`. Pass None for a
+    function that calls no kernel, whose shardings JAX works out itself.
     """
 
     def decorate(function: Callable[Parameters, Array]) -> Callable[Parameters, Tensor]:
         signature = inspect.signature(function)
         defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+        body = _with_automatic_axes(function, traced, batch_like) if batch_like else function
 
         @functools.wraps(function)
         def plain(**arguments: Any) -> Tensor:
-            return _on_plain_arrays(function, arguments, traced[0], "layout" in defaults)
+            return _on_plain_arrays(body, arguments, traced[0], "layout" in defaults)
 
         jitted = jax.jit(plain, static_argnames=[name for name in defaults if name not in traced])
 
@@ -71,6 +77,30 @@ def _traced(name: str, value: Any) -> Any:
     if not isinstance(value, list | tuple) or not all(isinstance(v, PostOp) for v in value):
         raise TypeError(f"post_ops is {value!r}, but must be a list of steps from jdnn.post_ops")
     return tuple(value)
+
+
+def _with_automatic_axes(
+    function: Callable[..., Array], traced: tuple[str, ...], batch_like: str
+) -> Callable[..., Array]:
+    """Leaves the shardings inside an operator to XLA, so that no plan need spell them out."""
+
+    def body(**arguments: Any) -> Array:
+        arrays = {name: arguments[name] for name in traced if name in arguments}
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays)]
+        mesh = next(
+            (m for m in (jax.sharding.get_abstract_mesh(), *meshes) if m.explicit_axes), None
+        )
+        if mesh is None:
+            return function(**arguments)
+        batch = PartitionSpec(*jax.typeof(arrays[batch_like]).sharding.spec[:1])
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(
+                lambda arrays: function(**arguments | arrays),
+                axes=mesh.explicit_axes,
+                out_sharding=batch,
+            )(arrays)
+
+    return body
 
 
 def _on_plain_arrays(

@@ -1,6 +1,7 @@
 """ROI Align."""
 
 import functools
+import itertools
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -13,10 +14,10 @@ from jdnn.layouts import Layout
 from jdnn.ops.operator import Tensor, in_layout, operator
 from jdnn.ops.rois import Boxes, Run, divide, largest, parse, pick, read_boxes, sum_samples
 from jdnn.ops.window import PerAxis
-from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
+from jdnn.pallas.runs import OUTSIDE, neighbours
 
 
-@operator("x", "rois", "spatial_scale")
+@operator("x", "rois", "spatial_scale", batch_like="rois")
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -117,11 +118,16 @@ def _sample(x: Array, boxes: Boxes, runs: list[Run], number: Array, implementati
     _, height, width, _ = x.shape
     t, s = jnp.divmod(number.astype(jnp.int32), jnp.maximum(run_x[2], 1).astype(jnp.int32))
 
-    def read(row: Array, column: Array) -> Array:
-        rows = (boxes.image[:, None, None, None] * height + row) * width + column
-        rows = jnp.where(number == OUTSIDE, OUTSIDE, rows.astype(jnp.uint32))
-        return pick(x.astype(sum_type(x)), rows, implementation)
-
     unit = jnp.ones((), sum_type(x)), 0, 0
-    value = bilinear(read, neighbours(run_y, unit, t, height), neighbours(run_x, unit, s, width))
-    return value.astype(x.dtype)
+    taps = [
+        *itertools.product(neighbours(run_y, unit, t, height), neighbours(run_x, unit, s, width))
+    ]
+    top = boxes.image[:, None, None, None] * height
+    rows = jnp.stack([(top + row) * width + column for (row, _), (column, _) in taps], axis=1)
+    rows = jnp.where(number[:, None] == OUTSIDE, OUTSIDE, rows.astype(jnp.uint32))
+    corners = jnp.unstack(pick(x.astype(sum_type(x)), rows, implementation), axis=1)
+    parts = (
+        value * (down * across)
+        for value, ((_, down), (_, across)) in zip(corners, taps, strict=True)
+    )
+    return functools.reduce(jnp.add, parts).astype(x.dtype)

@@ -16,7 +16,7 @@ from jdnn.ops.window import PerAxis
 _FARTHEST_PIXEL = 2**29
 
 
-@operator("x", "rois", "spatial_scale")
+@operator("x", "rois", "spatial_scale", batch_like="rois")
 def roi_pool(
     x: Tensor,
     rois: Tensor,
@@ -108,4 +108,4 @@ def _points(ends: Array, bins: int, size: int) -> Run:
         position = start * (size - 1) + k * divide((end - start) * (size - 1), bins - 1)
         position = jnp.where(k == bins - 1, end * (size - 1), position)
     inside = (position >= 0) & (position <= size - 1)
-    return Run(position, jnp.zeros_like(start), inside)
+    return Run(position, jnp.zeros_like(start), inside.astype(jnp.int32))

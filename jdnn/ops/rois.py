@@ -140,5 +140,5 @@ def largest(
 
 def pick(x: Array, rows: Array, implementation: Any) -> Array:
     """Each channel's own pixel, by its row in x as [N·H·W, C]; 0 for a row past the last."""
-    arrays = {"x": lax.collapse(x, 0, 3)[None], "rows": lax.collapse(rows, 0, 3)[None]}
+    arrays = {"x": lax.collapse(x, 0, 3)[None], "rows": lax.collapse(rows, 0, -1)[None]}
     return contract(PICK, arrays["rows"].shape, x.dtype, implementation, arrays).reshape(rows.shape)

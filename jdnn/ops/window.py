@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -70,9 +71,12 @@ class Window:
         ]
 
 
-def check_precision(precision: Any) -> None:
+def read_precision(precision: Any) -> Any:
+    """Settles the default now: a `default_matmul_precision` block may end before lowering."""
+    if precision is None:
+        return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     try:
-        lax.Precision(precision or "default")
+        return lax.Precision(precision)
     except ValueError:
         raise ValueError(
             f"precision is {precision!r}, but must be None, a jax.lax.Precision or the name of one"

@@ -4,6 +4,16 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax
+
+
+def unvarying(results: Any) -> Any:
+    """Inside `shard_map`, `pallas_call` needs to be told that results vary over no mesh axis."""
+    nowhere = jax.sharding.ManualAxisType()
+    return jax.tree.map(
+        lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, manual_axis_type=nowhere), results
+    )
+
 
 class Machine(abc.ABC):
     """Kernels size their tiles by a machine, and are launched by it."""

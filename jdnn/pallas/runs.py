@@ -40,3 +40,13 @@ def bilinear(read: Callable[..., Array], down: Sequence[Tap], across: Sequence[T
     """Blends `read(row, column)` over the taps of both axes."""
     parts = [read(y, x) * (weight_y * weight_x) for y, weight_y in down for x, weight_x in across]
     return sum(parts[1:], parts[0])
+
+
+def outdoes(value: Array, best: Array) -> Array:
+    """Whether a later sample takes over as the maximum. NaN beats all, and the first wins a tie."""
+    return ~(value <= best) & (best == best)
+
+
+def first_label(initial: Array, label: Array) -> Array:
+    """The winner before a search starts: with nothing to beat, the first sample, even at -inf."""
+    return jnp.where(initial == -jnp.inf, label, OUTSIDE)

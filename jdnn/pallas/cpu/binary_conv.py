@@ -14,9 +14,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece, shifted
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.cpu.matmul import pack, unpacker
+from jdnn.pallas.loops import Index, each, each_block, fold, piece, shifted
 from jdnn.pallas.words import padding_sums, used_bits
 
 # Points to a tile: their patches stay in L1 beside one panel of filters.
@@ -71,10 +71,18 @@ def _convolve(
     panels = pack(cpu, jnp.where(seconds, columns ^ jnp.roll(columns, 1, axis=1), columns))
 
     def binary_conv(
-        x: Any, panels: Any, rows: Any, fill: Any, sums: Any, out: Any, patches: Any, padded: Any
+        ids: Any,
+        x: Any,
+        panels: Any,
+        rows: Any,
+        fill: Any,
+        sums: Any,
+        out: Any,
+        patches: Any,
+        padded: Any,
     ) -> None:
-        image, group = pl.program_id(0), pl.program_id(2)
-        count, first = piece(pl.program_id(1), _TILE, points)
+        image, group = ids[0], ids[2]
+        count, first = piece(ids[1], _TILE, points)
 
         @each(count)
         def _(i: Index) -> None:

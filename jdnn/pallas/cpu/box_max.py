@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu.box_sum import triple
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece
 from jdnn.pallas.cpu.machine import Cpu
-from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
+from jdnn.pallas.loops import Index, each, each_block, fold, piece
+from jdnn.pallas.runs import bilinear, first_label, neighbours, outdoes
 
 
 def _search(
@@ -23,8 +23,8 @@ def _search(
     locate = result.dtype == jnp.uint32
     height = cpu.share(bins_y, among=sets * boxes)
 
-    def box_max(x: Any, plan: Any, out: Any) -> None:
-        box = pl.program_id(0), pl.program_id(1)
+    def box_max(ids: Any, x: Any, plan: Any, out: Any) -> None:
+        box = ids[:2]
         image = plan["image"][box]
 
         def one_bin(i: Index, j: Index) -> None:
@@ -56,19 +56,19 @@ def _search(
                     value, best = sample(t, s), state[0]
                     if not locate:
                         return [jnp.maximum(best, value)]
-                    wins = ~(value <= best) & (best == best)
+                    wins = outdoes(value, best)
                     return [jnp.where(wins, value, best), jnp.where(wins, label(t, s), state[1])]
 
                 state = [jnp.full(lanes.size, initial)]
                 if locate:
-                    first = jnp.where(initial == -jnp.inf, label(0, 0), OUTSIDE)
+                    first = first_label(initial, label(0, 0))
                     state.append(jnp.full(lanes.size, first))
                 state = fold(
                     count_y, lambda t, row: fold(count_x, functools.partial(compare, t), row), state
                 )
                 out[*box, i, j, lanes] = state[-1].astype(out.dtype)
 
-        @each(*piece(pl.program_id(2), height, bins_y))
+        @each(*piece(ids[2], height, bins_y))
         def _(i: Index) -> None:
             each(bins_x)(functools.partial(one_bin, i))
 

@@ -15,8 +15,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import sum_type
-from jdnn.pallas.cpu.loops import Index, clear, each, each_block, fold, fold_blocks, piece, within
 from jdnn.pallas.cpu.machine import Cpu, scratch
+from jdnn.pallas.loops import Index, clear, each, each_block, fold, fold_blocks, piece, within
 from jdnn.pallas.runs import neighbours
 
 
@@ -80,8 +80,8 @@ def _forward(cpu: Cpu, result: Any, *, x: Array, most: int | None, **plan: Array
     (sets, boxes, bins_y, bins_x, channels), dtype = result.shape, sum_type(x)
     height = cpu.share(bins_y, among=sets * boxes)
 
-    def box_sum(x: Any, plan: Any, out: Any, down: _Lists, across: _Lists) -> None:
-        box = pl.program_id(0), pl.program_id(1)
+    def box_sum(ids: Any, x: Any, plan: Any, out: Any, down: _Lists, across: _Lists) -> None:
+        box = ids[:2]
         image = box[0], plan["image"][box]
         down.fill(plan["runs_y"], plan["terms_y"], box, x.shape[2])
         across.fill(plan["runs_x"], plan["terms_x"], box, x.shape[3])
@@ -102,7 +102,7 @@ def _forward(cpu: Cpu, result: Any, *, x: Array, most: int | None, **plan: Array
                 total = down.fold(i, add_row, jnp.full(lanes.size, blank))
                 out[*box, i, j, lanes] = total.astype(out.dtype)
 
-        @each(*piece(pl.program_id(2), height, bins_y))
+        @each(*piece(ids[2], height, bins_y))
         def _(i: Index) -> None:
             each(bins_x)(functools.partial(one_bin, i))
 
@@ -119,9 +119,9 @@ def _input_gradient(cpu: Cpu, result: Any, *, out: Array, most: int | None, **pl
     plan["top"] = jnp.where(count > 0, jnp.minimum(first, size_y - 1), size_y + 1).min(-1) - 1
     plan["bottom"] = jnp.maximum(first + step * count, 0).max(-1) + 2
 
-    def box_sum_dx(out: Any, plan: Any, x: Any, down: _Lists, across: _Lists) -> None:
-        image = pl.program_id(0), pl.program_id(1)
-        band = length, start = piece(pl.program_id(2), height, size_y)
+    def box_sum_dx(ids: Any, out: Any, plan: Any, x: Any, down: _Lists, across: _Lists) -> None:
+        image = ids[:2]
+        band = length, start = piece(ids[2], height, size_y)
         each(*band)(lambda row: each(size_x)(lambda at: clear(x, (*image, row, at), channels)))
 
         def add_row(box: Any, i: Index, row: Array, weight_y: Array) -> None:
@@ -165,8 +165,8 @@ def _terms_gradient(
     def ordered(this: Index, that: Index) -> tuple[Index, Index]:
         return (this, that) if axis == 0 else (that, this)
 
-    def box_sum_dterms(x: Any, out: Any, plan: Any, terms: Any, lists: _Lists) -> None:
-        box = pl.program_id(0), pl.program_id(1)
+    def box_sum_dterms(ids: Any, x: Any, out: Any, plan: Any, terms: Any, lists: _Lists) -> None:
+        box = ids[:2]
         image = box[0], plan["image"][box]
         lists.fill(plan[f"runs_{other}"], plan[f"terms_{other}"], box, x.shape[3 - axis])
 

@@ -13,7 +13,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.loops import (
+from jdnn.pallas.cpu.machine import Cpu, scratch
+from jdnn.pallas.cpu.matmul import add_parts, stretch_length
+from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
+from jdnn.pallas.loops import (
     Index,
     clear,
     each,
@@ -24,9 +27,6 @@ from jdnn.pallas.cpu.loops import (
     shifted,
     within,
 )
-from jdnn.pallas.cpu.machine import Cpu, scratch
-from jdnn.pallas.cpu.matmul import add_parts, stretch_length
-from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
 from jdnn.pallas.phases import Axis, Walk, input_reads_output, output_reads_input
 
 
@@ -102,9 +102,11 @@ def _convolve(cpu: Cpu, walk: Walk, source: Array, filters: Array, initial: Arra
     images, features = source.shape[0], len(initial)
     total = images * math.prod(_steps(walk))
 
-    def deconv(source: Any, filters: Any, initial: Any, tables: Any, out: Any, tile: _Tile) -> None:
-        *phase, first_tap, tap_count = _row(tables[0], pl.program_id(1))
-        pixels = tile.locate(walk, phase, *piece(pl.program_id(0), TILE, total))
+    def deconv(
+        ids: Any, source: Any, filters: Any, initial: Any, tables: Any, out: Any, tile: _Tile
+    ) -> None:
+        *phase, first_tap, tap_count = _row(tables[0], ids[1])
+        pixels = tile.locate(walk, phase, *piece(ids[0], TILE, total))
 
         @each(pixels)
         def _(i: Index) -> None:
@@ -169,8 +171,8 @@ def _filter_gradient(
     stretch = stretch_length(tiles, math.prod(blocks), out.size // result.size)
     grid = pl.cdiv(tiles, stretch), *blocks
 
-    def deconv_dfilters(x: Any, out: Any, taps: Any, filters: Any, tile: _Tile) -> None:
-        block = part, k, segment = tuple(pl.program_id(axis) for axis in range(3))
+    def deconv_dfilters(ids: Any, x: Any, out: Any, taps: Any, filters: Any, tile: _Tile) -> None:
+        block = part, k, segment = ids
         each(filters.shape[-2])(lambda c: clear(filters, (*block, c), product.outputs))
         cotangent = row_reader(out, lambda i: (tile.sources[i],), product.first_output(segment))
 

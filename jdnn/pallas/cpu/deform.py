@@ -14,7 +14,10 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu import taps
-from jdnn.pallas.cpu.loops import (
+from jdnn.pallas.cpu.machine import Cpu, scratch
+from jdnn.pallas.cpu.matmul import add_parts, stretch_length
+from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
+from jdnn.pallas.loops import (
     Index,
     clear,
     each,
@@ -25,9 +28,7 @@ from jdnn.pallas.cpu.loops import (
     shifted,
     within,
 )
-from jdnn.pallas.cpu.machine import Cpu, scratch
-from jdnn.pallas.cpu.matmul import add_parts, stretch_length
-from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
+from jdnn.pallas.pairs import gradient_kernels
 
 
 def _sample(product: Dense, arrays: Any, tile: Any, segment: Index, k: Index, columns: Any) -> None:
@@ -50,8 +51,8 @@ def _forward(
     product = product_for(cpu, result.dtype, filters.shape, groups)
     images, points, features = result.shape
 
-    def deform_conv(arrays: Any, filters: Any, out: Any, columns: Any) -> None:
-        image, (count, first) = pl.program_id(0), piece(pl.program_id(1), TILE, points)
+    def deform_conv(ids: Any, arrays: Any, filters: Any, out: Any, columns: Any) -> None:
+        image, (count, first) = ids[0], piece(ids[1], TILE, points)
         each(count, first)(lambda point: clear(out, (image, point), features))
 
         @each(product.segments)
@@ -87,10 +88,10 @@ def _backward(
     height = cpu.share(size, among=images * groups, per_thread=2)
 
     def deform_conv_back(
-        arrays: Any, filters: Any, gradients: Any, columns: Any, listed: Any
+        ids: Any, arrays: Any, filters: Any, gradients: Any, columns: Any, listed: Any
     ) -> None:
-        image, band = pl.program_id(0), piece(pl.program_id(2), height, size)
-        first_segment = pl.program_id(1) * product.segments_per_group
+        image, band = ids[0], piece(ids[2], height, size)
+        first_segment = ids[1] * product.segments_per_group
 
         def add_position(segment: Index, length: Index, first: Index, k: Index) -> None:
             def consider(i: Index, count: Array) -> Array:
@@ -150,8 +151,8 @@ def _filter_gradient(
     stretch = stretch_length(tiles, math.prod(blocks), arrays["x"].size // result.size)
     grid = pl.cdiv(tiles, stretch), *blocks
 
-    def deform_conv_dfilters(arrays: Any, filters: Any, columns: Any) -> None:
-        block = part, k, segment = tuple(pl.program_id(axis) for axis in range(3))
+    def deform_conv_dfilters(ids: Any, arrays: Any, filters: Any, columns: Any) -> None:
+        block = part, k, segment = ids
         each(filters.shape[-2])(lambda c: clear(filters, (*block, c), product.outputs))
 
         @each(*piece(part, stretch, tiles))
@@ -168,4 +169,4 @@ def _filter_gradient(
     return add_parts(cpu.run(deform_conv_dfilters, parts, grid, [arrays], [product.columns(TILE)]))
 
 
-KERNELS = {"out": _forward, "filters": _filter_gradient, **taps.gradient_kernels(_backward)}
+KERNELS = {"out": _forward, "filters": _filter_gradient, **gradient_kernels(_backward)}

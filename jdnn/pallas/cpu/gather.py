@@ -7,8 +7,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu import taps
-from jdnn.pallas.cpu.loops import Index, clear, each, each_block, fold, piece, shifted
 from jdnn.pallas.cpu.machine import Cpu
+from jdnn.pallas.loops import Index, clear, each, each_block, fold, piece, shifted
+from jdnn.pallas.pairs import gradient_kernels
 
 
 def _forward(cpu: Cpu, result: Any, *, groups: int, positions: int, **arrays: Array) -> Array:
@@ -19,10 +20,10 @@ def _forward(cpu: Cpu, result: Any, *, groups: int, positions: int, **arrays: Ar
     images, points, channels = result.shape
     length, per_group = cpu.share(points, among=images * groups), channels // groups
 
-    def gather(arrays: Any, out: Any) -> None:
-        image, group, dtype = pl.program_id(0), pl.program_id(1), arrays["weight"].dtype
+    def gather(ids: Any, arrays: Any, out: Any) -> None:
+        image, group, dtype = ids[0], ids[1], arrays["weight"].dtype
 
-        @each(*piece(pl.program_id(2), length, points))
+        @each(*piece(ids[2], length, points))
         def _(point: Index) -> None:
             @each_block(per_group, cpu.width(dtype))
             def _(lanes: Any) -> None:
@@ -46,9 +47,9 @@ def _backward(
     height, per_group = cpu.share(size, among=images * groups, per_thread=1), channels // groups
     dtype = next(iter(wanted.values())).dtype
 
-    def gather_back(arrays: Any, gradients: Any) -> None:
-        image, group = pl.program_id(0), pl.program_id(1)
-        band, owned = piece(pl.program_id(2), height, size), (per_group, group * per_group)
+    def gather_back(ids: Any, arrays: Any, gradients: Any) -> None:
+        image, group = ids[0], ids[1]
+        band, owned = piece(ids[2], height, size), (per_group, group * per_group)
         if "x" in gradients:
             each(*band)(lambda row: clear(gradients["x"], (image, row), *owned))
 
@@ -64,4 +65,4 @@ def _backward(
     return cpu.run(gather_back, wanted, (images, groups, pl.cdiv(size, height)), [arrays])
 
 
-KERNELS = {"out": _forward, **taps.gradient_kernels(_backward)}
+KERNELS = {"out": _forward, **gradient_kernels(_backward)}

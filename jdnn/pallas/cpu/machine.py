@@ -52,15 +52,16 @@ class Cpu(Machine):
         arrays: Sequence[Any],
         scratch: Sequence[Any] = (),
     ) -> Any:
-        """Calls `kernel(*arrays, result, *scratch)` on whole-array refs, at each grid point.
+        """Calls `kernel(ids, *arrays, result, *scratch)` on whole-array refs, at each grid point.
 
-        All three may be pytrees.
+        `ids` is the point. The rest may be pytrees.
         """
         inputs, outputs = jax.tree.leaves(arrays), jax.tree.leaves(result)
         tree = jax.tree.structure((*arrays, result))
 
         def scoped(*refs: Any) -> None:
-            pl.run_scoped(lambda *buffers: kernel(*tree.unflatten(refs), *buffers), *scratch)
+            ids = tuple(map(pl.program_id, range(len(grid))))
+            pl.run_scoped(lambda *buffers: kernel(ids, *tree.unflatten(refs), *buffers), *scratch)
 
         results = self.compile(scoped, outputs, grid, kernel.__name__)(*inputs)
         return jax.tree.structure(result).unflatten(results)

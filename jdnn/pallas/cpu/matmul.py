@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold, quotient
 from jdnn.pallas.cpu.machine import Cpu, scratch
+from jdnn.pallas.loops import Index, each, each_block, fold, quotient
 
 # A block of sums is this tall and takes three quarters of the registers. That leaves room for
 # one row of the right factor and one broadcast element of the left, and hides the FMA latency.
@@ -66,12 +66,13 @@ def multiply(
     `stage`, and each panel is copied first.
     """
     rows, depth, columns = shape
+    last = jnp.asarray(rows - 1, jnp.int32)
 
     def one_panel(lanes: Any, panel_row: Callable[[Index], Array]) -> None:
         @each(quotient(rows + BLOCK_HEIGHT - 1, BLOCK_HEIGHT))
         def _(block: Index) -> None:
             # A short block repeats its last row, and stores the same value twice.
-            indices = [jnp.minimum(block * BLOCK_HEIGHT + i, rows - 1) for i in range(BLOCK_HEIGHT)]
+            indices = [jnp.minimum(block * BLOCK_HEIGHT + i, last) for i in range(BLOCK_HEIGHT)]
             readers = [left(index) for index in indices]
 
             def step(d: Index, sums: list[Array]) -> list[Array]:

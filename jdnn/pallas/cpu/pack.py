@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece, quotient
 from jdnn.pallas.cpu.machine import Cpu
+from jdnn.pallas.loops import Index, each, each_block, fold, piece, quotient
 
 
 def _along_channels(cpu: Cpu, result: Any, x: Array, threshold: Array) -> Array:
@@ -16,8 +16,8 @@ def _along_channels(cpu: Cpu, result: Any, x: Array, threshold: Array) -> Array:
     rows, channels = x.shape
     height = cpu.share(rows)
 
-    def binarize(x: Any, threshold: Any, out: Any) -> None:
-        @each(*piece(pl.program_id(0), height, rows))
+    def binarize(ids: Any, x: Any, threshold: Any, out: Any) -> None:
+        @each(*piece(ids[0], height, rows))
         def _(row: Index) -> None:
             @each_block(channels, 32)
             def _(lanes: Any) -> None:
@@ -38,11 +38,11 @@ def _across_channels(cpu: Cpu, result: Any, x: Array, threshold: Array) -> Array
     length = result.shape[2]
     height = cpu.share(outer, among=length)
 
-    def binarize_planes(x: Any, threshold: Any, out: Any) -> None:
-        byte = pl.program_id(1)
+    def binarize_planes(ids: Any, x: Any, threshold: Any, out: Any) -> None:
+        byte = ids[1]
         count, first = piece(byte, 8, channels)
 
-        @each(*piece(pl.program_id(0), height, outer))
+        @each(*piece(ids[0], height, outer))
         def _(row: Index) -> None:
             @each_block(inner, cpu.width(threshold.dtype))
             def _(lanes: Any) -> None:

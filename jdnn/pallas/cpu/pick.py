@@ -8,8 +8,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import sum_type
-from jdnn.pallas.cpu.loops import Index, each, piece, within
 from jdnn.pallas.cpu.machine import Cpu
+from jdnn.pallas.loops import Index, each, piece, within
 
 # Threads that write the same rows must not share cache lines, nor the pairs that are prefetched.
 _FEWEST_CHANNELS = 32
@@ -20,10 +20,10 @@ def _gather(cpu: Cpu, result: Any, *, x: Array, rows: Array) -> Array:
     sets, points, channels = result.shape
     length = cpu.share(points, among=sets)
 
-    def pick(x: Any, rows: Any, out: Any) -> None:
-        set_ = pl.program_id(0)
+    def pick(ids: Any, x: Any, rows: Any, out: Any) -> None:
+        set_ = ids[0]
 
-        @each(*piece(pl.program_id(1), length, points))
+        @each(*piece(ids[1], length, points))
         def _(point: Index) -> None:
             @each(channels)
             def _(c: Index) -> None:
@@ -41,9 +41,9 @@ def _scatter(cpu: Cpu, result: Any, *, out: Array, rows: Array) -> Array:
     blocks = pl.cdiv(channels, width)
     height = cpu.share(size, among=sets * blocks, per_thread=1)
 
-    def pick_dx(out: Any, rows: Any, x: Any) -> None:
-        set_, block = pl.program_id(0), piece(pl.program_id(1), width, channels)
-        band = piece(pl.program_id(2), height, size)
+    def pick_dx(ids: Any, out: Any, rows: Any, x: Any) -> None:
+        set_, block = ids[0], piece(ids[1], width, channels)
+        band = piece(ids[2], height, size)
 
         @each(*band)
         def _(row: Index) -> None:

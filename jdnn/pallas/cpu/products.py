@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold, quotient, shifted
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.cpu.matmul import BLOCK_HEIGHT, multiply, pack, unpacker
+from jdnn.pallas.loops import Index, each, each_block, fold, quotient, shifted
 
 Body = Callable[[Index, Any], None]
 

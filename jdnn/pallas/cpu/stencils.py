@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import sum_type
-from jdnn.pallas.cpu.loops import Index, each, each_block, fold, piece, quotient
 from jdnn.pallas.cpu.machine import Cpu, scratch
+from jdnn.pallas.loops import Index, each, each_block, fold, piece, quotient
 from jdnn.pallas.stencil import Stencil
 
 _UNROLL = 2
@@ -57,7 +57,9 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
     length = last.targets if blends_first else cpu.share(last.targets, among=line_count)
     width = cpu.width(x.dtype if copies else sums)
 
-    def resample(x: Any, tables: Any, out: Any, lines: Any, scales: Any, blended: Any) -> None:
+    def resample(
+        ids: Any, x: Any, tables: Any, out: Any, lines: Any, scales: Any, blended: Any
+    ) -> None:
         def list_lines(line: Index) -> Array:
             """Fills `lines` and `scales` with what a line of the result reads, and counts them."""
             targets = []
@@ -100,7 +102,7 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
 
             return _fold_taps(last, tables[-1], target, add, jnp.zeros(lanes.size, sums))
 
-        @each(*piece(pl.program_id(0), height, line_count))
+        @each(*piece(ids[0], height, line_count))
         def _(line: Index) -> None:
             listed = list_lines(line)
             count = most if all(stencil.is_full for stencil in outer) else listed
@@ -110,7 +112,7 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
                 def _(lanes: Any) -> None:
                     blended[lanes] = blend(count, (lanes,), 1, jnp.zeros(lanes.size, sums))
 
-            @each(*piece(pl.program_id(1), length, last.targets))
+            @each(*piece(ids[1], length, last.targets))
             def _(target: Index) -> None:
                 @each_block(channels, width)
                 def _(lanes: Any) -> None:

@@ -8,14 +8,12 @@ from functools import reduce
 from operator import add, and_
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.dtypes import sum_type
-from jdnn.pallas.cpu.loops import Index, dot, each, each_block, fold, shifted, within
 from jdnn.pallas.cpu.machine import Cpu
+from jdnn.pallas.loops import Index, dot, each, each_block, fold, shifted, within
 
 Sample = tuple[Index, Index]
 Values = Callable[[Any], Array]
@@ -99,21 +97,3 @@ def pull_back(
                     @each_block(count, cpu.width(result.dtype))
                     def _(lanes: Any) -> None:
                         result[image, row, shifted(lanes, start)] += scale * cotangent(lanes)
-
-
-def gradient_kernels(backward: Callable[..., dict[str, Array]]) -> dict[Any, Callable[..., Any]]:
-    """A form's entries for "x", "weight" and both, from a kernel that uses `pull_back`."""
-
-    def of(*names: str) -> Callable[..., Any]:
-        def kernel(cpu: Cpu, result: Any, **arguments: Any) -> Any:
-            like = {names[0]: result} | arguments
-            wanted = {n: jax.ShapeDtypeStruct(like[n].shape, sum_type(like[n])) for n in names}
-            gradients = backward(cpu, wanted, like["x"].shape, **arguments)
-            if "weight" in names:  # No band owns a tap that is outside.
-                inside = arguments["rows"] < like["x"].shape[1]
-                gradients["weight"] = jnp.where(inside, gradients["weight"], 0)
-            return gradients if len(names) > 1 else gradients[names[0]]
-
-        return kernel
-
-    return {"x": of("x"), "weight": of("weight"), ("x", "weight"): of("x", "weight")}

@@ -12,6 +12,7 @@ from jdnn.pallas.llvm import jit
 from jdnn.pallas.llvm.arithmetic import I32, Arithmetic, unsupported
 from jdnn.pallas.llvm.lowering import CACHE_LINE, I64, Lowering
 from jdnn.pallas.llvm.target import Target
+from jdnn.pallas.machine import unvarying
 
 I1, _POINTER, _VOID = ir.IntType(1), ir.PointerType(), ir.VoidType()
 _HUGE_PAGES_FROM = 4 << 20
@@ -46,7 +47,7 @@ def _module(
     if max(grid, default=0) >= 2**31:
         raise unsupported(f"the grid {grid}: program ids have 32 bits")
     shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
-    traced = jax.make_jaxpr(pl.pallas_call(kernel, out_shape, grid=grid))(*shapes)
+    traced = jax.make_jaxpr(pl.pallas_call(kernel, unvarying(out_shape), grid=grid))(*shapes)
     jaxpr = traced.eqns[-1].params["jaxpr"]
     module, ref_count = ir.Module(), len(jaxpr.invars)
 

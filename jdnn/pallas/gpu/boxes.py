@@ -1,0 +1,221 @@
+"""Sums and maxima over the bins of boxes (see `core.boxes`).
+
+A program owns a tile of consecutive bins x channels. It loads their runs once, and steps through
+their samples together; bins of one box have the same number of them.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.dtypes import sum_type
+from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
+from jdnn.pallas.loops import fold, quotient
+from jdnn.pallas.runs import OUTSIDE, bilinear, first_label, neighbours, outdoes
+
+
+class _Bins:
+    """A tile of bins. Per-bin values are columns, which broadcast against channels."""
+
+    def __init__(self, gpu: Gpu, arrays: Any, set_: Any, bins: Span, x_shape: Any):
+        self.gpu, self.arrays, self.set, self.bins, self.sizes = (
+            gpu,
+            arrays,
+            set_,
+            bins,
+            x_shape[2:4],
+        )
+        height, width = arrays["runs_y"].shape[2], arrays["runs_x"].shape[2]
+        line = quotient(bins.index, width)
+        self.box = quotient(line, height)
+        self.place = {"y": line - self.box * height, "x": bins.index - line * width}
+        self.image = gpu.load(arrays["image"], (set_, self.box), bins.real)[:, None]
+        self.runs = [self.triple("runs", axis) for axis in "yx"]
+        self.counts = [run[2].astype(jnp.int32) for run in self.runs]
+
+    def triple(self, name: str, axis: str) -> list[Array]:
+        ref, at = self.arrays[f"{name}_{axis}"], (self.set, self.box, self.place[axis])
+        return [self.gpu.load(ref, (*at, k), self.bins.real)[:, None] for k in range(3)]
+
+    def taps(self, terms: Any, *sample: Any) -> list[Any]:
+        return [
+            neighbours(*axis) for axis in zip(self.runs, terms, sample, self.sizes, strict=True)
+        ]
+
+    def pixel(self, live: Array, channels: Span, row: Array, column: Array) -> tuple[Any, Array]:
+        index = self.set, self.image, row, column, channels.index[None, :]
+        return index, live & channels.real[None, :]
+
+    def reader(self, live: Array, channels: Span) -> Callable[[Array, Array], Array]:
+        x = self.arrays["x"]
+        return lambda *at: self.gpu.load(x, *self.pixel(live, channels, *at)).astype(sum_type(x))
+
+    def cotangent(self, channels: Span) -> Array:
+        out = self.arrays["out"]
+        return self.gpu.load(out, *tile([self.set], self.bins, channels)).astype(sum_type(out))
+
+    def fold(self, step: Callable[[Any, Any, Array, Any], Any], carry: Any) -> Any:
+        """Folds `step(t, s, live, carry)` over the samples, in row-major order."""
+        count_y, count_x = self.counts
+        most_y, most_x = (jnp.where(count_y * count_x > 0, count, 0).max() for count in self.counts)
+
+        def one_row(t: Any, carry: Any) -> Any:
+            return fold(most_x, lambda s, c: step(t, s, (t < count_y) & (s < count_x), c), carry)
+
+        return fold(most_y, one_row, carry)
+
+
+def _run(
+    gpu: Gpu,
+    body: Callable[..., None],
+    name: str,
+    result: Any,
+    out_shape: Any,
+    arrays: dict[str, Array],
+) -> Array:
+    """Runs `body(bins, channels, ref)` on every tile. Outputs are flattened to [B, bins, C]."""
+    sets, boxes, height, width, channels = out_shape
+    by_bins = Tiling.of(boxes * height * width, gpu.gathered_points)
+    by_channels, x_shape = Tiling.of(channels, gpu.channels), arrays.get("x", result).shape
+    arrays |= {k: lax.collapse(arrays[k], 1, 4) for k in ("out", "initial") if k in arrays}
+
+    def kernel(arrays: Any, results: Any, set_: Any, row: Any, block: Any) -> None:
+        body(
+            _Bins(gpu, arrays, set_, by_bins.span(row), x_shape),
+            by_channels.span(block),
+            results[name],
+        )
+
+    kernel.__name__, grid = body.__name__, (sets, by_bins.count, by_channels.count)
+    like = jax.ShapeDtypeStruct((sets, by_bins.size, channels), result.dtype)
+    if name != "out":
+        like = jax.ShapeDtypeStruct(result.shape, sum_type(result))
+    return gpu.run(kernel, {name: like}, grid, arrays, zeroed=["x", "terms"])[name]
+
+
+def _sum(gpu: Gpu, result: Any, *, most: int | None, **arrays: Array) -> Array:
+    def box_sum(bins: _Bins, channels: Span, out: Any) -> None:
+        terms = [bins.triple("terms", axis) for axis in "yx"]
+        scale, (index, mask) = terms[0][0] * terms[1][0], tile([bins.set], bins.bins, channels)
+
+        def add(t: Any, s: Any, live: Array, total: Array) -> Array:
+            return total + bilinear(bins.reader(live, channels), *bins.taps(terms, t, s))
+
+        blank = jnp.broadcast_to(jnp.where(scale != scale, scale, 0), mask.shape)
+        gpu.store(out, index, mask, bins.fold(add, blank))
+
+    return _run(gpu, box_sum, "out", result, result.shape, arrays)
+
+
+def _input_gradient(gpu: Gpu, result: Any, *, most: int | None, **arrays: Array) -> Array:
+    def box_sum_dx(bins: _Bins, channels: Span, x: Any) -> None:
+        terms, cotangent = [bins.triple("terms", axis) for axis in "yx"], bins.cotangent(channels)
+
+        def scatter(t: Any, s: Any, live: Array, _: None) -> None:
+            for (row, down), (column, across) in itertools.product(*bins.taps(terms, t, s)):
+                gpu.add(x, *bins.pixel(live, channels, row, column), cotangent * (down * across))
+
+        bins.fold(scatter, None)
+
+    return _run(gpu, box_sum_dx, "x", result, arrays["out"].shape, arrays)
+
+
+def _terms_gradient(
+    axis: str, gpu: Gpu, result: Any, *, most: int | None, **arrays: Array
+) -> Array:
+    """Each term's gradient is the sum taken with that term at 1 and the other two at 0."""
+
+    def box_sum_dterms(bins: _Bins, channels: Span, terms: Any) -> None:
+        other, cotangent = (
+            bins.triple("terms", "x" if axis == "y" else "y"),
+            bins.cotangent(channels),
+        )
+        one = jnp.ones_like(other[0])
+        units = [[one * float(k == part) for k in range(3)] for part in range(3)]
+
+        def add(t: Any, s: Any, live: Array, sums: list[Array]) -> list[Array]:
+            read = bins.reader(live, channels)
+
+            def dot(row: Array, column: Array) -> Array:
+                return (read(row, column) * cotangent).sum(1)[:, None]
+
+            pairs = [(unit, other) if axis == "y" else (other, unit) for unit in units]
+            parts = [bilinear(dot, *bins.taps(pair, t, s)) for pair in pairs]
+            return [
+                total + jnp.where(live, part, 0) for total, part in zip(sums, parts, strict=True)
+            ]
+
+        for k, total in enumerate(bins.fold(add, [0 * one] * 3)):
+            gpu.add(terms, (bins.set, bins.box, bins.place[axis], k), bins.bins.real, total.sum(1))
+
+    return _run(gpu, box_sum_dterms, "terms", result, arrays["out"].shape, arrays)
+
+
+def _search(
+    gpu: Gpu, result: Any, *, most: int | None, interpolate: bool, **arrays: Array
+) -> Array:
+    def box_max(bins: _Bins, channels: Span, out: Any) -> None:
+        index, mask = tile([bins.set], bins.bins, channels)
+        initial = gpu.load(bins.arrays["initial"], (bins.set, bins.bins.index), bins.bins.real)[
+            :, None
+        ]
+        top, left = (run[0].astype(jnp.int32) for run in bins.runs)
+
+        def label(t: Any, s: Any) -> Array:
+            pixel = (bins.image * bins.sizes[0] + top + t) * bins.sizes[1] + left + s
+            return (t * bins.counts[1] + s if interpolate else pixel).astype(jnp.uint32)
+
+        def compare(t: Any, s: Any, live: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            read, unit = bins.reader(live, channels), (jnp.ones_like(initial), 0, 0)
+            value = (
+                bilinear(read, *bins.taps([unit] * 2, t, s))
+                if interpolate
+                else read(top + t, left + s)
+            )
+            wins = live & outdoes(value, state[0])
+            return jnp.where(wins, value, state[0]), jnp.where(wins, label(t, s), state[1])
+
+        start = (
+            jnp.broadcast_to(v, mask.shape) for v in (initial, first_label(initial, label(0, 0)))
+        )
+        best, winner = bins.fold(compare, tuple(start))
+        gpu.store(out, index, mask, winner if out.dtype == OUTSIDE.dtype else best)
+
+    return _run(gpu, box_max, "out", result, result.shape, arrays)
+
+
+def _pick(missing: str, gpu: Gpu, result: Any, **arrays: Array) -> Array:
+    sets, points, channels = arrays["rows"].shape
+    by_points, by_channels = (
+        Tiling.of(points, gpu.gathered_points),
+        Tiling.of(channels, gpu.channels),
+    )
+
+    def pick(arrays: Any, results: Any, set_: Any, row: Any, block: Any) -> None:
+        refs = arrays | results
+        index, mask = tile([set_], by_points.span(row), by_channels.span(block))
+        rows = gpu.load(refs["rows"], index, mask).astype(jnp.int32)
+        picked = (set_, rows, index[-1]), mask & (rows < refs["x"].shape[1])
+        if missing == "out":
+            gpu.store(refs["out"], index, mask, gpu.load(refs["x"], *picked))
+        else:
+            gpu.add(refs["x"], *picked, gpu.load(refs["out"], index, mask))
+
+    like = result if missing == "out" else jax.ShapeDtypeStruct(result.shape, sum_type(result))
+    grid = sets, by_points.count, by_channels.count
+    return gpu.run(pick, {missing: like}, grid, arrays, zeroed=["x"])[missing]
+
+
+SUM_KERNELS = {
+    "out": _sum,
+    "x": _input_gradient,
+    "terms_y": functools.partial(_terms_gradient, "y"),
+    "terms_x": functools.partial(_terms_gradient, "x"),
+}
+MAX_KERNELS = {"out": _search}
+PICK_KERNELS = {name: functools.partial(_pick, name) for name in ("out", "x")}

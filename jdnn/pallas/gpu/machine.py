@@ -1,0 +1,134 @@
+"""What a GPU kernel knows of the machine. This is the only file that names Pallas's Triton backend."""
+
+import dataclasses
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.pallas.machine import Machine, unvarying
+
+
+def _triton() -> Any:
+    try:
+        return importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError as error:
+        raise NotImplementedError(
+            f'implementation="pallas" needs Pallas\'s Triton backend on a GPU, and JAX '
+            f'{jax.__version__} has none; pass None or "xla"'
+        ) from error
+
+
+class Span(NamedTuple):
+    """A tile's indices along one axis, and which of them are real."""
+
+    index: Array
+    real: Array
+
+    def shifted(self, by: Any) -> "Span":
+        return Span(self.index + by, self.real)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """An axis cut into tiles whose length is a power of two."""
+
+    size: int
+    length: int
+
+    @classmethod
+    def of(cls, size: int, longest: int, shortest: int = 1) -> "Tiling":
+        return cls(size, max(min(pl.next_power_of_2(size), longest), shortest))
+
+    @property
+    def count(self) -> int:
+        return pl.cdiv(self.size, self.length)
+
+    def span(self, tile: Any) -> Span:
+        index = tile * self.length + lax.iota(jnp.int32, self.length)
+        return Span(index, index < self.size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu(Machine):
+    """The longest sides of a tile, and the warps that share it.
+
+    A gather's tile of 32 x 64 gives each of 128 threads 16 sums. A product's tile is larger,
+    `points` x `features`, and is fed `depth` channels at a time.
+    """
+
+    platform = "gpu"
+    gathered_points: int = 32
+    channels: int = 64
+    points: int = 64
+    features: int = 128
+    depth: int = 32
+    warps: int = 4
+
+    def load(self, ref: Any, index: tuple[Any, ...], mask: Array) -> Array:
+        """Zero where masked."""
+        return _triton().load(ref.at[index], mask=mask, other=jnp.zeros(mask.shape, ref.dtype))
+
+    def store(self, ref: Any, index: tuple[Any, ...], mask: Array, value: Array) -> None:
+        _triton().store(ref.at[index], value.astype(ref.dtype), mask=mask)
+
+    def add(self, ref: Any, index: tuple[Any, ...], mask: Array, value: Array) -> None:
+        """Atomic. Indices may repeat."""
+        _triton().atomic_add(ref, index, value.astype(ref.dtype), mask=mask)
+
+    def run(
+        self,
+        kernel: Callable[..., None],
+        results: dict[str, Any],
+        grid: tuple[int, ...],
+        arrays: dict[str, Array],
+        *,
+        zeroed: Sequence[str] = (),
+    ) -> dict[str, Array]:
+        """Calls `kernel(arrays, results, *ids)` on whole-array refs. `zeroed` results start at 0.
+
+        The grid is launched as one axis, since CUDA keeps its others short.
+        """
+        zeros = {k: jnp.zeros(v.shape, v.dtype) for k, v in results.items() if k in zeroed}
+        aliases = {len(arrays) + n: list(results).index(name) for n, name in enumerate(zeros)}
+
+        def flat(*refs: Any) -> None:
+            ids, rest = [], pl.program_id(0)
+            for size in reversed(grid):
+                ids.insert(0, lax.rem(rest, jnp.int32(size)))
+                rest = lax.div(rest, jnp.int32(size))
+            outputs = dict(zip(results, refs[-len(results) :], strict=True))
+            kernel(dict(zip(arrays, refs, strict=False)), outputs, *ids)
+
+        likes, launch = list(results.values()), (math.prod(grid),)
+        call = self.compile(flat, likes, launch, kernel.__name__, input_output_aliases=aliases)
+        return dict(zip(results, call(*arrays.values(), *zeros.values()), strict=True))
+
+    def compile(
+        self,
+        kernel: Callable[..., None],
+        results: Any,
+        grid: tuple[int, ...],
+        name: str,
+        **more: Any,
+    ) -> Callable[..., Any]:
+        settings = _triton().CompilerParams(num_warps=self.warps, num_stages=2)
+        return pl.pallas_call(
+            kernel,
+            unvarying(results),
+            grid=grid,
+            name=f"jdnn_{name}",
+            compiler_params=settings,
+            **more,
+        )
+
+
+def tile(leading: Sequence[Any], rows: Span, columns: Span) -> tuple[tuple[Any, ...], Array]:
+    """The index and mask of a 2-D tile on a ref's last two axes."""
+    index = *leading, rows.index[:, None], columns.index[None, :]
+    return index, rows.real[:, None] & columns.real[None, :]

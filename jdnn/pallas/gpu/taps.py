@@ -1,0 +1,121 @@
+"""The weighted gather, and what deformable convolution shares with it (see `core.taps`)."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
+from jdnn.pallas.loops import each, fold
+from jdnn.pallas.pairs import gradient_kernels
+
+
+class Taps:
+    """The taps of one sample at each point of a tile. They are loaded once, for all channels."""
+
+    def __init__(self, gpu: Gpu, arrays: Any, image: Array, places: Span):
+        self.gpu, self.arrays, self.image, self.places = gpu, arrays, image, places
+        self.rows = [row.astype(jnp.int32) for row in self._load("rows")]
+        self.weights = self._load("weight") if "weight" in arrays else []
+
+    def _load(self, name: str) -> list[Array]:
+        ref, (index, real) = self.arrays[name], self.places
+        return [self.gpu.load(ref, (self.image, t, index), real) for t in range(ref.shape[1])]
+
+    def _pixels(self, x: Any, t: int, channels: Span, *, weighted: bool) -> tuple[Any, Array]:
+        live = self.places.real & (self.rows[t] < x.shape[1])
+        live = live & (self.weights[t] != 0) if weighted else live
+        return tile([self.image], Span(self.rows[t], live), channels)
+
+    def interpolate(self, channels: Span) -> Array:
+        x = self.arrays["x"]
+
+        def part(t: int, weight: Array) -> Array:
+            pixels = self.gpu.load(x, *self._pixels(x, t, channels, weighted=True))
+            return pixels.astype(weight.dtype) * weight[:, None]
+
+        return reduce(jnp.add, (part(*tap) for tap in enumerate(self.weights)))
+
+    def pull_back(
+        self, gradients: Any, blocks: int, cotangent: Callable[[Any], tuple[Span, Array]]
+    ) -> None:
+        """Computes the `gradients` asked for. `cotangent(b)` gives a block of channels and its own."""
+
+        def one_block(block: Any, dots: list[Array]) -> list[Array]:
+            channels, values = cotangent(block)
+            for t, weight in enumerate(self.weights if "x" in gradients else []):
+                at = self._pixels(gradients["x"], t, channels, weighted=True)
+                self.gpu.add(gradients["x"], *at, values * weight[:, None])
+
+            def dot(t: int) -> Array:
+                x = self.arrays["x"]
+                pixels = self.gpu.load(x, *self._pixels(x, t, channels, weighted=False))
+                return (pixels.astype(values.dtype) * values).sum(1)
+
+            return [total + dot(t) for t, total in enumerate(dots)]
+
+        result, (index, real) = gradients.get("weight"), self.places
+        zeros = [] if result is None else [jnp.zeros(real.shape, result.dtype)] * len(self.rows)
+        for t, total in enumerate(fold(blocks, one_block, zeros)):
+            self.gpu.store(result, (self.image, t, index), real, total)
+
+
+def places(points: Span, groups: int, group: Any, positions: int, k: Any) -> Span:
+    """Where each point's sample is in the plan."""
+    return Span((points.index * groups + group) * positions + k, points.real)
+
+
+def _tilings(gpu: Gpu, out: Any, groups: int) -> tuple[Tiling, Tiling]:
+    channels = Tiling.of(out.shape[2] // groups, gpu.channels)
+    # With few channels, a tile takes more points.
+    return Tiling.of(
+        out.shape[1], gpu.gathered_points * min(gpu.channels // channels.length, 4)
+    ), channels
+
+
+def _forward(gpu: Gpu, result: Any, *, groups: int, positions: int, **arrays: Array) -> Array:
+    """A program owns a tile of the output in one group. Its sums stay in registers."""
+    by_points, by_channels = _tilings(gpu, result, groups)
+
+    def gather(arrays: Any, results: Any, image: Any, row: Any, group: Any, block: Any) -> None:
+        points, channels = (
+            by_points.span(row),
+            by_channels.span(block).shifted(group * by_channels.size),
+        )
+
+        def add(k: Any, total: Array) -> Array:
+            taps = Taps(gpu, arrays, image, places(points, groups, group, positions, k))
+            return total + taps.interpolate(channels)
+
+        zeros = jnp.zeros((by_points.length, by_channels.length), arrays["weight"].dtype)
+        gpu.store(results["out"], *tile([image], points, channels), fold(positions, add, zeros))
+
+    grid = result.shape[0], by_points.count, groups, by_channels.count
+    return gpu.run(gather, {"out": result}, grid, arrays)["out"]
+
+
+def _backward(
+    gpu: Gpu, wanted: Any, x_shape: Any, *, groups: int, positions: int, **arrays: Array
+) -> dict[str, Array]:
+    """A program owns the taps of a tile of points in one group, and adds to x atomically."""
+    by_points, by_channels = _tilings(gpu, arrays["out"], groups)
+    dtype = next(iter(wanted.values())).dtype
+
+    def gather_back(arrays: Any, gradients: Any, image: Any, row: Any, group: Any) -> None:
+        points = by_points.span(row)
+
+        def cotangent(block: Any) -> tuple[Span, Array]:
+            channels = by_channels.span(block).shifted(group * by_channels.size)
+            return channels, gpu.load(arrays["out"], *tile([image], points, channels)).astype(dtype)
+
+        @each(positions)
+        def _(k: Any) -> None:
+            taps = Taps(gpu, arrays, image, places(points, groups, group, positions, k))
+            taps.pull_back(gradients, by_channels.count, cotangent)
+
+    return gpu.run(gather_back, wanted, (x_shape[0], by_points.count, groups), arrays, zeroed=["x"])
+
+
+KERNELS = {"out": _forward, **gradient_kernels(_backward)}

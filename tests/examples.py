@@ -1,0 +1,137 @@
+"""One small call of each operator in each of its main modes, for tests of the shared rules."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pytest
+
+import jdnn
+from tests import reference
+from tests.support import ROUTES, normal, random_boxes
+
+# For each array: its axes that move to become channels-first, and whether it has the batch axis.
+MAP, FILTERS, BOXES, PLAIN, BATCHED = "map", "filters", "boxes", "plain", "batched"
+
+
+def channels_first(array, kind):
+    if kind == FILTERS:
+        return np.moveaxis(array, (-1, -2), (0, 1))
+    return np.moveaxis(array, -1, 1) if kind == MAP else array
+
+
+@dataclasses.dataclass
+class Example:
+    call: Callable
+    reference: Callable
+    arrays: list
+    kinds: list
+    wrt: tuple = ()
+    has_layout: bool = True
+
+    def on(self, route, **options):
+        return partial(self.call, implementation=route, **options)
+
+
+def _both(name, arrays, kinds, wrt=(), **options):
+    functions = (partial(getattr(module, name), **options) for module in (jdnn, reference))
+    return Example(*functions, arrays, kinds, tuple(wrt))
+
+
+def _deform_conv(inputs, outputs, offset_groups):
+    def call(x, offset, weight, bias, mask, **options):
+        return jdnn.deform_conv(x, offset, weight, bias, mask=mask, padding=(1, 0), **options)
+
+    taps = 6 * offset_groups
+    arrays = [normal(4, 4, 5, 6), 2 * normal(4, 4, 4, 2 * taps), normal(3, 2, inputs, outputs)]
+    arrays += [normal(outputs), normal(4, 4, 4, taps)]
+    kinds = [MAP, MAP, FILTERS, PLAIN, MAP]
+    return Example(
+        call, partial(reference.deform_conv, padding=(1, 0)), arrays, kinds, (0, 1, 2, 3, 4)
+    )
+
+
+def _roi(name, wrt, fraction=1, **options):
+    rois = random_boxes(8, 4, 7, 9) / np.float32([1, *[fraction] * 4])
+    return _both(
+        name, [normal(4, 7, 9, 11), rois], [MAP, BOXES], wrt, output_size=(2, 3), **options
+    )
+
+
+def _attention(module, value, locations, weights, **options):
+    return module.deform_attention(value, [(3, 4), (2, 2)], locations, weights, **options)
+
+
+def _binarize(x, threshold, layout="channels_last", **options):
+    return jdnn.binarize(x, threshold, axis=-1 if layout == "channels_last" else 1, **options)
+
+
+def random_bytes(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, dtype=np.uint8)
+
+
+EXAMPLES = {
+    "deform_conv": _deform_conv(3, 38, 3),
+    "deform_conv depthwise": _deform_conv(1, 6, 2),
+    "roi_align": _roi("roi_align", (0, 1), sampling_ratio=2, aligned=True),
+    "roi_align adaptive": _roi("roi_align", (0, 1)),
+    "roi_align max": _roi("roi_align", (0, 1), reduce="max", aligned=True),
+    "roi_pool max": _roi("roi_pool", (0,)),
+    "roi_pool bilinear": _roi("roi_pool", (0, 1), fraction=9, method="bilinear"),
+    "conv_transpose": _both(
+        "conv_transpose",
+        [normal(4, 3, 4, 6), normal(3, 4, 19, 6), normal(38)],
+        [MAP, FILTERS, PLAIN],
+        range(3),
+        stride=2,
+        padding=1,
+        groups=2,
+    ),
+    "resample": _both("resample", [normal(4, 5, 7, 11)], [MAP], [0], size=(8, 4)),
+    "grid_sample": _both(
+        "grid_sample", [normal(4, 5, 6, 11), 0.7 * normal(4, 3, 4, 2)], [MAP, BATCHED], (0, 1)
+    ),
+    "deform_attention": Example(
+        partial(_attention, jdnn),
+        partial(_attention, reference),
+        [normal(4, 16, 2, 5), 0.5 + 0.4 * normal(4, 3, 2, 2, 3, 2), normal(4, 3, 2, 2, 3)],
+        [BATCHED] * 3,
+        (0, 1, 2),
+        has_layout=False,
+    ),
+    "binarize": Example(
+        _binarize,
+        lambda x, threshold: reference.pack(reference.f64(x) > reference.f64(threshold)),
+        [normal(4, 3, 5, 43), normal(43)],
+        [MAP, PLAIN],
+    ),
+    "binary_conv": _both(
+        "binary_conv",
+        [random_bytes(4, 4, 5, 5), random_bytes(3, 3, 5, 19)],
+        [MAP, FILTERS],
+        channels=37,
+        padding=1,
+    ),
+}
+
+
+def over_examples(keep=lambda name, example: True):
+    chosen = {name: example for name, example in EXAMPLES.items() if keep(name, example)}
+    return pytest.mark.parametrize("example", chosen.values(), ids=chosen.keys())
+
+
+def over_routes(keep=lambda name, example: True):
+    """Every example on every route that it has."""
+    no_gpu_kernel = ("conv_transpose", "resample", "binarize", "binary_conv")
+    cases = [
+        pytest.param(example, route, id=f"{name}-{route_name}")
+        for name, example in EXAMPLES.items()
+        for route_name, route in ROUTES.items()
+        if keep(name, example) and not (route_name == "gpu" and name in no_gpu_kernel)
+    ]
+    return pytest.mark.parametrize(("example", "route"), cases)
+
+
+every_example = over_examples()
+differentiable_examples = over_examples(lambda name, example: example.wrt)

@@ -1,0 +1,143 @@
+"""Routes to test on, random data, and comparisons."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+
+from jdnn.pallas import llvm
+from jdnn.pallas.cpu.machine import Cpu
+from jdnn.pallas.gpu.machine import Gpu
+from jdnn.pallas.machine import unvarying
+
+
+class InterpretedCpu(Cpu):
+    def compile(self, kernel, results, grid, name):
+        return pl.pallas_call(kernel, unvarying(results), grid=grid, interpret=True)
+
+
+class InterpretedGpu(Gpu):
+    """Also proves the masks: a live lane that is out of range turns the data to garbage."""
+
+    def compile(self, kernel, results, grid, name, **more):
+        return pl.pallas_call(kernel, unvarying(results), grid=grid, interpret=True, **more)
+
+    def load(self, ref, index, mask):
+        return _spoiled(super().load(ref, index, mask), ref, index, mask)
+
+    def store(self, ref, index, mask, value):
+        super().store(ref, index, mask, value)
+        ref[...] = _spoiled(ref[...], ref, index, mask)
+
+    def add(self, ref, index, mask, value):
+        """The interpreter's own atomic_add takes no mask, and drops repeated indices."""
+        added = ref[...].at[index].add(jnp.where(mask, value, 0).astype(ref.dtype), mode="drop")
+        ref[...] = _spoiled(added, ref, index, mask)
+
+
+def _spoiled(value, ref, index, mask):
+    strays = [(mask & ((at < 0) | (at >= n))).any() for at, n in zip(index, ref.shape, strict=True)]
+    garbage = jnp.nan if jnp.issubdtype(value.dtype, jnp.floating) else 12345
+    return jnp.where(jnp.stack(strays).any(), garbage, value)
+
+
+HOST = llvm.host_target()
+CPU_MACHINES = {
+    "interpreter": InterpretedCpu(HOST, threads=2),
+    "sse4.2": Cpu(llvm.host_target("sse4.2"), threads=3),
+    "avx2": Cpu(llvm.host_target("avx2"), threads=3),
+    # AVX-512's tiles and shortcuts, in whatever instructions this processor has.
+    "wide": Cpu(dataclasses.replace(HOST, vector_bytes=64, registers=32, counts_bits=True), 64),
+}
+ON_GPU = jax.default_backend() == "gpu"
+cpu_only = pytest.mark.skipif(ON_GPU, reason="tests the CPU's kernels")
+both_routes = pytest.mark.parametrize("route", [None, "xla"], ids=["default", "xla"])
+# Small tiles, so that small tests have several on every axis.
+GPU = (
+    "pallas"
+    if ON_GPU
+    else InterpretedGpu(gathered_points=8, channels=8, points=16, features=16, depth=16)
+)
+ROUTES = {"xla": "xla", "gpu": GPU} | ({} if ON_GPU else {"cpu": "pallas"})
+# For the operators that have GPU kernels.
+all_routes = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES.keys())
+
+TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def random_boxes(count, images, height, width, *, seed=0, margin=3):
+    """Some reach past the map, and one in five or so is inverted."""
+    rng = np.random.default_rng([seed, count])
+    start = rng.uniform(-margin, (width, height), (count, 2))
+    end = start + rng.uniform(-0.1, 0.9, (count, 2)) * (width, height)
+    return np.c_[rng.integers(0, images, count), start, end].astype(np.float32)
+
+
+def assert_close(got, expected, dtype=None):
+    """To the precision of the type, relative to the largest finite value expected."""
+    tolerance = TOLERANCE.get(np.dtype(dtype or got.dtype).name, 0)
+    got, expected = (np.asarray(array).astype(np.float64) for array in (got, expected))
+    assert got.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
+
+
+def step(function, arrays, wrt):
+    """The result, a random cotangent, and the gradients for the arguments listed."""
+
+    def run(arrays, cotangent):
+        y, pull_back = jax.vjp(moving(function, arrays, wrt), *(arrays[k] for k in wrt))
+        return y, pull_back(cotangent)
+
+    like = jax.eval_shape(function, *arrays)
+    cotangent = jnp.asarray(normal(*like.shape, seed=7, dtype=like.dtype))
+    y, gradients = jax.jit(run)(arrays, cotangent)
+    return y, cotangent, gradients
+
+
+def moving(function, arrays, wrt):
+    """The function of the arguments listed, with the others held."""
+
+    def partial(*values):
+        given = dict(zip(wrt, values, strict=True))
+        return function(*(given.get(k, array) for k, array in enumerate(arrays)))
+
+    return partial
+
+
+def assert_matches_reference(function, reference, arrays, wrt=(), dtype=None):
+    """Values against the reference, and each gradient against its central difference."""
+    if not wrt:
+        return assert_close(function(*arrays), reference(*arrays), dtype)
+    y, cotangent, gradients = step(function, arrays, wrt)
+    assert_close(y, reference(*arrays), dtype)
+    for k, gradient in zip(wrt, gradients, strict=True):
+        assert (gradient.shape, gradient.dtype) == (arrays[k].shape, arrays[k].dtype)
+        direction = normal(*gradient.shape, seed=k + 1, dtype=np.float64)
+        if gradient.shape[-1:] == (5,) and gradient.ndim == 2:
+            direction[:, 0] = 0  # A box's image index is whole.
+        along, at = moving(reference, arrays, [k]), np.asarray(arrays[k]).astype(np.float64)
+        slope = (along(at + 1e-7 * direction) - along(at - 1e-7 * direction)) / 2e-7
+        terms = np.asarray(gradient).astype(np.float64) * direction
+        expected = (slope * np.asarray(cotangent).astype(np.float64)).sum()
+        limit = max(TOLERANCE[np.dtype(dtype or gradient.dtype).name], 1e-7)
+        assert abs(terms.sum() - expected) <= 4 * limit * np.linalg.norm(terms) + 1e-6, k
+
+
+def run_python(code, *args, timeout=300, **variables):
+    """Runs code in a new process on the CPU, and returns what it printed."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
+    command = [sys.executable, "-c", code, *map(str, args)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,149 @@
+"""Operators on each device's shard, checked by their results and by the compiled program."""
+
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jdnn
+from tests import reference
+from tests.examples import BATCHED, BOXES, EXAMPLES, MAP, over_examples
+from tests.support import assert_close, cpu_only, moving, normal, random_boxes, run_python
+
+pytestmark = cpu_only
+modes = pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+
+
+def make_mesh(mode, shape=(4,), names=("data",)):
+    kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto
+    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape))
+
+
+def with_gradients(function, wrt):
+    def run(*arrays):
+        if not wrt:
+            return [function(*arrays)]
+        y, pull_back = jax.vjp(moving(function, arrays, wrt), *(arrays[k] for k in wrt))
+        return [y, *pull_back(jnp.sin(y))]
+
+    return jax.jit(run)
+
+
+def check_sharded(function, arrays, specs, wrt, mode, mesh=None, out=None):
+    mesh, out = mesh or make_mesh(mode), out or P("data")
+    expected = with_gradients(function, wrt)(*arrays)
+    if mode == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=tuple(specs), out_specs=out)
+    placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)]
+    with jax.set_mesh(mesh if mode == "explicit" else None):
+        compiled = with_gradients(function, wrt).lower(*placed).compile()
+        results = compiled(*placed)
+    for got, want in zip(results, expected, strict=True):
+        assert_close(got, want)
+    assert results[0].sharding.is_equivalent_to(NamedSharding(mesh, out), results[0].ndim)
+    text = compiled.as_text()
+    assert "jdnn_" in text
+    assert not re.search("all-gather|all-to-all|collective-permute", text)
+    # Nor may an all-reduce stand in for a gather: it sums only what is replicated.
+    replicated = sum(arrays[k].size for k in wrt if specs[k] == P())
+    summed = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(r"= (.*) all-reduce\(", text)))
+    assert sum(np.prod([int(n) for n in s.split(",") if n]) for s in summed) <= replicated
+
+
+@modes
+@over_examples(lambda name, example: "depthwise" not in name and "bilinear" not in name)
+def test_sharded_batch_or_boxes(example, mode):
+    cut = (BOXES,) if BOXES in example.kinds else (MAP, BATCHED)
+    specs = [P("data") if kind in cut else P() for kind in example.kinds]
+    check_sharded(example.call, example.arrays, specs, example.wrt, mode)
+
+
+@modes
+@pytest.mark.parametrize("operator", [jdnn.roi_align, jdnn.roi_pool])
+def test_boxes_held_per_image(operator, mode):
+    x, rois = normal(4, 7, 9, 5), random_boxes(12, 1, 7, 9).reshape(4, 3, 5)
+    per_image = jax.vmap(lambda image, boxes: operator(image[None], boxes, 2))
+    expected = getattr(reference, operator.__name__)(x[2:3], rois[2], 2)
+    assert_close(per_image(x, rois)[2], expected)
+    check_sharded(per_image, [x, rois], [P("data")] * 2, (0,), mode)
+
+
+@modes
+def test_blocked_activations_and_post_ops(mode):
+    def decode(x, weight, bias, slope):
+        steps = [jdnn.post_ops.prelu(slope)]
+        y = jdnn.conv_transpose(jdnn.to_blocked(x, "nChw4c"), weight, stride=2, post_ops=steps)
+        return jdnn.sign_ste(jdnn.bias_add(y, bias)).data + y.data
+
+    arrays = [normal(4, 3, 3, 6), normal(6, 5, 2, 2), normal(5), normal(5, seed=1)]
+    check_sharded(decode, arrays, [P("data"), P(), P(), P()], range(4), mode)
+
+
+@pytest.mark.parametrize("axes", ["model", ("model", "data")])
+def test_any_axes_of_a_larger_mesh(axes):
+    example, mesh = EXAMPLES["conv_transpose"], make_mesh("automatic", (2, 2), ("data", "model"))
+    specs = [P(axes), P(), P()]
+    check_sharded(example.call, example.arrays, specs, example.wrt, "automatic", mesh, P(axes))
+
+
+@pytest.mark.parametrize("mode", ["automatic", "explicit"])
+def test_other_shardings_still_give_the_right_result(mode):
+    example, mesh = EXAMPLES["resample"], make_mesh(mode)
+    x = normal(3, 8, 7, 4)
+    for spec in (P(None, "data"), P(None, None, None, "data")):
+        placed = jax.device_put(x, NamedSharding(mesh, spec))
+        assert_close(example.call(placed), example.reference(x))
+
+
+def test_a_batch_that_xla_cuts_unevenly():
+    example, mesh = EXAMPLES["resample"], make_mesh("automatic")
+    x = normal(6, 5, 7, 3)
+    cut = NamedSharding(mesh, P("data"))
+    run = jax.jit(lambda x: example.call(jax.lax.with_sharding_constraint(x, cut)))
+    assert_close(run(x), example.reference(x))
+
+
+TRAIN = """
+import sys, jax, numpy as np
+from jax.sharding import NamedSharding, PartitionSpec as P
+address, processes, rank, path = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
+jax.config.update("jax_num_cpu_devices", processes)
+if processes > 1:
+    jax.distributed.initialize(
+        address, processes, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+import jdnn
+mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+rng = np.random.default_rng(0)
+def place(spec, *shape):
+    whole = rng.standard_normal(shape, np.float32)
+    return jax.make_array_from_callback(shape, NamedSharding(mesh, spec), lambda at: whole[at])
+x, offset = place(P("data"), 8, 6, 6, 5), place(P("data"), 8, 6, 6, 18)
+weights = place(P(), 3, 3, 5, 7), place(P(), 2, 2, 3, 7), place(P(), 3)
+def loss(weights, x, offset):
+    y = jdnn.deform_conv(x, offset, weights[0], padding=1)
+    return (jdnn.resample(jdnn.conv_transpose(y, *weights[1:], stride=2), 5) ** 2).mean()
+step = jax.jit(jax.grad(loss)).lower(weights, x, offset).compile()
+assert "jdnn_" in step.as_text() and "all-gather" not in step.as_text()
+np.savez(path, *(g.addressable_data(0) for g in step(weights, x, offset)))
+"""
+
+
+def test_two_processes_train_as_one(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    runs = [(1, 0), (2, 0), (2, 1)]
+    paths = [tmp_path / f"{k}.npz" for k in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda run, path: run_python(TRAIN, address, *run, path), runs, paths))
+    alone, *together = map(np.load, paths)
+    for gradients in together:
+        for name in alone:
+            assert_close(gradients[name], alone[name])
