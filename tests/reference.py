@@ -238,3 +238,7 @@ def signs(bits, count, axis=-1):
 def binary_conv(x_bits, weight_bits, *, channels, groups=1, **options):
     x, weight = signs(x_bits, channels), signs(weight_bits, channels // groups, -2)
     return convolve(x, weight, groups=groups, **options)
+
+
+def binarize(x, threshold, axis=-1):
+    return np.moveaxis(pack(np.moveaxis(f64(x), axis, -1) > f64(threshold)), -1, axis)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.core.form import Form, solve
+from jdnn.core.product import product
 from jdnn.pallas.cpu import deconv as cpu_deconv
 from jdnn.pallas.phases import Axis
 
@@ -60,10 +61,7 @@ def _deconv_xla(
             spread = jnp.expand_dims(filters[:, :, 0].astype(sums), range(1 + rank))
             columns = x[..., None, :, :].astype(sums) * spread
         else:
-            factors = x.astype(like_filters.dtype), filters.astype(like_filters.dtype)
-            columns = jnp.einsum(
-                "...gc,kgco->...kgo", *factors, precision=precision, preferred_element_type=sums
-            )
+            columns = product("...gc,kgco->...kgo", x, filters, like_filters.dtype, precision)
         columns = columns.reshape(*x.shape[:-2], *kernel, groups * outputs)
         for k, axis in enumerate(axes):
             columns = _overlap_add(jnp.moveaxis(columns, 1 + rank, 2 + k), 1 + k, axis)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.core.form import Form, solve
+from jdnn.core.product import product
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu import deform as cpu_deform
 from jdnn.pallas.cpu import gather as cpu_gather
@@ -84,9 +85,8 @@ def _deform_xla(
             columns = _interpolate(x, rows, weight).reshape(images, points, blocks, inputs)
             if inputs == 1:
                 return total + columns * filters[None, None, :, 0].astype(total.dtype), None
-            factors = columns.astype(operand_type), filters.astype(operand_type)
-            return total + jnp.einsum(
-                "npgi,gio->npgo", *factors, precision=precision, preferred_element_type=total.dtype
+            return total + product(
+                "npgi,gio->npgo", columns, filters, operand_type, precision
             ), None
 
         zeros = jnp.zeros_like(weight, sum_type(x, weight), shape=(images, points, blocks, outputs))

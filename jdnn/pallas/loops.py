@@ -18,7 +18,7 @@ def fold(count: Index, step: Callable[[Any, Carry], Carry], carry: Carry, unroll
         return lax.fori_loop(np.int32(0), count, step, carry)
     if count <= 1:
         return step(0, carry) if count else carry
-    return lax.fori_loop(np.int32(0), np.int32(count), step, carry, unroll=unroll)
+    return lax.fori_loop(0, count, lambda k, c: step(k.astype(jnp.int32), c), carry, unroll=unroll)
 
 
 def each(count: Index, start: Index = 0) -> Callable[[Callable[[Any], None]], None]:

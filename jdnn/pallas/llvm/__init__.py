@@ -5,7 +5,7 @@ values are scalars or 1-D vectors. docs/architecture.md lists the subset.
 """
 
 from jdnn.pallas.llvm.abi import why_unavailable
-from jdnn.pallas.llvm.call import assembly, compiled_call
+from jdnn.pallas.llvm.call import compiled_call
 from jdnn.pallas.llvm.target import Target, host_target
 
-__all__ = ["Target", "assembly", "compiled_call", "host_target", "why_unavailable"]
+__all__ = ["Target", "compiled_call", "host_target", "why_unavailable"]

@@ -104,6 +104,10 @@ class Arithmetic(ir.IRBuilder):
         x = tuple(self.splat(value, kind) for value in x)
         if name in ("broadcast_in_dim", "reduce_sum"):
             return x[0]
+        if name == "clamp":
+            return self.primitive(
+                "min", dtype, kind, self.primitive("max", dtype, kind, *x[:2]), x[2]
+            )
         if name in _COMPARISONS:
             return self.compare(name, dtype, *x)
         if name == "select_n" and len(x) == 3 and x[0].type == shaped_like(kind, ir.IntType(1)):

@@ -28,22 +28,16 @@ def compiled_call(
     """
 
     def call(*args: jax.Array) -> Any:
-        symbol = jit.register(name, _module(kernel, out_shape, grid, target, args), target)
+        symbol = jit.register(name, kernel_ir(kernel, out_shape, grid, target, args), target)
         return jax.ffi.ffi_call(symbol, out_shape)(*args)
 
     return call
 
 
-def assembly(
-    kernel: Callable[..., None], out_shape: Any, *args: Any, grid: tuple[int, ...], target: Target
-) -> str:
-    """The kernel's assembly text, for any target, whether or not this processor can run it."""
-    return jit.emit(_module(kernel, out_shape, grid, target, args), target, assembly=True).decode()
-
-
-def _module(
+def kernel_ir(
     kernel: Callable[..., None], out_shape: Any, grid: tuple[int, ...], target: Target, args: Any
 ) -> str:
+    """A module whose handler passes the kernel's `point` function to the runtime."""
     if max(grid, default=0) >= 2**31:
         raise unsupported(f"the grid {grid}: program ids have 32 bits")
     shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]

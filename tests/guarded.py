@@ -1,0 +1,112 @@
+"""A CPU on which every buffer of a kernel, scratch too, touches a page that may not be accessed."""
+
+import ctypes
+import mmap
+
+import jax
+import llvmlite.binding as llvm
+import numpy as np
+
+from jdnn.pallas.cpu.machine import Cpu
+from jdnn.pallas.llvm import jit
+from jdnn.pallas.llvm.call import kernel_ir
+
+# Stands in for the runtime. The frame is: point, points, scratch bytes, arguments, results.
+RUNTIME = """
+define ptr @nth(ptr %frame, i64 %list, i64 %n) {
+  %list_at = getelementptr ptr, ptr %frame, i64 %list
+  %buffers = load ptr, ptr %list_at
+  %at = getelementptr ptr, ptr %buffers, i64 %n
+  %data = load ptr, ptr %at
+  ret ptr %data
+}
+define ptr @jdnn_argument(ptr %frame, i64 %n) {
+  %data = call ptr @nth(ptr %frame, i64 3, i64 %n)
+  ret ptr %data
+}
+define ptr @jdnn_result(ptr %frame, i64 %n) {
+  %data = call ptr @nth(ptr %frame, i64 4, i64 %n)
+  ret ptr %data
+}
+define ptr @jdnn_launch(ptr %frame, ptr %point, i64 %points, i64 %bytes) {
+  %points_at = getelementptr i64, ptr %frame, i64 1
+  %bytes_at = getelementptr i64, ptr %frame, i64 2
+  store ptr %point, ptr %frame
+  store i64 %points, ptr %points_at
+  store i64 %bytes, ptr %bytes_at
+  ret ptr null
+}
+define i1 @jdnn_answer_query(ptr %frame) { ret i1 false }
+define void @jdnn_advise(ptr %frame, i64 %n, i64 %bytes) { ret void }
+"""
+POINTER = ctypes.c_void_p
+mprotect = ctypes.CDLL(None).mprotect
+mprotect.argtypes = POINTER, ctypes.c_size_t, ctypes.c_int
+
+
+def guarded(content, at_end, writable=True):
+    """A copy whose last or first byte is next to a guard page."""
+    page, size = mmap.PAGESIZE, content.nbytes
+    inner = -(-size // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    start = page + (inner - size if at_end else 0)
+    copy = memory[start : start + size].view(content.dtype).reshape(content.shape)
+    copy[...] = content
+    assert mprotect(memory.ctypes.data, len(memory), 0) == 0
+    assert (
+        mprotect(memory.ctypes.data + page, inner, mmap.PROT_READ | mmap.PROT_WRITE * writable) == 0
+    )
+    return copy
+
+
+def run_guarded(handler, arrays, results, at_end):
+    """Results and scratch start with other garbage, and points run in the other order, each time."""
+
+    def garbage(size):
+        return np.full(size, 0xFF if at_end else 0x55, np.uint8)
+
+    inputs = [guarded(np.asarray(array), at_end, writable=False) for array in arrays]
+    outputs = [
+        guarded(garbage(r.size * r.dtype.itemsize).view(r.dtype).reshape(r.shape), at_end)
+        for r in results
+    ]
+    lists = [
+        np.array([array.ctypes.data for array in side], np.uint64) for side in (inputs, outputs)
+    ]
+    frame = np.array([0, 0, 0, *(each.ctypes.data for each in lists)], np.uint64)
+    handler(frame.ctypes.data)
+    point = ctypes.CFUNCTYPE(None, POINTER, POINTER, ctypes.c_int64)(int(frame[0]))
+    scratch = guarded(garbage(int(frame[2])), at_end)
+    for index in range(int(frame[1]))[:: 1 if at_end else -1]:
+        point(frame.ctypes.data, scratch.ctypes.data, index)
+    return [np.array(output) for output in outputs]
+
+
+class GuardedCpu(Cpu):
+    """Runs each kernel twice, guarding either edge of its buffers. A stray access ends the process."""
+
+    def compile(self, kernel, results, grid, name):
+        def call(*args):
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(RUNTIME), self.target.machine())
+            code = jit.emit(kernel_ir(kernel, results, grid, self.target, args), self.target)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+
+            def on_host(*arrays):
+                handler = ctypes.CFUNCTYPE(POINTER, POINTER)(
+                    engine.get_function_address(jit.HANDLER)
+                )
+                first, second = (
+                    run_guarded(handler, arrays, results, at_end) for at_end in (False, True)
+                )
+                # What differs depends on garbage or on the order of the grid; it becomes NaN or -1.
+                return list(map(_where_equal, first, second))
+
+            return jax.pure_callback(on_host, results, *args)
+
+        return call
+
+
+def _where_equal(first, second):
+    bits = np.dtype(f"i{first.itemsize}")
+    return np.where(first.view(bits) == second.view(bits), first.view(bits), -1).view(first.dtype)

@@ -1,0 +1,264 @@
+"""Seeded random calls of every operator: shapes, options and types, with tame or hostile data."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+
+from tests.examples import BATCHED, BOXES, FILTERS, MAP, PLAIN
+
+
+@dataclasses.dataclass
+class RandomCall:
+    """`draw(data)` gives new channels-last arrays of the same shapes each time."""
+
+    name: str
+    options: dict
+    draw: Callable
+    kinds: list
+    wrt: tuple
+
+    def on(self, module, **more):
+        """The call in jdnn or in the reference."""
+        function = partial(getattr(module, self.name), **self.options, **more)
+        if self.name == "deform_conv":
+            return lambda *arrays: function(*arrays[:4], mask=arrays[4])
+        if self.name == "deform_attention":
+            return lambda value, *rest: function(value, locations=rest[0], weights=rest[1])
+        return function
+
+
+class Data:
+    """Hostile data has NaN, infinite and huge entries, and coordinates on pixels and their edges."""
+
+    def __init__(self, seed, dtype=np.float32, hostile=False):
+        self.rng, self.dtype, self.hostile = np.random.default_rng(seed), dtype, hostile
+
+    def _spoil(self, array, poisons):
+        if self.hostile and array.size and self.rng.random() < 0.6:
+            places = self.rng.integers(0, array.size, self.rng.integers(1, 4))
+            array.flat[places] = self.rng.choice(poisons, len(places))
+        return array
+
+    def finite(self, *shape):
+        return self.rng.standard_normal(shape).astype(self.dtype)
+
+    def values(self, *shape):
+        return self._spoil(self.finite(*shape), [np.nan, np.inf, -np.inf, 0, 1000])
+
+    def distinct_values(self, n, height, width, channels):
+        """No two pixels of a map are equal, even in bfloat16. Samples between equal ones would tie
+        up to rounding, and then either may rightly take a maximum's gradient."""
+        choices = np.outer([-2, -1, 1, 2], np.arange(128, 256) / 128).ravel()
+        maps = self.rng.permuted(np.tile(choices[:, None], (n, 1, channels)), axis=1)
+        maps = maps[:, : height * width].reshape(n, height, width, channels)
+        return self._spoil(maps.astype(self.dtype), [np.nan, np.inf, -np.inf])
+
+    def coordinates(self, array, grain=2):
+        if self.hostile and self.rng.random() < 0.3:
+            array = np.round(array * grain) / grain
+        array = self._spoil(array, [np.nan, np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**31, -1e9])
+        return array.astype(np.float64 if self.dtype == np.float64 else np.float32)
+
+    def bytes(self, *shape):
+        return self.rng.integers(0, 256, shape, dtype=np.uint8)
+
+
+class Chooser:
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
+
+    def __call__(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def between(self, low, high, count=None):
+        """Inclusive; one integer, or a tuple of them."""
+        drawn = self.rng.integers(low, high + 1, count)
+        return int(drawn) if count is None else tuple(drawn.tolist())
+
+    def channels(self):
+        return self(1, 2, 3, 5, 8, 17, 33, 70)
+
+    def window(self, rank, longest):
+        """A kernel, an input that it fits, the options, and the output's size."""
+        kernel, stride, dilation = (np.array(self.between(1, n, rank)) for n in (3, 3, 2))
+        padding = tuple(self.between(0, 2, 2) for _ in range(rank))
+        reach, added = (kernel - 1) * dilation + 1, np.sum(padding, 1)
+        sizes = np.maximum(self.between(1, longest, rank), reach - added)
+        options = {"stride": stride.tolist(), "dilation": dilation.tolist(), "padding": padding}
+        return kernel, sizes, options, (sizes + added - reach) // stride + 1
+
+
+def deform_conv(choose):
+    kernel, sizes, options, output = choose.window(2, 13)
+    groups, moves, n = choose(1, 1, 2, 3), choose(1, 1, 2, 3), choose.between(1, 2)
+    channels, features = math.lcm(groups, moves) * choose.channels(), groups * choose.channels()
+    if choose(*[False] * 4, True):
+        groups, features = channels, channels * choose(1, 1, 2)
+    taps = moves * math.prod(kernel)
+
+    def draw(data):
+        offset = data.coordinates(2 * data.rng.standard_normal((n, *output, 2 * taps)))
+        weight = data.finite(*kernel, channels // groups, features)
+        return [
+            data.values(n, *sizes, channels),
+            offset,
+            weight,
+            data.finite(features),
+            data.values(n, *output, taps),
+        ]
+
+    options["border"] = choose("zeros", "legacy")
+    return RandomCall(
+        "deform_conv", options, draw, [MAP, MAP, FILTERS, PLAIN, MAP], (0, 1, 2, 3, 4)
+    )
+
+
+def _roi(choose, name, options, wrt, fractions=False):
+    n, count, channels = choose.between(1, 3), choose.between(1, 9), choose.channels()
+    height, width = choose.between(1, 20, 2)
+    scale = options.get("spatial_scale", 1)
+    span = np.array([1, 1] if fractions else [width / scale, height / scale])
+
+    def draw(data):
+        start = data.rng.uniform(-0.2, 0.9, (count, 2)) * span
+        end = start + data.rng.uniform(-0.1, 1, (count, 2)) * span
+        index = (
+            data.rng.integers(-1, n + 1, count) if data.hostile else data.rng.integers(0, n, count)
+        )
+        rois = data.coordinates(np.c_[index, start, end], 8 if fractions else 1)
+        values = data.distinct_values if options.get("reduce") == "max" else data.values
+        return [values(n, height, width, channels), rois]
+
+    return RandomCall(
+        name, options | {"output_size": choose.between(1, 4, 2)}, draw, [MAP, BOXES], wrt
+    )
+
+
+def roi_align(choose):
+    options = {"spatial_scale": choose(1.0, 0.5, 0.0625), "sampling_ratio": choose(-1, 0, 1, 2, 3)}
+    options |= {"aligned": choose(False, True), "reduce": choose("mean", "mean", "max")}
+    return _roi(choose, "roi_align", options, (0, 1))
+
+
+def roi_pool(choose):
+    if choose(False, True):
+        return _roi(choose, "roi_pool", {"method": "bilinear"}, (0, 1), fractions=True)
+    options = {"spatial_scale": choose(1.0, 0.25), "bin_edges": choose("exact", "float32")}
+    return _roi(choose, "roi_pool", options, (0,))
+
+
+def conv_transpose(choose):
+    rank, groups, n = choose.between(1, 3), choose(1, 1, 2, 5), choose.between(1, 3)
+    sizes, kernel = choose.between(1, (120, 11, 4)[rank - 1], rank), choose.between(1, 4, rank)
+    stride, dilation = choose.between(1, 4, rank), choose.between(1, 3, rank)
+    full = np.subtract(sizes, 1) * stride + np.subtract(kernel, 1) * dilation + 1
+    inputs, outputs = choose((1, 1), *[(choose.channels(), choose.channels())] * 3)
+    options = {"stride": stride, "dilation": dilation, "groups": groups}
+    options["padding"] = [choose.between(0, min(3, (size - 1) // 2), 2) for size in full]
+    options["output_padding"] = [
+        choose.between(0, max(p) - 1) for p in zip(stride, dilation, strict=True)
+    ]
+
+    def draw(data):
+        weight = data.finite(*kernel, outputs, groups * inputs)
+        return [data.values(n, *sizes, groups * inputs), weight, data.values(groups * outputs)]
+
+    return RandomCall("conv_transpose", options, draw, [MAP, FILTERS, PLAIN], (0, 1, 2))
+
+
+def resample(choose):
+    rank, method = choose.between(1, 3), choose("nearest", "linear", "cubic")
+    sizes, size = (choose.between(1, (60, 20, 7)[rank - 1], rank) for _ in range(2))
+    options = {
+        "method": method,
+        "exclude_outside": choose(False, True),
+        "cubic_a": choose(-0.5, -0.75),
+    }
+    options["coordinates"] = choose(
+        "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"
+    )
+    options["rounding"] = choose("half_up", "half_down", "floor", "ceil")
+    options["antialias"] = method != "nearest" and choose(False, True)
+    if choose(False, True):
+        options["scale"] = [
+            choose(*(s for s in (0.3, 0.6, 1, 1.7, 2.5) if n * s >= 1)) for n in sizes
+        ]
+        size = [math.floor(n * s) for n, s in zip(sizes, options["scale"], strict=True)]
+    shape = choose.between(1, 2), *sizes, choose.channels()
+    return RandomCall(
+        "resample", options | {"size": size}, lambda data: [data.values(*shape)], [MAP], (0,)
+    )
+
+
+def grid_sample(choose):
+    rank, n, channels = choose(2, 2, 3), choose.between(1, 2), choose.channels()
+    sizes, output = choose.between(1, 8, rank), choose.between(1, 4, rank)
+    options = {"method": choose(*("nearest", "linear", "cubic")[: 5 - rank])}
+    options["padding_mode"] = choose("zeros", "border", "reflection")
+    options["align_corners"] = choose(False, True)
+
+    def draw(data):
+        grid = data.coordinates(data.rng.standard_normal((n, *output, rank)), 4)
+        return [data.values(n, *sizes, channels), grid]
+
+    return RandomCall("grid_sample", options, draw, [MAP, BATCHED], (0, 1))
+
+
+def deform_attention(choose):
+    shapes = [choose.between(1, 6, 2) for _ in range(choose.between(1, 4))]
+    n, heads, depth = choose.between(1, 2), choose.between(1, 3), choose.channels()
+    samples = n, choose.between(1, 6), heads, len(shapes), choose.between(1, 4)
+
+    def draw(data):
+        value = data.values(n, sum(map(math.prod, shapes)), heads, depth)
+        return [
+            value,
+            data.coordinates(data.rng.uniform(-0.3, 1.3, (*samples, 2)), 4),
+            data.values(*samples),
+        ]
+
+    return RandomCall(
+        "deform_attention", {"spatial_shapes": shapes}, draw, [BATCHED] * 3, (0, 1, 2)
+    )
+
+
+def binary_conv(choose):
+    rank = choose.between(1, 3)
+    kernel, sizes, options, _ = choose.window(rank, (50, 9, 4)[rank - 1])
+    groups, inputs, outputs = choose(1, 1, 2, 3), choose(1, 7, 8, 33, 64, 200), choose.channels()
+    options |= {"channels": groups * inputs, "groups": groups, "pad_value": choose(0, 1, -1)}
+    x = choose.between(1, 2), *sizes, -(-groups * inputs // 8)
+    weight = *kernel, -(-inputs // 8), groups * outputs
+    return RandomCall(
+        "binary_conv",
+        options,
+        lambda data: [data.bytes(*x), data.bytes(*weight)],
+        [MAP, FILTERS],
+        (),
+    )
+
+
+def binarize(choose):
+    shape = [choose.channels() for _ in range(choose.between(1, 3))]
+    axis = choose.between(-len(shape), len(shape) - 1)
+
+    def draw(data):
+        return [data.values(*shape).round(), data.values(shape[axis]).round()]
+
+    return RandomCall("binarize", {"axis": axis}, draw, [PLAIN, PLAIN], ())
+
+
+MAKERS = [
+    *(deform_conv, roi_align, roi_pool, conv_transpose, resample),
+    *(grid_sample, deform_attention, binary_conv, binarize),
+]
+DTYPES = [np.float32, np.float32, np.float32, jnp.bfloat16, np.float16, np.float64]
+
+
+def random_call(seed):
+    """The operators take turns."""
+    return MAKERS[seed % len(MAKERS)](Chooser(seed))

@@ -1,0 +1,91 @@
+"""Compares the compiled route with the XLA route on random calls with hostile data.
+
+    python -m tests.stress [first seed] [programs] [draws of data for each]
+
+A program is one choice of operator, shapes, options, type and layout, with all its gradients.
+One in four runs against guard pages, and the rest in each instruction set in turn.
+"""
+
+import sys
+
+import jax
+import numpy as np
+
+import jdnn
+from tests.examples import MAP, channels_first
+from tests.guarded import GuardedCpu
+from tests.random_calls import DTYPES, Chooser, Data, random_call
+from tests.support import CPU_MACHINES, HOST, TOLERANCE, moving
+
+MACHINES = [GuardedCpu(HOST, threads=3), "pallas", CPU_MACHINES["sse4.2"], CPU_MACHINES["wide"]]
+
+
+def assert_same(got, expected, tolerance):
+    """Sums in another order can turn an infinity into NaN, but never either into a number."""
+    got, expected = (np.asarray(array).astype(np.float64) for array in (got, expected))
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(np.isfinite(got), finite)
+    scale = max(np.abs(expected[finite]).max(initial=0), 1)
+    np.testing.assert_allclose(got[finite], expected[finite], rtol=0, atol=tolerance * scale)
+
+
+def check_program(seed, draws, machine=None):
+    call, choose = random_call(seed), Chooser([seed, 1])
+    dtype, layout = choose(*DTYPES), choose("channels_last", "channels_first", "blocked")
+    layout = layout if call.kinds[0] == MAP else "channels_last"
+    options = {} if layout == "channels_last" else {"layout": "channels_first"}
+
+    def on(route):
+        def function(x, *others):
+            if layout != "blocked":
+                return call.on(jdnn, implementation=route, **options)(x, *others)
+            x = jdnn.to_blocked(x, f"nC{'dhw'[5 - x.ndim :]}4c", **options)
+            return call.on(jdnn, implementation=route)(x, *others).data
+
+        def run(arrays, cotangent):
+            if not call.wrt:
+                return [function(*arrays)]
+            y, pull_back = jax.vjp(
+                moving(function, arrays, call.wrt), *(arrays[k] for k in call.wrt)
+            )
+            return [y, *pull_back(cotangent)]
+
+        return function, jax.jit(run)
+
+    (function, compiled), (_, plain) = on(machine or MACHINES[seed % 4]), on("xla")
+    with jax.enable_x64(dtype == np.float64):
+        for draw in range(draws):
+            data = Data([seed, draw], dtype, hostile=draw > 0)
+            arrays = call.draw(data)
+            if options:
+                arrays = list(map(channels_first, arrays, call.kinds))
+            cotangent = data.finite(*jax.eval_shape(function, *arrays).shape)
+            got, expected = compiled(arrays, cotangent), plain(arrays, cotangent)
+            if call.name == "conv_transpose":
+                # XLA's form also multiplies x by the zero cotangent of outputs that padding cuts
+                # off, so a NaN in x can reach more of the weight's gradient there.
+                got[2] = np.where(np.isfinite(expected[2]), got[2], expected[2])
+            for k, pair in enumerate(zip(got, expected, strict=True)):
+                try:
+                    assert_same(*pair, TOLERANCE[np.dtype(dtype).name] if call.wrt else 0)
+                except AssertionError as error:
+                    what = f"{call.name} {call.options} {np.dtype(dtype)} {layout}"
+                    raise AssertionError(f"seed {seed}, draw {draw}, result {k}: {what}") from error
+
+
+def main(first=0, programs=500, draws=20):
+    failures = 0
+    for seed in range(first, first + programs):
+        try:
+            check_program(seed, draws)
+        except AssertionError as error:
+            failures += 1
+            print(error, error.__cause__, flush=True)
+        if (seed + 1 - first) % 25 == 0:
+            print(f"{(seed + 1 - first) * draws} cases, {failures} programs failed", flush=True)
+            jax.clear_caches()
+    return failures > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

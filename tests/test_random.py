@@ -1,0 +1,46 @@
+"""Seeded random calls. `make stress` runs many more."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import jdnn
+from tests import reference, stress
+from tests.random_calls import MAKERS, Data, random_call
+from tests.support import GPU, assert_matches_reference, cpu_only
+
+
+def seeds(count, first=0):
+    chosen = range(first, first + count * len(MAKERS))
+    return pytest.mark.parametrize(
+        "seed", chosen, ids=lambda seed: f"{random_call(seed).name}-{seed}"
+    )
+
+
+@seeds(4)
+def test_against_the_reference(seed):
+    call = random_call(seed)
+    assert_matches_reference(call.on(jdnn), call.on(reference), call.draw(Data(seed)))
+
+
+@cpu_only
+@seeds(1, first=900)
+def test_hostile_data_against_guard_pages(seed):
+    stress.check_program(seed, draws=10, machine=stress.MACHINES[0])
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(9) if seed not in (3, 4, 7, 8)])
+def test_hostile_data_on_the_gpu_kernels(seed):
+    stress.check_program(seed, draws=6, machine=GPU)
+
+
+@pytest.mark.parametrize(("at_end", "offset"), [(True, 12), (False, -1)])
+def test_the_guard_pages_catch_one_byte(at_end, offset):
+    code = "import ctypes, numpy; from tests.guarded import guarded\n"
+    code += (
+        f"a = guarded(numpy.ones(3, 'f'), {at_end}); ctypes.string_at(a.ctypes.data + {offset}, 1)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS)
