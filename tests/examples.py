@@ -114,6 +114,7 @@ EXAMPLES = {
         padding=1,
     ),
 }
+WITHOUT_GPU_KERNELS = ("conv_transpose", "resample", "binarize", "binary_conv")
 
 
 def over_examples(keep=lambda name, example: True):
@@ -123,12 +124,11 @@ def over_examples(keep=lambda name, example: True):
 
 def over_routes(keep=lambda name, example: True):
     """Every example on every route that it has."""
-    no_gpu_kernel = ("conv_transpose", "resample", "binarize", "binary_conv")
     cases = [
         pytest.param(example, route, id=f"{name}-{route_name}")
         for name, example in EXAMPLES.items()
         for route_name, route in ROUTES.items()
-        if keep(name, example) and not (route_name == "gpu" and name in no_gpu_kernel)
+        if keep(name, example) and not (route_name == "gpu" and name in WITHOUT_GPU_KERNELS)
     ]
     return pytest.mark.parametrize(("example", "route"), cases)
 

@@ -1,0 +1,115 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jdnn
+from tests import reference
+from tests.support import all_routes, assert_close, assert_matches_reference, both_routes, normal
+
+
+def shift_row(row, dx, route, dtype=np.float32, **options):
+    """Samples a row with a unit 1x1 kernel, each pixel moved by its dx."""
+    dx = jnp.broadcast_to(jnp.asarray(dx, dtype), (len(row),))
+    offset = jnp.stack([jnp.zeros_like(dx), dx], -1)[None, None]
+    x, unit = jnp.asarray(row, dtype).reshape(1, 1, -1, 1), jnp.ones((1, 1, 1, 1), dtype)
+    return jdnn.deform_conv(x, offset, unit, implementation=route, **options).ravel()
+
+
+@all_routes
+@pytest.mark.parametrize(("border", "expected"), [("zeros", [5, 20, 15]), ("legacy", [0, 20, 30])])
+def test_border_rules(route, border, expected):
+    assert shift_row([10, 20, 30], [-0.5, 0, 0.5], route, border=border).tolist() == expected
+
+
+@all_routes
+def test_whole_pixels_have_the_slope_to_the_right(route):
+    slopes = jax.jit(jax.grad(lambda dx, row: shift_row(row, dx, route).sum()))
+    assert slopes(jnp.zeros(3), jnp.array([0.0, 2, 4])).tolist() == [2, 2, -4]
+    assert slopes(jnp.array([-1.0, -1, 1]), jnp.array([10.0, 20, 40])).tolist() == [10, 10, 0]
+
+
+@all_routes
+def test_weight_groups_and_offset_groups_are_independent(route):
+    """Channel c holds 100·c + column, and offset group g moves g pixels."""
+    x = (100 * np.arange(6) + np.arange(3)[:, None]).astype(np.float32)[None, None]
+    offset = np.tile(np.float32([0, 0, 0, 1, 0, 2]), (1, 1, 3, 1))
+    weight = np.tile(np.eye(3, dtype=np.float32), 2)[None, None]
+    y = jdnn.deform_conv(x, offset, weight, implementation=route)
+    assert y[0, 0, 0].tolist() == [0, 100, 201, 301, 402, 502]
+
+
+@all_routes
+def test_zero_offsets_give_exactly_the_ordinary_convolution(route):
+    x, weight = np.round(4 * normal(2, 6, 7, 5)), np.round(4 * normal(3, 3, 5, 4))
+    x[1, 2, 3, 0] = np.nan
+    expected = reference.convolve(x, weight, padding=1)
+    for mask in (None, np.ones((2, 6, 7, 9))):
+        offset, options = np.zeros((2, 6, 7, 18)), {"padding": "SAME", "implementation": route}
+        np.testing.assert_array_equal(
+            jdnn.deform_conv(x, offset, weight, mask=mask, **options), expected
+        )
+
+
+@all_routes
+def test_bfloat16_data_has_float32_coordinates(route):
+    assert shift_row(np.arange(320) % 2, 0.25, route, jnp.bfloat16)[300] == 0.25
+
+
+@all_routes
+@pytest.mark.parametrize("border", ["zeros", "legacy"])
+def test_hostile_offsets(route, border):
+    row = [np.nan, 1, 2, 3, 4, 5, 6, np.nan]
+    dx = np.float32([-1, np.nan, np.inf, -np.inf, 1e30, -3e9, -1.5, 1])
+    y, pull_back = jax.vjp(
+        lambda row, dx: shift_row(row, dx, route, border=border), jnp.array(row), dx
+    )
+    np.testing.assert_array_equal(y, [0, np.nan, 0, 0, 0, 0, 4.5, 0])
+    of_row, of_dx = pull_back(jnp.ones(8))
+    assert of_row.tolist() == [0, 0, 0, 0, 0.5, 0.5, 0, 0]
+    assert of_dx[1:].tolist() == [0, 0, 0, 0, 0, 1, 0]
+
+
+@both_routes
+def test_many_tiles_long_segments_and_every_window_option(route):
+    options = {
+        "stride": [1, 2],
+        "padding": [[2, 0], [1, 3]],
+        "dilation": (2, 1),
+        "border": "legacy",
+    }
+    arrays = [normal(2, 15, 28, 340), 3 * normal(2, 15, 16, 8), normal(2, 2, 340, 21)]
+    call = partial(jdnn.deform_conv, implementation=route, **options)
+    assert_matches_reference(call, partial(reference.deform_conv, **options), arrays, range(3))
+
+
+@pytest.mark.parametrize("tag", ["OIhw8i8o", "gOIhw4i4o"])
+def test_blocked_weights_offsets_and_mask(tag):
+    x, offset, mask = normal(1, 4, 4, 6), normal(1, 3, 3, 8), normal(1, 3, 3, 4)
+    weight = normal(2, 2, 3, 10)
+    grouped = np.moveaxis(weight.reshape(2, 2, 3, 2, 5), 3, 0) if tag[0] == "g" else weight
+    blocked = [jdnn.to_blocked(a, "nChw16c") for a in (offset, mask)]
+    y = jdnn.deform_conv(x, blocked[0], jdnn.to_blocked(grouped, tag), mask=blocked[1])
+    assert_close(y, reference.deform_conv(x, offset, weight, mask=mask))
+
+
+@both_routes
+def test_neither_direction_holds_the_column_buffer(route):
+    x, offset, weight = (
+        jax.ShapeDtypeStruct(s, "f") for s in [(2, 96, 96, 128), (2, 96, 96, 18), (3, 3, 128, 32)]
+    )
+
+    def loss(*arrays):
+        return jdnn.deform_conv(*arrays, padding=1, implementation=route).sum()
+
+    compiled = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(x, offset, weight).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < (9 if route else 2) * 4 * x.size
+
+
+@pytest.mark.large
+def test_a_batch_whose_columns_would_pass_32_bits():
+    x, offset = (jnp.tile(normal(1, 360, 360, c), (32, 1, 1, 1)).at[-1].mul(2) for c in (64, 18))
+    call = partial(jdnn.deform_conv, weight=normal(3, 3, 64, 64), padding=1)
+    np.testing.assert_array_equal(call(x, offset)[-1:], call(x[-1:], offset[-1:]))

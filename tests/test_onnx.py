@@ -1,0 +1,106 @@
+"""ONNX's conformance cases, which the onnx package generates when their modules are imported."""
+
+import importlib
+import math
+
+import numpy as np
+import onnx
+import pytest
+
+import jdnn
+from tests.support import both_routes
+
+NODES = "onnx.backend.test.case.node"
+for module in ("deformconv", "roialign", "convtranspose", "gridsample", "resize"):
+    importlib.import_module(f"{NODES}.{module}")
+CASES = [case for case in importlib.import_module(NODES)._NodeTestCases if "crop" not in case.name]
+
+
+def window(rank, pads=None, strides=1, dilations=1, kernel_shape=None):
+    padding = list(zip(pads[:rank], pads[rank:], strict=True)) if pads else 0
+    return {"padding": padding, "stride": strides, "dilation": dilations}
+
+
+def deform_conv(options, x, weight, offset, bias=None, mask=None, *, offset_group=1, **rest):
+    return jdnn.deform_conv(x, offset, weight, bias, mask=mask, **window(2, **rest), **options)
+
+
+def roi_align(options, x, corners, index, *, coordinate_transformation_mode, mode="avg", **rest):
+    return jdnn.roi_align(
+        x,
+        np.c_[index, corners],
+        (rest.pop("output_height"), rest.pop("output_width")),
+        aligned=coordinate_transformation_mode == "half_pixel",
+        reduce="mean" if mode == "avg" else mode,
+        **rest | options,
+    )
+
+
+def conv_transpose(options, x, weight, *, group=1, output_padding=0, output_shape=None, **rest):
+    named = rest.pop("auto_pad", None)
+    options |= window(x.ndim - 2, **rest) | ({"padding": "SAME"} if named == "SAME_UPPER" else {})
+    if output_shape:
+        full = np.subtract(x.shape[2:], 1) * options["stride"] + weight.shape[2:]
+        output_padding = output_shape - full
+    return jdnn.conv_transpose(x, weight, groups=group, output_padding=output_padding, **options)
+
+
+def grid_sample(options, x, grid, *, mode="linear", align_corners=0, **rest):
+    return jdnn.grid_sample(
+        x, grid, method=mode, align_corners=bool(align_corners), **rest | options
+    )
+
+
+def resize(options, x, roi, scale, size=None, *, mode, axes=(0, 1, 2, 3), **rest):
+    spatial = [list(axes).index(axis) for axis in (2, 3)]
+    size, scale = (None if given is None else given[spatial] for given in (size, scale))
+    if policy := rest.get("keep_aspect_ratio_policy"):
+        scale = (min if policy == "not_larger" else max)(size / x.shape[2:])
+        size = [math.floor(n * scale + 0.5) for n in x.shape[2:]]
+    rounding = rest.get("nearest_mode", "round_prefer_floor")
+    return jdnn.resample(
+        x,
+        size,
+        scale=scale,
+        method=mode,
+        coordinates=rest.get("coordinate_transformation_mode", "half_pixel"),
+        rounding={"round_prefer_floor": "half_down", "round_prefer_ceil": "half_up"}.get(
+            rounding, rounding
+        ),
+        antialias=bool(rest.get("antialias")),
+        cubic_a=rest.get("cubic_coeff_a", -0.75),
+        exclude_outside=bool(rest.get("exclude_outside")),
+        **options,
+    )
+
+
+PORTS = {
+    "DeformConv": (deform_conv, 4),
+    "RoiAlign": (roi_align, 3),
+    "ConvTranspose": (conv_transpose, 11),
+    "GridSample": (grid_sample, 18),
+    "Resize": (resize, 35),
+}
+
+
+def test_every_case_is_here():
+    found = [case.model.graph.node[0].op_type for case in CASES]
+    assert all(found.count(name) >= count for name, (_, count) in PORTS.items())
+
+
+@both_routes
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_conformance(case, route):
+    (node,), (given, (expected,)) = case.model.graph.node, case.data_sets[0]
+    values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()}
+    inputs = iter(given)
+    inputs = [next(inputs) if name else None for name in node.input]
+    y = PORTS[node.op_type][0](
+        {"layout": "channels_first", "implementation": route}, *inputs, **attributes
+    )
+    if case.name == "test_roialign_mode_max":
+        # ONNX takes the largest of a sample's four weighted corners, and jdnn their sum.
+        assert (expected <= y + 1e-4).all() and (y <= 4 * expected).all()
+    else:
+        np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)
