@@ -2,8 +2,7 @@
 
 import argparse
 import importlib.metadata
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from benchmarks import binary, decoding, detection, sampling
 from benchmarks.measure import (
@@ -17,26 +16,12 @@ from benchmarks.measure import (
     machine_rates,
     measure,
 )
+from benchmarks.tables import milliseconds, progress, table
 from benchmarks.workload import Case, Workload
 from jdnn.pallas.cpu.machine import Cpu
 
 FAMILIES = detection, decoding, binary, sampling
 LIBRARIES = ("jax", "torch", "torchvision", "openvino", "onnxruntime")
-
-
-def progress(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def table(headings: str, rows: Iterable[list[str]]) -> None:
-    columns = headings.split(" | ")
-    print()
-    for cells in (columns, ["---"] * len(columns), *rows):
-        print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
 
 
 def ratio_cells(result: Result, goal: float) -> list[str]:

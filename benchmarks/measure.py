@@ -1,5 +1,6 @@
 """Times the contenders on one workload, in one run, after checking that they agree."""
 
+import copy
 import dataclasses
 import functools
 import resource
@@ -15,8 +16,6 @@ from benchmarks.peers import Runner, to_numpy, torch_runner
 from benchmarks.workload import Workload, normal
 
 JDNN, CHANNELS_FIRST, XLA, BUILTIN = "jdnn", "jdnn, channels-first", "jdnn, XLA", "JAX's own"
-ROUNDS = 7
-_TURN_SECONDS = 0.1
 # Long enough for the last library's threads to stop spinning.
 _PAUSE_SECONDS = 0.04
 
@@ -49,22 +48,30 @@ class JaxRunner:
                 np.ascontiguousarray(np.moveaxis(array, *kind) if last else array)
             )
 
-        wanted = list(work.gradients) if step else []
-
-        def run(arrays: list[jax.Array], seed: Any) -> list[jax.Array]:
-            def of_wanted(*values: jax.Array) -> jax.Array:
-                moved = dict(zip(wanted, values, strict=True))
-                return call(*(moved.get(k, array) for k, array in enumerate(arrays)))
-
-            if not step:
-                return [of_wanted()]
-            y, pull_back = jax.vjp(of_wanted, *(arrays[k] for k in wanted))
-            return [y, *pull_back(seed)]
-
-        self.kinds = [work.result_kind, *(work.kinds[k] for k in wanted)] if last else None
-        self.function = jax.jit(run)
+        self.wanted = list(work.gradients) if step else []
+        self.kinds = [work.result_kind, *(work.kinds[k] for k in self.wanted)] if last else None
+        self.function = self._jit(call)
         arrays = list(map(place, work.arrays, work.kinds))
         self.args = arrays, place(cotangent(work), work.result_kind) if step else None
+
+    def _jit(self, call: Callable[..., Any]) -> Any:
+        def run(arrays: list[jax.Array], seed: Any) -> list[jax.Array]:
+            def of_wanted(*values: jax.Array) -> jax.Array:
+                moved = dict(zip(self.wanted, values, strict=True))
+                return call(*(moved.get(k, array) for k, array in enumerate(arrays)))
+
+            if seed is None:
+                return [of_wanted()]
+            y, pull_back = jax.vjp(of_wanted, *(arrays[k] for k in self.wanted))
+            return [y, *pull_back(seed)]
+
+        return jax.jit(run)
+
+    def calling(self, call: Callable[..., Any]) -> "JaxRunner":
+        """Another function of the same arrays."""
+        other = copy.copy(self)
+        other.function = self._jit(call)
+        return other
 
     def __call__(self) -> list[Any]:
         return jax.block_until_ready(self.function(*self.args))
@@ -92,7 +99,9 @@ def check_agreement(name: str, runner: Runner, expected: list[np.ndarray], limit
             raise AssertionError(f"{name} differs from jdnn by {error:.1e}")
 
 
-def alternate(runners: Sequence[tuple[str, Runner]], rounds: int = ROUNDS) -> dict[str, Timing]:
+def alternate(
+    runners: Sequence[tuple[str, Runner]], rounds: int = 7, turn_seconds: float = 0.1
+) -> dict[str, Timing]:
     """Medians over rounds in which each takes a turn. The fastest variant stands for a name."""
     samples: list[list[tuple[float, int]]] = [[] for _ in runners]
 
@@ -104,11 +113,11 @@ def alternate(runners: Sequence[tuple[str, Runner]], rounds: int = ROUNDS) -> di
 
     for round_ in range(rounds):
         for (_, runner), taken in zip(runners, samples, strict=True):
-            if round_ >= 3 and taken[0][0] > 5 * _TURN_SECONDS:
+            if round_ >= 3 and taken[0][0] > 5 * turn_seconds:
                 continue
             time.sleep(_PAUSE_SECONDS)
-            turn, end = [once(runner)], time.perf_counter() + _TURN_SECONDS
-            while turn[0][0] < _TURN_SECONDS and time.perf_counter() < end:
+            turn, end = [once(runner)], time.perf_counter() + turn_seconds
+            while turn[0][0] < turn_seconds and time.perf_counter() < end:
                 turn.append(once(runner))
             taken += turn[1:] or turn  # The first call of a turn warms the caches.
     best: dict[str, Timing] = {}
@@ -124,16 +133,16 @@ def machine_rates() -> tuple[float, float]:
     """FLOPs a second in a large product, and bytes a second read and written in a large copy."""
     import torch
 
-    square, source, copy = torch.randn(1536, 1536), torch.ones(2**24), torch.zeros(2**24)
+    square, source, target = torch.randn(1536, 1536), torch.ones(2**24), torch.zeros(2**24)
     on_device = jax.device_put(square.numpy())
     timings = alternate(
         [
             ("product", lambda: [square @ square]),
             ("product", lambda: [(on_device @ on_device).block_until_ready()]),
-            ("copy", lambda: [copy.copy_(source)]),
+            ("copy", lambda: [target.copy_(source)]),
         ]
     )
-    return 2 * 1536**3 / timings["product"].seconds, 2 * copy.nbytes / timings["copy"].seconds
+    return 2 * 1536**3 / timings["product"].seconds, 2 * target.nbytes / timings["copy"].seconds
 
 
 def measure(work: Workload, *, step: bool, brief: bool) -> Result:
@@ -148,11 +157,9 @@ def measure(work: Workload, *, step: bool, brief: bool) -> Result:
     if not brief:
         first = functools.partial(work.call, layout="channels_first")
         runners.append((CHANNELS_FIRST, JaxRunner(work, first, step, last=False)))
-        runners.append(
-            (XLA, JaxRunner(work, functools.partial(work.call, implementation="xla"), step))
-        )
+        runners.append((XLA, ours.calling(functools.partial(work.call, implementation="xla"))))
         if work.builtin:
-            runners.append((BUILTIN, JaxRunner(work, work.builtin, step)))
+            runners.append((BUILTIN, ours.calling(work.builtin)))
     if work.torch:
         backward = {"gradients": work.gradients, "cotangent": cotangent(work)} if step else {}
         for last in (False, True):

@@ -5,6 +5,9 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+# Most of the suite's time is XLA's code generation. This leaves its rewrites, and jdnn's kernels,
+# as they are. `make stress` and the benchmarks run with everything on.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def test_round_trip_with_symbolic_batch_and_box_counts(tmp_path):
             *likes
         )
         (tmp_path / f"{name}.exported").write_bytes(
-            exported.serialize(vjp_order=int(bool(example.wrt)))
+            exported.serialize(vjp_order=int(name in ("deform_conv", "resample")))
         )
         np.savez(tmp_path / f"{name}.npz", *example.arrays)
     run_python(LOAD, tmp_path)

@@ -109,7 +109,8 @@ def test_operands_are_traced_and_have_gradients():
     assert jax.grad(total, (0, 1))(0.5, 4.0) == (-8, 2)
     total(0.25, 3.0)
     with jax.no_tracing():
-        assert total(0.75, 2.0) == 3
+        again = total(0.75, 2.0)
+    assert again == 3
 
 
 def test_the_chain_is_converted_once():

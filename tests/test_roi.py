@@ -104,6 +104,14 @@ def test_adaptive_sampling_has_no_cap(route):
     assert_matches_reference(call, partial(reference.roi_align, output_size=(1, 2)), [x, rois], [0])
 
 
+@all_routes
+def test_a_clamped_sample_has_no_slope_even_on_an_infinite_pixel(route):
+    x = np.full((1, 1, 3, 1), np.inf, np.float32)
+    align = partial(jdnn.roi_align, x, output_size=1, implementation=route)
+    gradient = jax.grad(lambda rois: align(rois).sum())(boxes([0, 0, 0, 1, 1]))
+    assert gradient[0, 2::2].tolist() == [0, 0]
+
+
 def test_the_gradient_reaches_the_scale():
     def centre(scale):
         return jdnn.roi_align(RAMP, boxes([0, 2, 2, 6, 6]), 1, spatial_scale=scale).sum()

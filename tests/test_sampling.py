@@ -73,11 +73,11 @@ def test_attention_keeps_levels_and_heads_apart(route):
 
 @cpu_only
 def test_attention_never_stores_the_samples():
-    shapes = [(1, 500, 8, 64), (1, 2000, 8, 2, 4, 2), (1, 2000, 8, 2, 4)]
+    shapes = [(1, 500, 8, 128), (1, 2000, 8, 2, 4, 2), (1, 2000, 8, 2, 4)]
 
     def loss(value, locations, weights):
         return jdnn.deform_attention(value, [(20, 20), (10, 10)], locations, weights).sum()
 
     likes = (jax.ShapeDtypeStruct(shape, "f") for shape in shapes)
     compiled = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(*likes).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * np.prod(shapes[2]) * 64 / 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * np.prod(shapes[2]) * 128 / 2

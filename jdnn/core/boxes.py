@@ -21,6 +21,9 @@ from jdnn.pallas.cpu import pick as cpu_pick
 from jdnn.pallas.gpu import boxes as gpu_boxes
 from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
 
+# Samples to a step of the ragged loop. Its square must fit in 32 bits.
+_CHUNK = 16384
+
 
 class _Samples(NamedTuple):
     """Samples (t, s) of some bins, as columns that broadcast against channels."""
@@ -71,7 +74,7 @@ class _Bins:
         """Walks the list of all bins' samples in even chunks, so a large box slows no other."""
         counts = (self.count_y * self.count_x)[:, 0]
         bin_count = counts.shape[0]
-        chunk = jax.core.min_dim(jax.core.max_dim(4 * bin_count, 1024), 16384)
+        chunk = min(max(4 * bin_count, 1024), _CHUNK) if isinstance(bin_count, int) else _CHUNK
         counts = jnp.pad(counts, (0, chunk + 1))
 
         def one_chunk(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -7,6 +7,7 @@ for point p, position k and a channel c in group g, of as many as the option `gr
 So does a tap of weight 0, which therefore never lets a NaN through.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -37,11 +38,22 @@ def _interpolate(x: Array, rows: Array, weight: Array) -> Array:
 
     grouped = x.reshape(*x.shape[:2], rows.shape[-1], -1)
     read = jax.vmap(jax.vmap(one_group, in_axes=(1, 1), out_axes=1))
-    terms = [
-        read(grouped, rows[:, t]).astype(weight.dtype) * weight[:, t, ..., None]
-        for t in range(rows.shape[1])
-    ]
-    return lax.collapse(sum(terms[1:], terms[0]), 2)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + read(grouped, tap[0]).astype(weight.dtype) * tap[1][..., None], None
+
+    def add_taps(unroll: bool) -> Array:
+        zeros = jnp.zeros_like(
+            weight, shape=(weight.shape[0], *weight.shape[2:], grouped.shape[-1])
+        )
+        return lax.scan(
+            add_tap, zeros, (rows.swapaxes(0, 1), weight.swapaxes(0, 1)), unroll=unroll
+        )[0]
+
+    # A GPU fuses unrolled taps into one pass. A CPU would hold a buffer for each.
+    total = lax.platform_dependent(cpu=lambda: add_taps(False), default=lambda: add_taps(True))
+    return lax.collapse(total, 2)
 
 
 def _by_position(taps: Array, groups: int, positions: int) -> Array:

@@ -132,9 +132,10 @@ def _on_plain_arrays(
     try:
         result = function(**arguments)
     except checks.ShapeError as error:
-        hint = _layout_hint(function, arguments, layout) if has_layout else ""
-        if hint and tag:
-            hint = f". Plain arrays beside a Blocked {first} must be channels-first"
+        hint = ""
+        if has_layout:
+            blocked_hint = f". Plain arrays beside a Blocked {first} must be channels-first"
+            hint = blocked_hint if tag else _layout_hint(function, arguments, layout)
         raise ValueError(f"{error}{hint}") from None
     return to_blocked(result, tag, layout=layout) if tag else result
 

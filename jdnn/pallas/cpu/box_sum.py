@@ -196,9 +196,10 @@ def _terms_gradient(
 
             def add_sample(t: Index, sums: list[Array]) -> list[Array]:
                 taps = [neighbours(run, unit, t, size) for unit in units]
+                # A clamped sample has no slope, even on a pixel that is not finite.
                 below, above = (dot(i, line) for line, _ in taps[0])
                 return [
-                    total + lower * below + upper * above
+                    total + jnp.where((lower != 0) | (upper != 0), lower * below + upper * above, 0)
                     for total, ((_, lower), (_, upper)) in zip(sums, taps, strict=True)
                 ]
 

@@ -144,11 +144,13 @@ def _terms_gradient(
             def dot(row: Array, column: Array) -> Array:
                 return (read(row, column) * cotangent).sum(1)[:, None]
 
-            pairs = [(unit, other) if axis == "y" else (other, unit) for unit in units]
-            parts = [bilinear(dot, *bins.taps(pair, t, s)) for pair in pairs]
-            return [
-                total + jnp.where(live, part, 0) for total, part in zip(sums, parts, strict=True)
-            ]
+            def part(unit: list[Array]) -> Array:
+                taps = bins.taps((unit, other) if axis == "y" else (other, unit), t, s)
+                (_, lower), (_, upper) = taps["yx".index(axis)]
+                # A clamped sample has no slope, even on a pixel that is not finite.
+                return jnp.where(live & ((lower != 0) | (upper != 0)), bilinear(dot, *taps), 0)
+
+            return [total + part(unit) for total, unit in zip(sums, units, strict=True)]
 
         for k, total in enumerate(bins.fold(add, [0 * one] * 3)):
             gpu.add(terms, (bins.set, bins.box, bins.place[axis], k), bins.bins.real, total.sum(1))

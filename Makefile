@@ -1,0 +1,53 @@
+# Every target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto $(ARGS)
+
+.PHONY: demo test test-peers test-gpu-compile test-large test-install stress lint bench \
+	bench-memory notebooks docs
+
+demo: $(VENV)/has-demo
+	$(BIN)/python examples/demo.py $(IMAGE)
+
+test: $(VENV)/has-test
+	$(PYTEST)
+
+test-peers: $(VENV)/has-test $(VENV)/has-peers
+	$(PYTEST) tests/peers
+
+test-gpu-compile: $(VENV)/has-test $(VENV)/has-gpu-compile
+	$(PYTEST) tests/gpu_compile
+
+test-large: $(VENV)/has-test
+	$(PYTEST) -n 0 -m large
+
+test-install:
+	PYTHON=$(PYTHON) bash tests/install.sh
+
+stress: $(VENV)/has-test
+	$(BIN)/python -m tests.stress $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/has-peers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-memory: $(VENV)/has-test
+	$(BIN)/python -m benchmarks.memory
+
+notebooks: $(VENV)/has-peers $(VENV)/has-demo $(VENV)/has-notebooks
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
+
+docs: $(VENV)/has-demo
+	$(BIN)/python docs/generate.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	touch $@
