@@ -94,7 +94,8 @@ def main() -> None:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES)
     print(
         f"{cpu.threads} threads of {cpu.target.cpu} with {8 * cpu.target.vector_bytes}-bit vectors:"
-        f" {flops / 1e9:.0f} GFLOP/s in a product, {bandwidth / 1e9:.0f} GB/s in a copy.\n{versions}."
+        f" {flops / 1e9:.0f} GFLOP/s in a product, {bandwidth / 1e9:.0f} GB/s in a copy.\n"
+        f"{versions}."
     )
     compare(
         [case for family in FAMILIES for case in family.CASES if chosen(case.name)], options.brief

@@ -30,8 +30,8 @@ from jdnn.pallas.gpu.machine import Gpu
 LIMIT_SECONDS, TEST_SECONDS = 465, 240
 TILES = {
     "default": {},
-    "small": {"gathered_points": 16, "channels": 32, "points": 32, "features": 64},
-    "large": {"gathered_points": 32, "channels": 128, "points": 128, "depth": 64, "warps": 8},
+    "small": {"gathered_points": 16, "channels": 32, "points": 32, "features": 64, "warps": 4},
+    "large": {"gathered_points": 32, "channels": 128, "points": 128, "depth": 64},
 }
 
 

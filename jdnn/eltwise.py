@@ -4,7 +4,6 @@ All propagate NaN, and each has oneDNN's slope at its kinks.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,7 +36,7 @@ def _hardsigmoid(v: Array, alpha: Any = 1 / 6, beta: Any = 0.5) -> Array:
     return _clip_v2(alpha * v + beta, 0.0, 1.0)
 
 
-ALGORITHMS: dict[str, Callable[..., Array]] = {
+ALGORITHMS: dict[str, Any] = {
     "abs": lambda v: v * lax.sign(v),
     "clip": _clip,
     "clip_v2": _clip_v2,

@@ -48,7 +48,7 @@ class Blocked:
         parsed, data = tags.parse(tag), checks.array("data", data)
         if np.ndim(shape) != 1 or len(shape) != len(parsed.axes):
             raise ValueError(f"shape is {shape!r}, but must give the sizes of {parsed.axes!r}")
-        sizes = [
+        sizes: list[Any] = [
             n if jax.export.is_symbolic_dim(n) else checks.integer("shape", n, 0) for n in shape
         ]
         stored = parsed.stored_shape(sizes)

@@ -60,7 +60,7 @@ def guarded(content, at_end, writable=True):
 
 
 def run_guarded(handler, arrays, results, at_end):
-    """Results and scratch start with other garbage, and points run in the other order, each time."""
+    """The garbage in results and scratch, and the order of the points, differ with `at_end`."""
 
     def garbage(size):
         return np.full(size, 0xFF if at_end else 0x55, np.uint8)
@@ -83,7 +83,7 @@ def run_guarded(handler, arrays, results, at_end):
 
 
 class GuardedCpu(Cpu):
-    """Runs each kernel twice, guarding either edge of its buffers. A stray access ends the process."""
+    """Runs each kernel twice, once for each edge of its buffers. A stray access is fatal."""
 
     def compile(self, kernel, results, grid, name):
         def call(*args):

@@ -32,7 +32,7 @@ class RandomCall:
 
 
 class Data:
-    """Hostile data has NaN, infinite and huge entries, and coordinates on pixels and their edges."""
+    """Hostile data has NaN, infinite and huge entries, and coordinates on pixel edges."""
 
     def __init__(self, seed, dtype=np.float32, hostile=False):
         self.rng, self.dtype, self.hostile = np.random.default_rng(seed), dtype, hostile

@@ -73,7 +73,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
 def test_examples_in_the_manual(page, tmp_path):
-    """A page's examples run in order, as a reader would run them. They hold their own assertions."""
+    """A page's examples run in order, as a reader would run them. They hold assertions."""
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     code = "\n".join([f"import jdnn, os; os.chdir({str(tmp_path)!r})", *blocks, "print('done')"])
     assert run_python(code).endswith("done\n")

@@ -170,6 +170,7 @@ def test_scratch_larger_than_any_stack_and_a_refusal_of_more():
         (lambda x: jnp.sin(x[0, :]), "'sin'"),
         (lambda x: jnp.cumsum(x[0, :]), "'cumsum'"),
         (lambda x: x[...].sum(0), "last axis"),
+        (lambda x: jnp.broadcast_to(x[0, :], (2, 4)).sum(0), "'broadcast_in_dim' from shapes"),
         (lambda x: (x[0, :].astype(jnp.bfloat16) * 2).astype(jnp.float32), "'mul' on bfloat16"),
         (lambda x: lax.scan(lambda c, v: (c, v + c), 1.0, x[0, :])[1], "'scan' over arrays"),
     ],
@@ -205,7 +206,8 @@ import jax, numpy as np, jdnn
 hits = []
 jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
 rng = np.random.default_rng(0)
-arrays = [rng.standard_normal(s, np.float32) for s in ((1, 20, 21, 9), (1, 18, 19, 18), (3, 3, 9, 7))]
+shapes = (1, 20, 21, 9), (1, 18, 19, 18), (3, 3, 9, 7)
+arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
 gradients = jax.jit(jax.grad(lambda *a: (jdnn.deform_conv(*a) ** 2).sum(), (0, 1, 2)))(*arrays)
 print(hashlib.sha256(b"".join(np.asarray(g).tobytes() for g in gradients)).hexdigest(), sum(hits))
 """

@@ -63,7 +63,7 @@ def test_pad_values(pad_value, corner, route):
 
 
 @both_routes
-@pytest.mark.parametrize(("inputs", "groups"), [(11, 3), (16, 2), (1, 9), (300, 1)])
+@pytest.mark.parametrize(("inputs", "groups"), [(11, 3), (16, 2), (1, 9), (1400, 1)])
 def test_it_is_the_float_convolution_of_the_signs(inputs, groups, route):
     x = random_bytes(2, 11, 9, -(-inputs * groups // 8))
     weight = random_bytes(3, 2, -(-inputs // 8), 7 * groups)

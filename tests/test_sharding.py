@@ -116,7 +116,8 @@ address, processes, rank, path = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 jax.config.update("jax_num_cpu_devices", processes)
 if processes > 1:
     jax.distributed.initialize(
-        address, processes, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+        address, processes, rank, coordinator_bind_address=address,
+        cluster_detection_method="deactivate"
     )
 import jdnn
 mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(jax.sharding.AxisType.Auto,))

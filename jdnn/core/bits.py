@@ -68,8 +68,8 @@ PACK = Form(
     cpu=cpu_pack.KERNELS,
 )
 
-# out[n, p, (g, o)] = sum_k the dot product of the signs x[n, rows[p, k], g] and filters[g, k, :, o],
-# which are words of `bits` bits in all. A row past the last is padding, and holds `pad_value`.
+# out[n, p, (g, o)] = sum_k dot(x[n, rows[p, k], g], filters[g, k, :, o]), where both are words
+# that hold `bits` signs in all. A row past the last is padding, and holds `pad_value`.
 BINARY_CONV = Form(
     "binary convolution",
     factors={"out": "n"},

@@ -59,16 +59,17 @@ class _Bins:
         pixels = x.at[tuple(part[:, 0] for part in index)].get(mode="fill", fill_value=0)
         return pixels.astype(sum_type(x))
 
-    def fold(self, step: Callable[[Array, _Samples], Array], total: Array) -> Array:
+    def fold(self, step: Callable[[Any, _Samples], Any], total: Any) -> Any:
         """Passes every sample to `step`, many at a time."""
-        if self.most is None:
+        most = self.most
+        if most is None:
             return self._fold_ragged(step, total)
 
         def one_from_each_bin(index: Array, total: Array) -> Array:
-            t, s = jnp.divmod(index.astype(jnp.int32), self.most)
+            t, s = jnp.divmod(index.astype(jnp.int32), most)
             return step(total, _Samples(slice(None), t, s, (t < self.count_y) & (s < self.count_x)))
 
-        return lax.fori_loop(0, self.most**2, one_from_each_bin, total)
+        return lax.fori_loop(0, most**2, one_from_each_bin, total)
 
     def _fold_ragged(self, step: Callable[[Array, _Samples], Array], total: Array) -> Array:
         """Walks the list of all bins' samples in even chunks, so a large box slows no other."""
@@ -164,7 +165,7 @@ def _search_xla(
         label = jnp.where(same(value, better[bins]) & ~settled[bins], label, OUTSIDE)
         return better, jnp.where(settled, winner, OUTSIDE).at[bins].min(label)
 
-    return plan.fold(both, (initial, jnp.full_like(initial, OUTSIDE, jnp.uint32)))[1]  # type: ignore[arg-type]
+    return plan.fold(both, (initial, jnp.full_like(initial, OUTSIDE, jnp.uint32)))[1]
 
 
 def _max_xla(missing: str, result: Any, *, interpolate: bool, **arrays: Any) -> Array:

@@ -150,15 +150,22 @@ def _compute(*args: Array, of: Contraction, platform: str) -> Array:
     form, kernels = of.form, of.form.kernels(of.implementation, platform)
     if any(0 in shape for shape in (of.shape, *(arg.shape for arg in args))):
         return jnp.zeros(of.shape, of.dtype)
-    arguments = dict(zip(of.operands, args, strict=True)) | dict(of.options)
-    like, primal = jax.ShapeDtypeStruct(of.shape, of.dtype), arguments.pop("primal", None)
+    arrays, options = dict(zip(of.operands, args, strict=True)), dict(of.options)
+    like, primal = jax.ShapeDtypeStruct(of.shape, of.dtype), arrays.pop("primal", None)
     if kernels is None:
-        result = form.xla(of.missing, like, **arguments)
-    elif of.paired == of.missing and form.pair in kernels:
-        result = kernels[form.pair](like, **arguments, **{of.missing: primal})[of.missing]
+        result = form.xla(of.missing, like, **arrays, **options)
+    elif of.paired == of.missing:
+        route = form, of.implementation, platform, of.options
+        result = _compute_pair(arrays | {of.missing: primal}, *route)[of.missing]
     else:
-        result = kernels[of.missing](like, **arguments)
+        result = kernels[of.missing](like, **arrays, **options)
     return result.astype(of.dtype).reshape(of.shape)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _compute_pair(arrays: Any, form: Any, implementation: Any, platform: str, options: Any) -> Any:
+    """Jitted apart from either gradient, so that both lower to the same bytes."""
+    return form.kernels(implementation, platform)[form.pair](None, **arrays, **dict(options))
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, of: Contraction, platform: str) -> Any:

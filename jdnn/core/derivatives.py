@@ -21,7 +21,9 @@ def with_derivatives_of(
         moving = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if isinstance(t, Array)}
 
         def evaluate(moved: dict[int, Array]) -> Array:
-            return differentiable(*tree.unflatten(moved.get(k, v) for k, v in enumerate(leaves)))
+            return differentiable(
+                *jax.tree.unflatten(tree, [moved.get(k, v) for k, v in enumerate(leaves)])
+            )
 
         return function(*primals), jax.jvp(evaluate, ({k: leaves[k] for k in moving},), (moving,))[
             1

@@ -13,10 +13,9 @@ from jdnn.dtypes import sum_type
 from jdnn.pallas import llvm
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.gpu.machine import Gpu
-from jdnn.pallas.machine import Machine
+from jdnn.pallas.machine import Kernels, Machine
 
 Implementation = Literal["pallas", "xla"] | None
-Kernels = Mapping[Any, Callable[..., Any]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,9 +31,9 @@ class Form:
     along a letter, which is how it is batched and sharded; "." marks an axis that stays whole.
 
     `xla(missing, result, **arrays, **options)` computes any factor, given its name and its
-    shape and type. `cpu[missing](machine, result, **arrays, **options)` computes one, as does `gpu`.
+    shape and type. `cpu[missing](machine, result, **arrays, **options)` computes one; `gpu` too.
 
-    The gradients of a `pair` of factors share their work. A machine may have a kernel under that
+    The gradients of a `pair` of factors share their work. Each machine has a kernel under that
     pair of names, which takes every factor and returns both gradients by name.
     """
 

@@ -99,7 +99,8 @@ def _recover_mesh(
                 shard_numbers.setdefault(letter, np.unique(starts, return_inverse=True)[1])
 
     def express(shape: tuple[int, ...]) -> dict[str, tuple[str, ...]]:
-        found, coordinates = {}, np.indices(shape).reshape(len(shape), -1)
+        found: dict[str, tuple[str, ...]] = {}
+        coordinates = np.indices(shape).reshape(len(shape), -1)
         for letter, numbers in shard_numbers.items():
             strides = numbers[[math.prod(shape[k + 1 :]) for k in range(len(shape))]]
             used = [k for k in np.argsort(-strides) if strides[k]]

@@ -23,7 +23,7 @@ def _along(x: Array, axis: int, stencil: Stencil, sums: Any) -> Array:
         return jnp.take(x, stencil.pixels[:, 0], axis, mode="clip")
     others = [k for k in range(x.ndim) if k != axis]
 
-    def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_tap(total: Array, tap: Any) -> tuple[Array, None]:
         pixels = jnp.take(x, tap[0], axis, mode="fill", fill_value=0)
         return total + pixels.astype(sums) * jnp.expand_dims(tap[1], others), None
 

@@ -193,7 +193,7 @@ def _stencil(
         }
         pixels, weights = floor + rounds_up[rounding], np.ones(floor.shape)
     else:
-        squeeze = min(ratio, 1) if antialias else Fraction(1)
+        squeeze = ratio if antialias and ratio < 1 else Fraction(1)
         reach = math.ceil((2 if method == "cubic" else 1) / squeeze)
         steps = np.arange(1 - reach, reach + 1)
         distance = np.abs(steps * denominator - rest).astype(float) * squeeze.numerator

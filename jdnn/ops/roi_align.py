@@ -82,7 +82,7 @@ def roi_align(
     if reduce == "mean":
         y = sum_samples(x, boxes, runs, [1 / g for g in per_bin], most, implementation)
     else:
-        whole_y, whole_x = (run.count == g for run, g in zip(runs, per_bin, strict=True))
+        whole_y, whole_x = (run.length == g for run, g in zip(runs, per_bin, strict=True))
         whole = whole_y[:, :, None] & whole_x[:, None, :]
         value_at = functools.partial(_sample, implementation=implementation)
         y = largest(x, boxes, runs, whole, value_at, implementation, most=most, interpolate=True)

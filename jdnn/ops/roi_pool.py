@@ -75,7 +75,7 @@ def roi_pool(
         return in_layout(y, layout)
 
     runs = [_windows(*axis, bin_edges) for axis in axes]
-    filled = (runs[0].count > 0)[:, :, None] & (runs[1].count > 0)[:, None, :]
+    filled = (runs[0].length > 0)[:, :, None] & (runs[1].length > 0)[:, None, :]
 
     def value_at(x: Array, _boxes: object, _runs: object, winners: Array) -> Array:
         return pick(x, winners, implementation)

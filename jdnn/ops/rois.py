@@ -20,11 +20,11 @@ _PIXEL_LIMIT = 2**27
 
 
 class Run(NamedTuple):
-    """Along one axis, each bin samples at first + t·step for t < count. All are [R, P]."""
+    """Along one axis, each bin samples at first + t·step for t < length. All are [R, P]."""
 
     first: Array
     step: Array
-    count: Array
+    length: Array
 
 
 class Boxes(NamedTuple):

@@ -1,6 +1,6 @@
 """Loops for kernels. Counters are int32 whether or not x64 is on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -60,6 +60,16 @@ def piece(index: Index, length: int, size: int) -> tuple[Index, Index]:
 def quotient(index: Index, divisor: int) -> Index:
     """`index // divisor` without the cost of negative numbers."""
     return index // divisor if isinstance(index, int) else lax.div(index, index.dtype.type(divisor))
+
+
+def unravel(index: Index, shape: Sequence[int]) -> list[Any]:
+    """`jnp.unravel_index`, for an index that is in range."""
+    digits = []
+    for size in reversed(shape[1:]):
+        rest = quotient(index, size)
+        digits.append(index - rest * size)
+        index = rest
+    return [index, *reversed(digits)]
 
 
 def within(index: Array, count: Index, start: Index) -> Array:

@@ -1,10 +1,13 @@
 """What every kind of machine offers its kernels."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
+
+# By the name of the factor that each computes.
+Kernels = Mapping[Any, Callable[..., Any]]
 
 
 def unvarying(results: Any) -> Any:

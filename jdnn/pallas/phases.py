@@ -53,7 +53,7 @@ def _tap_offsets(axes: Sequence[Axis]) -> np.ndarray:
 def output_reads_input(axes: Sequence[Axis]) -> Walk:
     inputs, outputs, _, strides, *_ = _columns(axes)
     back, phase_of_tap = np.divmod(_tap_offsets(axes), strides)
-    keys = np.ravel_multi_index(phase_of_tap.T, strides)
+    keys = np.asarray(np.ravel_multi_index(phase_of_tap.T, strides))
     order = np.argsort(keys, kind="stable")
     phases = np.array(list(itertools.product(*map(range, map(min, strides, outputs)))))
     wanted = np.ravel_multi_index(phases.T, strides)

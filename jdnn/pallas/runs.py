@@ -22,7 +22,7 @@ Tap = tuple[Array, Array]
 OUTSIDE = np.uint32(2**31 - 1)
 
 
-def neighbours(run: Sequence[Array], terms: Sequence[Any], t: Any, size: int) -> tuple[Tap, Tap]:
+def neighbours(run: Any, terms: Sequence[Any], t: Any, size: int) -> tuple[Tap, Tap]:
     """The (pixel, weight) pairs on either side of sample `t`."""
     scale, shift, stretch = terms
     dtype = jnp.result_type(scale)

@@ -87,7 +87,7 @@ def compile_step(function, shapes, dtype, capability, folder, **options):
             }
             with _new_ir_context():
                 text = str(ir.Module.parse(bytecode))
-            kernels[text] = compile_kernel(text, launch, capability, folder)
+            kernels[bytecode] = compile_kernel(text, launch, capability, folder)
     return list(kernels.values())
 
 

@@ -16,12 +16,14 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.cpu.matmul import pack, unpacker
-from jdnn.pallas.loops import Index, each, each_block, fold, piece, shifted
+from jdnn.pallas.loops import Index, each, each_block, fold, fold_blocks, piece, shifted
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.words import padding_sums, used_bits
 
 # Points to a tile: their patches stay in L1 beside one panel of filters.
 _TILE = 32
 _RUN = 8
+_RUNS_PER_BYTE = 255 // 8
 Pair = tuple[Array, Array]
 
 
@@ -38,21 +40,39 @@ def _add_pairs(held: Array, one: Pair, other: Pair) -> tuple[Array, Pair]:
     return held ^ other[1], (first ^ held, first ^ second)
 
 
+def _count_per_byte(words: Array) -> Array:
+    """Half the work of a whole word's popcount, which goes on to add its four bytes."""
+    counts = lax.population_count(lax.bitcast_convert_type(words, jnp.uint8))
+    return lax.bitcast_convert_type(counts, jnp.uint32)
+
+
+def _add_bytes(words: Array) -> Array:
+    halves = (words & 0x00FF00FF) + (words >> 8 & 0x00FF00FF)
+    return (halves & 0xFFFF) + (halves >> 16)
+
+
 def _count_bits(depth: int, paired: int, word: Callable[[Index], Array], lanes: int) -> Array:
     """The set bits in `depth` words, lane by lane. The first `paired` words come as pairs."""
+    zeros = jnp.zeros(lanes, jnp.uint32)
 
-    def add_run(index: Index, state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add_run(index: Index, state: Any) -> Any:
         ones, twos, fours, eights = state
         pairs = [(word(index * _RUN + k), word(index * _RUN + k + 1)) for k in range(0, _RUN, 2)]
         ones, early = _add_pairs(ones, *pairs[:2])
         ones, late = _add_pairs(ones, *pairs[2:])
         twos, carries = _add_pairs(twos, early, late)
         fours, carry = _add_pair(fours, carries)
-        return ones, twos, fours, eights + lax.population_count(carry ^ fours)
+        return ones, twos, fours, eights + _count_per_byte(carry ^ fours)
 
-    *pending, total = fold(paired // _RUN, add_run, (jnp.zeros(lanes, jnp.uint32),) * 4)
-    for bits in reversed(pending):
-        total = 2 * total + lax.population_count(bits)
+    def add_runs(runs: Any, state: Any) -> Any:
+        *held, eights = fold(
+            runs.size, lambda k, s: add_run(runs.start + k, s), (*state[:3], zeros)
+        )
+        return *held, state[3] + _add_bytes(eights)
+
+    *held, eights = fold_blocks(paired // _RUN, _RUNS_PER_BYTE, add_runs, (zeros,) * 4)
+    ones, twos, fours = map(_count_per_byte, held)
+    total = 8 * eights + _add_bytes(ones + 2 * twos + 4 * fours)
     return fold(depth - paired, lambda k, t: t + lax.population_count(word(paired + k)), total)
 
 
@@ -135,4 +155,4 @@ def _convolve(
     )
 
 
-KERNELS = {"out": _convolve}
+KERNELS: Kernels = {"out": _convolve}

@@ -11,6 +11,7 @@ from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu.box_sum import triple
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.loops import Index, each, each_block, fold, piece
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.runs import bilinear, first_label, neighbours, outdoes
 
 
@@ -75,4 +76,4 @@ def _search(
     return cpu.run(box_max, result, (sets, boxes, pl.cdiv(bins_y, height)), (x, plan))
 
 
-KERNELS = {"out": _search}
+KERNELS: Kernels = {"out": _search}

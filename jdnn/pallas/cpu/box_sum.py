@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.loops import Index, clear, each, each_block, fold, fold_blocks, piece, within
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.runs import neighbours
 
 
@@ -43,7 +44,7 @@ class _Lists(NamedTuple):
         def _(bin_: Index) -> None:
             run, scales = triple(runs, *box, bin_), triple(terms, *box, bin_)
 
-            def merge(t: Index, last: tuple[Array, ...]) -> tuple[Array, ...]:
+            def merge(t: Index, last: Any) -> Any:
                 slot, last_low, last_lower, last_upper = last
                 (low, lower), (high, upper) = neighbours(run, scales, t, size)
                 gap = jnp.minimum(low - last_low, 2)
@@ -211,7 +212,7 @@ def _terms_gradient(
     return cpu.run(box_sum_dterms, result, result.shape[:2], (x, out, plan), [lists])
 
 
-KERNELS = {
+KERNELS: Kernels = {
     "out": _forward,
     "x": _input_gradient,
     "terms_y": functools.partial(_terms_gradient, 0),

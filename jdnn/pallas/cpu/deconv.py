@@ -23,10 +23,11 @@ from jdnn.pallas.loops import (
     each_block,
     fold,
     piece,
-    quotient,
     shifted,
+    unravel,
     within,
 )
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.phases import Axis, Walk, input_reads_output, output_reads_input
 
 
@@ -50,11 +51,8 @@ class _Tile(NamedTuple):
         """Fills `pixels`, and returns how many are inside the target."""
 
         def one(i: Index, count: Array) -> Array:
-            rest, steps = jnp.asarray(first + i, jnp.int32), []
-            for size in reversed(_steps(walk)):
-                steps.insert(0, lax.rem(rest, jnp.int32(size)))
-                rest = quotient(rest, size)
-            target, source, inside = rest, rest, jnp.bool_(True)
+            image, *steps = unravel(jnp.asarray(first + i, jnp.int32), (-1, *_steps(walk)))
+            target, source, inside = image, image, jnp.bool_(True)
             for k, q in enumerate(steps):
                 at, reads = q * walk.target_step[k] + phase[k], q * walk.source_step[k]
                 target, source = target * walk.target[k] + at, source * walk.source[k] + reads
@@ -188,4 +186,4 @@ def _filter_gradient(
     return add_parts(cpu.run(deconv_dfilters, parts, grid, (x, out, walk.taps), buffers))
 
 
-KERNELS = {"out": _forward, "x": _input_gradient, "filters": _filter_gradient}
+KERNELS: Kernels = {"out": _forward, "x": _input_gradient, "filters": _filter_gradient}

@@ -28,6 +28,7 @@ from jdnn.pallas.loops import (
     shifted,
     within,
 )
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.pairs import gradient_kernels
 
 
@@ -169,4 +170,4 @@ def _filter_gradient(
     return add_parts(cpu.run(deform_conv_dfilters, parts, grid, [arrays], [product.columns(TILE)]))
 
 
-KERNELS = {"out": _forward, "filters": _filter_gradient, **gradient_kernels(_backward)}
+KERNELS: Kernels = {"out": _forward, "filters": _filter_gradient, **gradient_kernels(_backward)}

@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jdnn.pallas.cpu import taps
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.loops import Index, clear, each, each_block, fold, piece, shifted
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.pairs import gradient_kernels
 
 
@@ -65,4 +66,4 @@ def _backward(
     return cpu.run(gather_back, wanted, (images, groups, pl.cdiv(size, height)), [arrays])
 
 
-KERNELS = {"out": _forward, **gradient_kernels(_backward)}
+KERNELS: Kernels = {"out": _forward, **gradient_kernels(_backward)}

@@ -61,10 +61,12 @@ class Cpu(Machine):
 
         def scoped(*refs: Any) -> None:
             ids = tuple(map(pl.program_id, range(len(grid))))
-            pl.run_scoped(lambda *buffers: kernel(ids, *tree.unflatten(refs), *buffers), *scratch)
+            pl.run_scoped(
+                lambda *buffers: kernel(ids, *jax.tree.unflatten(tree, refs), *buffers), *scratch
+            )
 
         results = self.compile(scoped, outputs, grid, kernel.__name__)(*inputs)
-        return jax.tree.structure(result).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(result), results)
 
     def compile(
         self, kernel: Callable[..., None], results: Any, grid: tuple[int, ...], name: str

@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.loops import Index, each, each_block, fold, piece, quotient
+from jdnn.pallas.machine import Kernels
 
 
 def _along_channels(cpu: Cpu, result: Any, x: Array, threshold: Array) -> Array:
@@ -64,4 +65,4 @@ def _pack(cpu: Cpu, result: Any, *, x: Array, threshold: Array) -> Array:
     return _across_channels(cpu, result, x, threshold)
 
 
-KERNELS = {"out": _pack}
+KERNELS: Kernels = {"out": _pack}

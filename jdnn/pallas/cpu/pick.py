@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.loops import Index, each, piece, within
+from jdnn.pallas.machine import Kernels
 
 # Threads that write the same rows must not share cache lines, nor the pairs that are prefetched.
 _FEWEST_CHANNELS = 32
@@ -65,4 +66,4 @@ def _scatter(cpu: Cpu, result: Any, *, out: Array, rows: Array) -> Array:
     return cpu.run(pick_dx, sums, (sets, blocks, pl.cdiv(size, height)), (out, rows))
 
 
-KERNELS = {"out": _gather, "x": _scatter}
+KERNELS: Kernels = {"out": _gather, "x": _scatter}

@@ -16,7 +16,8 @@ from jax.experimental import pallas as pl
 
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu.machine import Cpu, scratch
-from jdnn.pallas.loops import Index, each, each_block, fold, piece, quotient
+from jdnn.pallas.loops import Index, each, each_block, fold, piece, unravel
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.stencil import Stencil
 
 _UNROLL = 2
@@ -62,10 +63,7 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
     ) -> None:
         def list_lines(line: Index) -> Array:
             """Fills `lines` and `scales` with what a line of the result reads, and counts them."""
-            targets = []
-            for stencil in reversed(outer):
-                targets.insert(0, line - quotient(line, stencil.targets) * stencil.targets)
-                line = quotient(line, stencil.targets)
+            image, *targets = unravel(line, result.shape[:-2])
 
             def descend(axis: int, source: Index, scale: Array, count: Array) -> Array:
                 if axis == len(outer):
@@ -82,7 +80,7 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
 
                 return _fold_taps(outer[axis], tables[axis], targets[axis], tap, count)
 
-            return descend(0, line, jnp.ones((), sums), jnp.int32(0))
+            return descend(0, image, jnp.ones((), sums), jnp.int32(0))
 
         def blend(count: Index, at: tuple[Any, ...], weight: Any, total: Array) -> Array:
             def add(k: Index, total: Array) -> Array:
@@ -109,7 +107,7 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
             if blends_first:
 
                 @each_block(x.shape[1], width)
-                def _(lanes: Any) -> None:
+                def _blend_lines(lanes: Any) -> None:
                     blended[lanes] = blend(count, (lanes,), 1, jnp.zeros(lanes.size, sums))
 
             @each(*piece(ids[1], length, last.targets))
@@ -140,4 +138,4 @@ def _backward(cpu: Cpu, result: Any, *, out: Array, stencils: Sequence[Stencil])
     return _apply(cpu, result, out, [stencil.transposed for stencil in stencils])
 
 
-KERNELS = {"out": _forward, "x": _backward}
+KERNELS: Kernels = {"out": _forward, "x": _backward}

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jdnn.dtypes import sum_type
 from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
 from jdnn.pallas.loops import fold, quotient
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.runs import OUTSIDE, bilinear, first_label, neighbours, outdoes
 
 
@@ -31,9 +32,9 @@ class _Bins:
             x_shape[2:4],
         )
         height, width = arrays["runs_y"].shape[2], arrays["runs_x"].shape[2]
-        line = quotient(bins.index, width)
+        line = quotient(bins.indices, width)
         self.box = quotient(line, height)
-        self.place = {"y": line - self.box * height, "x": bins.index - line * width}
+        self.place = {"y": line - self.box * height, "x": bins.indices - line * width}
         self.image = gpu.load(arrays["image"], (set_, self.box), bins.real)[:, None]
         self.runs = [self.triple("runs", axis) for axis in "yx"]
         self.counts = [run[2].astype(jnp.int32) for run in self.runs]
@@ -48,7 +49,7 @@ class _Bins:
         ]
 
     def pixel(self, live: Array, channels: Span, row: Array, column: Array) -> tuple[Any, Array]:
-        index = self.set, self.image, row, column, channels.index[None, :]
+        index = self.set, self.image, row, column, channels.indices[None, :]
         return index, live & channels.real[None, :]
 
     def reader(self, live: Array, channels: Span) -> Callable[[Array, Array], Array]:
@@ -163,7 +164,7 @@ def _search(
 ) -> Array:
     def box_max(bins: _Bins, channels: Span, out: Any) -> None:
         index, mask = tile([bins.set], bins.bins, channels)
-        initial = gpu.load(bins.arrays["initial"], (bins.set, bins.bins.index), bins.bins.real)[
+        initial = gpu.load(bins.arrays["initial"], (bins.set, bins.bins.indices), bins.bins.real)[
             :, None
         ]
         top, left = (run[0].astype(jnp.int32) for run in bins.runs)
@@ -213,11 +214,11 @@ def _pick(missing: str, gpu: Gpu, result: Any, **arrays: Array) -> Array:
     return gpu.run(pick, {missing: like}, grid, arrays, zeroed=["x"])[missing]
 
 
-SUM_KERNELS = {
+SUM_KERNELS: Kernels = {
     "out": _sum,
     "x": _input_gradient,
     "terms_y": functools.partial(_terms_gradient, "y"),
     "terms_x": functools.partial(_terms_gradient, "x"),
 }
-MAX_KERNELS = {"out": _search}
-PICK_KERNELS = {name: functools.partial(_pick, name) for name in ("out", "x")}
+MAX_KERNELS: Kernels = {"out": _search}
+PICK_KERNELS: Kernels = {name: functools.partial(_pick, name) for name in ("out", "x")}

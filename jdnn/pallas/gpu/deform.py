@@ -16,6 +16,7 @@ from jdnn.dtypes import sum_type
 from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
 from jdnn.pallas.gpu.taps import Taps, places
 from jdnn.pallas.loops import fold, piece, quotient
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.pairs import gradient_kernels
 
 _SHORTEST_SIDE = 16  # Of a tensor-core product.
@@ -24,7 +25,7 @@ _FILTER_PROGRAMS = 1024
 
 
 class _Layer:
-    """The tiles of one convolution. Filters are a matrix per position: [K, C, OC/G], or [K, 1, C]."""
+    """The tiles of one convolution. Its filters are viewed as [K, C, OC/G], or [K, 1, C]."""
 
     def __init__(self, gpu: Gpu, filters: Any, points: int, groups: int, precision: Any):
         self.gpu, self.groups, self.precision = gpu, groups, precision
@@ -189,4 +190,4 @@ def _filter_gradient(
     return gpu.run(deform_conv_dfilters, {"parts": parts}, grid, arrays)["parts"].sum(0)
 
 
-KERNELS = {"out": _forward, "filters": _filter_gradient, **gradient_kernels(_backward)}
+KERNELS: Kernels = {"out": _forward, "filters": _filter_gradient, **gradient_kernels(_backward)}

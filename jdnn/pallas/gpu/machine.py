@@ -1,4 +1,4 @@
-"""What a GPU kernel knows of the machine. This is the only file that names Pallas's Triton backend."""
+"""What a GPU kernel knows of the machine. No other file names Pallas's Triton backend."""
 
 import dataclasses
 import importlib
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jdnn.pallas.loops import unravel
 from jdnn.pallas.machine import Machine, unvarying
 
 
@@ -27,11 +28,11 @@ def _triton() -> Any:
 class Span(NamedTuple):
     """A tile's indices along one axis, and which of them are real."""
 
-    index: Array
+    indices: Array
     real: Array
 
     def shifted(self, by: Any) -> "Span":
-        return Span(self.index + by, self.real)
+        return Span(self.indices + by, self.real)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +59,9 @@ class Tiling:
 class Gpu(Machine):
     """The longest sides of a tile, and the warps that share it.
 
-    A gather's tile of 32 x 64 gives each of 128 threads 16 sums. A product's tile is larger,
-    `points` x `features`, and is fed `depth` channels at a time.
+    A gather's tile of 32 x 64 gives each of 256 threads 8 sums. A product's tile is larger,
+    `points` x `features`, and is fed `depth` channels at a time. With fewer warps, the
+    backward kernels spill registers.
     """
 
     platform = "gpu"
@@ -68,7 +70,7 @@ class Gpu(Machine):
     points: int = 64
     features: int = 128
     depth: int = 32
-    warps: int = 4
+    warps: int = 8
 
     def load(self, ref: Any, index: tuple[Any, ...], mask: Array) -> Array:
         """Zero where masked."""
@@ -98,10 +100,7 @@ class Gpu(Machine):
         aliases = {len(arrays) + n: list(results).index(name) for n, name in enumerate(zeros)}
 
         def flat(*refs: Any) -> None:
-            ids, rest = [], pl.program_id(0)
-            for size in reversed(grid):
-                ids.insert(0, lax.rem(rest, jnp.int32(size)))
-                rest = lax.div(rest, jnp.int32(size))
+            ids = unravel(pl.program_id(0), grid)
             outputs = dict(zip(results, refs[-len(results) :], strict=True))
             kernel(dict(zip(arrays, refs, strict=False)), outputs, *ids)
 
@@ -130,5 +129,5 @@ class Gpu(Machine):
 
 def tile(leading: Sequence[Any], rows: Span, columns: Span) -> tuple[tuple[Any, ...], Array]:
     """The index and mask of a 2-D tile on a ref's last two axes."""
-    index = *leading, rows.index[:, None], columns.index[None, :]
+    index = *leading, rows.indices[:, None], columns.indices[None, :]
     return index, rows.real[:, None] & columns.real[None, :]

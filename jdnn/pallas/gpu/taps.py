@@ -9,6 +9,7 @@ from jax import Array
 
 from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
 from jdnn.pallas.loops import each, fold
+from jdnn.pallas.machine import Kernels
 from jdnn.pallas.pairs import gradient_kernels
 
 
@@ -41,7 +42,7 @@ class Taps:
     def pull_back(
         self, gradients: Any, blocks: int, cotangent: Callable[[Any], tuple[Span, Array]]
     ) -> None:
-        """Computes the `gradients` asked for. `cotangent(b)` gives a block of channels and its own."""
+        """Computes the `gradients` asked for. `cotangent(b)` gives block b: channels and values."""
 
         def one_block(block: Any, dots: list[Array]) -> list[Array]:
             channels, values = cotangent(block)
@@ -64,7 +65,7 @@ class Taps:
 
 def places(points: Span, groups: int, group: Any, positions: int, k: Any) -> Span:
     """Where each point's sample is in the plan."""
-    return Span((points.index * groups + group) * positions + k, points.real)
+    return Span((points.indices * groups + group) * positions + k, points.real)
 
 
 def _tilings(gpu: Gpu, out: Any, groups: int) -> tuple[Tiling, Tiling]:
@@ -118,4 +119,4 @@ def _backward(
     return gpu.run(gather_back, wanted, (x_shape[0], by_points.count, groups), arrays, zeroed=["x"])
 
 
-KERNELS = {"out": _forward, **gradient_kernels(_backward)}
+KERNELS: Kernels = {"out": _forward, **gradient_kernels(_backward)}

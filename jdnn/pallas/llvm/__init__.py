@@ -1,7 +1,7 @@
 """A small CPU backend for Pallas: kernel jaxpr to LLVM vector code, run on XLA's thread pool.
 
 It knows no operator. A kernel takes whole-array refs, its grid points are independent, and its
-values are scalars or 1-D vectors. docs/architecture.md lists the subset.
+values are scalars or vectors. docs/architecture.md lists the subset.
 """
 
 from jdnn.pallas.llvm.abi import why_unavailable

@@ -1,6 +1,6 @@
 """JAX's value primitives as LLVM instructions, with XLA's results where LLVM's are undefined.
 
-A rank-0 value is an LLVM scalar and a rank-1 value an LLVM vector of any length; LLVM splits it
+A rank-0 value is an LLVM scalar and any other a flat LLVM vector of any length, which LLVM splits
 over registers. Half types are carried as their bits: they can be moved and converted only.
 """
 
@@ -31,10 +31,8 @@ def scalar_type(dtype: np.dtype) -> ir.Type:
 
 
 def value_type(aval: Any) -> ir.Type:
-    if len(aval.shape) > 1:
-        raise unsupported(f"a value of shape {aval.shape}: values are scalars or vectors")
     scalar = scalar_type(aval.dtype)
-    return ir.VectorType(scalar, aval.shape[0]) if aval.shape else scalar
+    return ir.VectorType(scalar, aval.size) if aval.shape else scalar
 
 
 def shaped_like(kind: ir.Type, scalar: ir.Type) -> ir.Type:
@@ -45,7 +43,7 @@ def constant(value: Any, aval: Any) -> ir.Value:
     number = np.asarray(value, aval.dtype)
     if aval.dtype.name in halves.WIDEN:
         number = number.view(np.uint16)
-    return value_type(aval)(number.tolist())
+    return value_type(aval)(number.ravel().tolist() if number.ndim else number.item())
 
 
 def _mangled(kind: ir.Type) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -74,7 +74,7 @@ class Lowering:
             raise unsupported(f"the primitive '{name}'")
         result: Any = eqn.outvars[0].aval
         if name == "iota":
-            return [constant(np.arange(result.size).reshape(result.shape), result)]
+            return [constant(np.indices(result.shape)[params["dimension"]], result)]
         if not x:
             raise unsupported(f"the primitive '{name}'")
         operand: Any = eqn.invars[-1].aval
@@ -82,6 +82,9 @@ class Lowering:
             return [self.convert(x[0], operand.shape, operand.dtype, result.dtype)]
         if name == "bitcast_convert_type":
             return [self.builder.bitcast(x[0], value_type(result))]
+        shapes = {var.aval.shape for var in eqn.invars if var.aval.size > 1}  # type: ignore[attr-defined]
+        if result.shape and shapes - {result.shape}:
+            raise unsupported(f"the primitive '{name}' from shapes {shapes} to {result.shape}")
         return [self.builder.primitive(name, operand.dtype, value_type(result), *x)]
 
     def convert(self, value: ir.Value, shape: Any, source: np.dtype, target: np.dtype) -> ir.Value:
@@ -127,13 +130,12 @@ class Lowering:
         indices = indexers[0].indices if indexers else [pl.ds(0, size) for size in ref.shape]
         offset = I64(0)
         for axis, (size, index) in enumerate(zip(ref.shape, indices, strict=True)):
-            length = 1
+            start, length = index, 1
             if isinstance(index, pl.Slice):
                 if index.stride != 1 or axis != len(indices) - 1:
                     raise unsupported("a slice that has a stride or is not on a ref's last axis")
-                index, length = index.start, index.size
-            start = self.clamp(index, size, length)
-            offset = builder.add(builder.mul(offset, I64(size)), start)
+                start, length = index.start, cast(int, index.size)
+            offset = builder.add(builder.mul(offset, I64(size)), self.clamp(start, size, length))
         address = builder.gep(x[0], [offset], inbounds=True, source_etype=scalar_type(ref.dtype))
         old = builder.load(address, typ=value_type(eqn.outvars[0].aval), align=ref.dtype.itemsize)
         if stores:
