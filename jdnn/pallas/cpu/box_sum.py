@@ -94,11 +94,17 @@ def _forward(cpu: Cpu, result: Any, *, x: Array, most: int | None, **plan: Array
             @each_block(channels, cpu.width(dtype))
             def _(lanes: Any) -> None:
                 def add_row(row: Array, weight_y: Array, total: Array) -> Array:
-                    def add(column: Array, weight_x: Array, total: Array) -> Array:
-                        pixel = x[*image, row, column, lanes].astype(dtype)
-                        return total + pixel * (weight_y * weight_x)
+                    def along(scale: Any, start: Array) -> Array:
+                        def add(column: Array, weight_x: Array, total: Array) -> Array:
+                            pixel = x[*image, row, column, lanes].astype(dtype)
+                            return total + pixel * (scale * weight_x)
 
-                    return across.fold(j, add, total)
+                        return across.fold(j, add, start)
+
+                    # With few registers in use, each row has its own sum so that rows overlap.
+                    if lanes.size <= cpu.width(dtype, 4):
+                        return total + weight_y * along(1, jnp.zeros_like(total))
+                    return along(weight_y, total)
 
                 total = down.fold(i, add_row, jnp.full(lanes.size, blank))
                 out[*box, i, j, lanes] = total.astype(out.dtype)
