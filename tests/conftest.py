@@ -1,3 +1,5 @@
+import re
+
 import jax
 import pytest
 
@@ -8,6 +10,13 @@ jax.config.update("jax_default_matmul_precision", "highest")
 # Most of the suite's time is XLA's code generation. This leaves its rewrites, and jdnn's kernels,
 # as they are. `make stress` and the benchmarks run with everything on.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if re.search(r"gpu\]|on_the_gpu", item.name) and "values_and_gradients" not in item.name:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -183,6 +183,11 @@ def test_what_is_unsupported_names_itself(value, named):
         compiled(kernel, Shape((4,), np.float32))(normal(4, 4))
 
 
+def test_an_axis_past_32_bits_is_refused():
+    with pytest.raises(NotImplementedError, match="32-bit indices"):
+        compiled(lambda x, out: None, Shape((1,), np.uint8)).lower(Shape((2**31,), np.uint8))
+
+
 def test_many_python_threads_compile_and_run_at_once():
     def worker(number):
         def kernel(x, out):

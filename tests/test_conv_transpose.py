@@ -94,3 +94,8 @@ def test_int8_in_and_out_with_scales_and_zero_points():
     exact = reference.conv_transpose(x, weight, stride=2) * scale + bias
     assert y.dtype == np.int8
     np.testing.assert_array_equal(y, np.round(exact).clip(-128, 127))
+
+
+def test_no_input_channels_leave_the_bias():
+    y = jdnn.conv_transpose(np.ones((1, 2, 0)), np.ones((1, 2, 0)), [3, 4])
+    assert y.tolist() == [[[3, 4], [3, 4]]]

@@ -7,105 +7,29 @@ and likewise for x. The option `most` bounds every run's count, or is None if th
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jdnn.core.bins import Bins, Samples
 from jdnn.core.form import Form, solve
 from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu import box_max as cpu_box_max
 from jdnn.pallas.cpu import box_sum as cpu_box_sum
 from jdnn.pallas.cpu import pick as cpu_pick
 from jdnn.pallas.gpu import boxes as gpu_boxes
-from jdnn.pallas.runs import OUTSIDE, bilinear, neighbours
-
-# Samples to a step of the ragged loop. Its square must fit in 32 bits.
-_CHUNK = 16384
-
-
-class _Samples(NamedTuple):
-    """Samples (t, s) of some bins, as columns that broadcast against channels."""
-
-    bins: Any
-    t: Array
-    s: Array
-    live: Array
-
-
-class _Bins:
-    """The plan of one set of boxes, spread out to a row per bin."""
-
-    def __init__(self, image: Array, runs_y: Array, runs_x: Array, most: int | None):
-        self.shape, self.most = (*runs_y.shape[:2], runs_x.shape[1]), most
-        self.image = jnp.repeat(image, self.shape[1] * self.shape[2])[:, None]
-        self.runs_y, self.runs_x = self.spread(runs_y, 2), self.spread(runs_x, 1)
-        self.count_y, self.count_x = (r[2].astype(jnp.int32) for r in (self.runs_y, self.runs_x))
-
-    def spread(self, triples: Array, along: int) -> Array:
-        """[R, P, 3] to [3, bins, 1]."""
-        spread = jnp.broadcast_to(jnp.expand_dims(triples, along), (*self.shape, 3))
-        return spread.reshape(-1, 3).T[..., None]
-
-    def interpolate(self, x: Array, terms_y: Any, terms_x: Any, samples: _Samples) -> Array:
-        bins, t, s, _ = samples
-        down = neighbours(self.runs_y[:, bins], terms_y, t, x.shape[1])
-        across = neighbours(self.runs_x[:, bins], terms_x, s, x.shape[2])
-        return bilinear(functools.partial(self.read, x, samples), down, across)
-
-    def read(self, x: Array, samples: _Samples, row: Array, column: Array) -> Array:
-        index = self.image[samples.bins], jnp.where(samples.live, row, x.shape[1]), column
-        pixels = x.at[tuple(part[:, 0] for part in index)].get(mode="fill", fill_value=0)
-        return pixels.astype(sum_type(x))
-
-    def fold(self, step: Callable[[Any, _Samples], Any], total: Any) -> Any:
-        """Passes every sample to `step`, many at a time."""
-        most = self.most
-        if most is None:
-            return self._fold_ragged(step, total)
-
-        def one_from_each_bin(index: Array, total: Array) -> Array:
-            t, s = jnp.divmod(index.astype(jnp.int32), most)
-            return step(total, _Samples(slice(None), t, s, (t < self.count_y) & (s < self.count_x)))
-
-        return lax.fori_loop(0, most**2, one_from_each_bin, total)
-
-    def _fold_ragged(self, step: Callable[[Array, _Samples], Array], total: Array) -> Array:
-        """Walks the list of all bins' samples in even chunks, so a large box slows no other."""
-        counts = (self.count_y * self.count_x)[:, 0]
-        bin_count = counts.shape[0]
-        chunk = min(max(4 * bin_count, 1024), _CHUNK) if isinstance(bin_count, int) else _CHUNK
-        counts = jnp.pad(counts, (0, chunk + 1))
-
-        def one_chunk(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            first, done, total = state
-            # Counts are capped to keep their running sum in 32 bits.
-            left = jnp.minimum(
-                lax.dynamic_slice(counts, [first], [chunk]).at[0].add(-done), chunk + 1
-            )
-            ends = jnp.cumsum(left, dtype=jnp.int32)
-            # The slot after the chunk's last is where the next chunk starts.
-            slots = jnp.arange(chunk + 1, dtype=jnp.int32)
-            ahead = jnp.searchsorted(ends, slots, side="right").astype(jnp.int32)
-            live = ahead < chunk
-            starts = (ends - left).at[0].add(-done)
-            index = jnp.where(live, slots - starts.at[ahead].get(mode="clip"), 0)
-            bins = jnp.minimum(first + ahead, bin_count - 1)[:-1]
-            t, s = jnp.divmod(index[:-1, None], jnp.maximum(self.count_x[bins], 1))
-            return first + ahead[-1], index[-1], step(total, _Samples(bins, t, s, live[:-1, None]))
-
-        zero = jnp.zeros_like(counts, shape=())
-        return lax.while_loop(lambda state: state[0] < bin_count, one_chunk, (zero, zero, total))[2]
+from jdnn.pallas.runs import OUTSIDE
 
 
 def _for_each_set(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Maps an XLA form over B, and gives it the plan as `_Bins`."""
+    """Maps an XLA form over B, and gives it the plan as `Bins`."""
 
     def mapped(missing: str, result: Any, *, most: int | None, **arrays: Array) -> Array:
         def one_set(image: Array, runs_y: Array, runs_x: Array, **arrays: Array) -> Array:
             one = jax.ShapeDtypeStruct(result.shape[1:], result.dtype)
-            return function(missing, one, _Bins(image, runs_y, runs_x, most), **arrays)
+            return function(missing, one, Bins(image, runs_y, runs_x, most), **arrays)
 
         return jax.vmap(one_set)(**arrays)
 
@@ -113,8 +37,8 @@ def _for_each_set(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 @_for_each_set
-def _sum_xla(missing: str, result: Any, plan: _Bins, **arrays: Array) -> Array:
-    def values(samples: _Samples, x: Array, terms_y: Array, terms_x: Array) -> Array:
+def _sum_xla(missing: str, result: Any, plan: Bins, **arrays: Array) -> Array:
+    def values(samples: Samples, x: Array, terms_y: Array, terms_x: Array) -> Array:
         terms = plan.spread(terms_y, 2)[:, samples.bins], plan.spread(terms_x, 1)[:, samples.bins]
         return jnp.where(samples.live, plan.interpolate(x, *terms, samples), 0)
 
@@ -127,7 +51,7 @@ def _sum_xla(missing: str, result: Any, plan: _Bins, **arrays: Array) -> Array:
         )
     out = lax.collapse(arrays.pop("out"), 0, 3)
 
-    def add(total: Array, samples: _Samples) -> Array:
+    def add(total: Array, samples: Samples) -> Array:
         forward = functools.partial(values, samples)
         return total + solve(forward, missing, result, out=out[samples.bins], **arrays)
 
@@ -135,9 +59,9 @@ def _sum_xla(missing: str, result: Any, plan: _Bins, **arrays: Array) -> Array:
 
 
 def _search_xla(
-    missing: str, result: Any, plan: _Bins, *, x: Array, initial: Array, interpolate: bool
+    missing: str, result: Any, plan: Bins, *, x: Array, initial: Array, interpolate: bool
 ) -> Array:
-    def candidates(samples: _Samples) -> tuple[Array, Array]:
+    def candidates(samples: Samples) -> tuple[Array, Array]:
         bins, t, s, live = samples
         if interpolate:
             unit = jnp.ones((), sum_type(x)), 0, 0
@@ -153,7 +77,7 @@ def _search_xla(
     if result.dtype != jnp.uint32:
         return plan.fold(lambda best, at: best.at[at.bins].max(candidates(at)[0]), initial)
 
-    def both(state: Any, samples: _Samples) -> Any:
+    def both(state: Any, samples: Samples) -> Any:
         """One pass: a sample compared with a maximum from another could round differently."""
         (best, winner), (value, label), bins = state, candidates(samples), samples.bins
         better = best.at[bins].max(value)

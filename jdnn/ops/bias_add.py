@@ -6,7 +6,8 @@ from jax import Array
 from jdnn import checks
 from jdnn.dtypes import sum_type
 from jdnn.layouts import Layout
-from jdnn.ops.operator import Tensor, channels_last, operator
+from jdnn.ops.axes import channels_last
+from jdnn.ops.operator import Tensor, operator
 
 
 @operator("x", "bias", batch_like=None)

@@ -11,8 +11,9 @@ from jdnn.core.bits import BINARY_CONV, pack, to_words, unpack
 from jdnn.core.contract import contract
 from jdnn.core.form import Implementation
 from jdnn.layouts import Layout
+from jdnn.ops.axes import channels_last, filters_last, in_layout
 from jdnn.ops.binarize import check_packed
-from jdnn.ops.operator import Tensor, channels_last, filters_last, in_layout, operator
+from jdnn.ops.operator import Tensor, operator
 from jdnn.ops.window import Padding, PerAxis, Window
 from jdnn.pallas.runs import OUTSIDE
 

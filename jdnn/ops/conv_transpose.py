@@ -15,8 +15,9 @@ from jdnn.core.derivatives import with_derivatives_of
 from jdnn.core.form import Implementation
 from jdnn.dtypes import common_type, sum_type
 from jdnn.layouts import Blocked, Layout
+from jdnn.ops.axes import channels_last, filters_last, in_layout
 from jdnn.ops.bias_add import add_bias, read_bias
-from jdnn.ops.operator import Tensor, channels_last, filters_last, in_layout, operator
+from jdnn.ops.operator import Tensor, operator
 from jdnn.ops.window import Padding, PerAxis, explicit_padding, extent, read_precision
 from jdnn.pallas.phases import Axis
 
@@ -99,7 +100,8 @@ def conv_transpose(
     def with_bias(x: Array, filters: Array, bias: Array) -> Array:
         return add_bias(from_initial(x, filters, jnp.zeros_like(bias)), bias)
 
-    y = with_derivatives_of(with_bias, from_initial)(
+    # With no input channels no kernel runs, so none is there to start from the bias.
+    y = with_derivatives_of(with_bias, from_initial if channels else with_bias)(
         maps.astype(shared),
         lax.collapse(filters.astype(shared), 0, len(sizes)),
         zeros if bias is None else read_bias(bias, shape[-1]).astype(sums),

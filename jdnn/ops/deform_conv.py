@@ -12,8 +12,9 @@ from jdnn.core.form import Implementation
 from jdnn.core.taps import DEFORM
 from jdnn.dtypes import common_type, sum_type
 from jdnn.layouts import Layout
+from jdnn.ops.axes import channels_last, filters_last, in_layout
 from jdnn.ops.bias_add import add_bias, read_bias
-from jdnn.ops.operator import Tensor, channels_last, filters_last, in_layout, operator
+from jdnn.ops.operator import Tensor, operator
 from jdnn.ops.sampling import FAR_OUTSIDE, combine, linear_taps
 from jdnn.ops.window import Padding, PerAxis, Window, read_precision
 

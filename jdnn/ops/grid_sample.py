@@ -12,8 +12,9 @@ from jdnn.core.form import Implementation
 from jdnn.core.taps import GATHER
 from jdnn.dtypes import sum_type
 from jdnn.layouts import Layout
+from jdnn.ops.axes import channels_last, in_layout
 from jdnn.ops.cubic import cubic_far, cubic_near
-from jdnn.ops.operator import Tensor, channels_last, in_layout, operator
+from jdnn.ops.operator import Tensor, operator
 from jdnn.ops.sampling import FAR_OUTSIDE, combine, linear_taps
 from jdnn.pallas.runs import Tap
 

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
 from jdnn import checks, tags
 from jdnn.chain import PostOp
-from jdnn.layouts import Blocked, Layout, from_blocked, to_blocked
+from jdnn.layouts import Blocked, from_blocked, to_blocked
 from jdnn.pallas.machine import Machine
 
 # A JAX or NumPy array, or a `Blocked`. An operator's body sees only JAX arrays and blocked weights.
@@ -106,10 +105,8 @@ def _with_automatic_axes(
 def _on_plain_arrays(
     function: Callable[..., Array], arguments: dict[str, Any], first: str, has_layout: bool
 ) -> Tensor:
-    layout, implementation = (
-        arguments.get("layout", "channels_last"),
-        arguments.get("implementation"),
-    )
+    layout = arguments.get("layout", "channels_last")
+    implementation = arguments.get("implementation")
     checks.choice("layout", layout, checks.LAYOUTS)
     if not isinstance(implementation, Machine):
         checks.choice("implementation", implementation, (None, "pallas", "xla"))
@@ -147,27 +144,3 @@ def _layout_hint(function: Callable[..., Array], arguments: dict[str, Any], layo
     except (TypeError, ValueError):
         return ""
     return f'. The arrays would fit layout="{other}"'
-
-
-def channels_last(name: str, array: Array, layout: Layout, ranks: tuple[int, ...]) -> Array:
-    """An activation with so many spatial axes, as [N, ..., C]."""
-    axes = " or ".join(str(rank + 2) for rank in ranks)
-    checks.shape(name, array, array.ndim - 2 in ranks, f"have {axes} axes, with batch and channels")
-    return array if layout == "channels_last" else jnp.moveaxis(array, 1, -1)
-
-
-def in_layout(array: Array, layout: Layout) -> Array:
-    """The reverse of `channels_last`."""
-    return array if layout == "channels_last" else jnp.moveaxis(array, -1, 1)
-
-
-def filters_last(name: str, weight: Tensor, layout: Layout, rank: int) -> Array:
-    """Convolution weights as [K..., I, O]. Blocked groups are laid end to end along O."""
-    last = weight
-    if isinstance(weight, Blocked):
-        last, layout = from_blocked(weight, layout="channels_first"), "channels_first"
-        last = jax.lax.collapse(last, 0, 2) if "g" in weight.tag.lower() else last
-    checks.shape(name, weight, last.ndim == rank + 2, f"have {rank} spatial axes, as x has")
-    last = last if layout == "channels_last" else jnp.moveaxis(last, (0, 1), (-1, -2))
-    checks.shape(name, weight, 0 not in last.shape[:-2], "have a kernel of at least one tap")
-    return last

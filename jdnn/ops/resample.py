@@ -18,8 +18,9 @@ from jdnn.core.form import Implementation
 from jdnn.core.stencils import STENCILS
 from jdnn.dtypes import FLOATS, sum_type
 from jdnn.layouts import Layout
+from jdnn.ops.axes import channels_last, in_layout
 from jdnn.ops.cubic import cubic_far, cubic_near
-from jdnn.ops.operator import Tensor, channels_last, in_layout, operator
+from jdnn.ops.operator import Tensor, operator
 from jdnn.ops.window import PerAxis
 from jdnn.pallas.stencil import Stencil
 

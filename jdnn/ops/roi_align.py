@@ -11,7 +11,8 @@ from jdnn import checks
 from jdnn.core.form import Implementation
 from jdnn.dtypes import sum_type
 from jdnn.layouts import Layout
-from jdnn.ops.operator import Tensor, in_layout, operator
+from jdnn.ops.axes import in_layout
+from jdnn.ops.operator import Tensor, operator
 from jdnn.ops.rois import Boxes, Run, divide, largest, parse, pick, read_boxes, sum_samples
 from jdnn.ops.window import PerAxis
 from jdnn.pallas.runs import OUTSIDE, neighbours

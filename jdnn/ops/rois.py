@@ -13,7 +13,7 @@ from jdnn.core.contract import contract
 from jdnn.core.derivatives import with_derivatives_of
 from jdnn.dtypes import sum_type
 from jdnn.layouts import Layout
-from jdnn.ops.operator import channels_last
+from jdnn.ops.axes import channels_last
 
 # A bin's samples are counted in 32 bits, and there can be 4 to a pixel.
 _PIXEL_LIMIT = 2**27

@@ -38,9 +38,10 @@ def kernel_ir(
     kernel: Callable[..., None], out_shape: Any, grid: tuple[int, ...], target: Target, args: Any
 ) -> str:
     """A module whose handler passes the kernel's `point` function to the runtime."""
-    if max(grid, default=0) >= 2**31:
-        raise unsupported(f"the grid {grid}: program ids have 32 bits")
     shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
+    for shape in (grid, *(like.shape for like in jax.tree.leaves((shapes, out_shape)))):
+        if max(shape, default=0) >= 2**31:
+            raise unsupported(f"a grid or an array of shape {shape}: each axis has 32-bit indices")
     traced = jax.make_jaxpr(pl.pallas_call(kernel, unvarying(out_shape), grid=grid))(*shapes)
     jaxpr = traced.eqns[-1].params["jaxpr"]
     module, ref_count = ir.Module(), len(jaxpr.invars)
