@@ -40,7 +40,7 @@ bench-memory: $(VENV)/has-test
 	$(BIN)/python -m benchmarks.memory
 
 notebooks: $(VENV)/has-peers $(VENV)/has-demo $(VENV)/has-notebooks
-	PATH="$(abspath $(BIN)):$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
+	ls notebooks/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -n 1 -P 2 jupyter execute $(ARGS)
 
 docs: $(VENV)/has-demo
 	$(BIN)/python docs/generate.py

@@ -65,9 +65,9 @@ def compare(cases: list[Case], brief: bool) -> None:
     )
 
 
-def growth(name: str, make: Callable[[int], Workload]) -> list[str]:
+def growth(name: str, make: Callable[[int], Workload], base: int) -> list[str]:
     progress(f"growth of {name}")
-    works, cells = {"small": make(1), "large": make(10)}, [name]
+    works, cells = {"small": make(base), "large": make(10 * base)}, [name]
     for step in (False, True):
         if step and not works["small"].gradients:
             return [*cells, "", ""]
@@ -85,6 +85,7 @@ def main() -> None:
         "only", nargs="*", help="run the workloads whose names contain any of these"
     )
     parser.add_argument("--brief", action="store_true", help="only jdnn's default and the peers")
+    parser.add_argument("--base", type=int, default=1, help="start growth at this multiple")
     options = parser.parse_args()
 
     def chosen(name: str) -> bool:
@@ -104,7 +105,7 @@ def main() -> None:
         makers = [item for family in FAMILIES for item in family.GROWTH.items() if chosen(item[0])]
         table(
             "Grown 10x | Forward time | Forward memory | Step time | Step memory",
-            [growth(*item) for item in makers],
+            [growth(*item, options.base) for item in makers],
         )
 
 

@@ -11,11 +11,13 @@ jax.config.update("jax_default_matmul_precision", "highest")
 # as they are. `make stress` and the benchmarks run with everything on.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
+_SLOW = r"gpu\]|on_the_gpu|other_machines|aarch64|second_order.*xla|half_types|against_guard"
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if re.search(r"gpu\]|on_the_gpu", item.name) and "values_and_gradients" not in item.name:
+        if re.search(_SLOW, item.name) and "values_and_gradients" not in item.name:
             item.add_marker(pytest.mark.slow)
 
 

@@ -35,6 +35,7 @@ from tests.support import (
     step,
 )
 
+SAME_FORM_AS_ANOTHER = ("deform_conv depthwise", "roi_align", "roi_pool bilinear", "grid_sample")
 with_layout = over_examples(lambda name, example: example.has_layout)
 
 
@@ -161,7 +162,7 @@ def test_vmap_of_each_argument_and_of_all(example):
         assert_close(got, np.stack([example.call(*example.arrays), example.call(*other)]))
 
 
-@over_routes(lambda name, example: example.wrt)
+@over_routes(lambda name, example: example.wrt and name not in SAME_FORM_AS_ANOTHER)
 def test_derivatives_to_second_order(example, route, x64):
     """Forward and reverse over reverse, against differences of the first derivatives."""
     arrays = [a.astype(np.float64) for a in example.arrays]

@@ -58,6 +58,15 @@ def _sum_xla(missing: str, result: Any, plan: Bins, **arrays: Array) -> Array:
     return plan.fold(add, jnp.zeros_like(out, sum_type(result), shape=result.shape))
 
 
+def _computed_once(value: Array, needed: Array) -> Array:
+    """XLA copies arithmetic into each fusion that uses it, and the copies can round differently.
+
+    A maximum would then equal none of its samples. Nothing is fused across a loop's edge.
+    """
+    start = needed, jnp.full_like(value, -jnp.inf)
+    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], value), start)[1]
+
+
 def _search_xla(
     missing: str, result: Any, plan: Bins, *, x: Array, initial: Array, interpolate: bool
 ) -> Array:
@@ -78,8 +87,9 @@ def _search_xla(
         return plan.fold(lambda best, at: best.at[at.bins].max(candidates(at)[0]), initial)
 
     def both(state: Any, samples: Samples) -> Any:
-        """One pass: a sample compared with a maximum from another could round differently."""
         (best, winner), (value, label), bins = state, candidates(samples), samples.bins
+        if interpolate:
+            value = _computed_once(value, samples.live.any())
         better = best.at[bins].max(value)
 
         def same(a: Array, b: Array) -> Array:
