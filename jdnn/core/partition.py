@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 Letters = Sequence[str | None]
 
@@ -63,8 +63,10 @@ def partitioned(
         shardings = [NamedSharding(mesh, PartitionSpec(*map(axes.get, each))) for each in letters]
 
         def on_shard(*args: Array) -> Array:
-            part = compute(shardings[-1].shard_shape(shapes[-1]), *args)
-            return lax.psum(part, sum((axes.get(letter, ()) for letter in summed), ()))
+            # The caller's mesh may still be set, and would put sharding constraints in the shard.
+            with use_abstract_mesh(AbstractMesh((), ())):
+                part = compute(shardings[-1].shard_shape(shapes[-1]), *args)
+                return lax.psum(part, sum((axes.get(letter, ()) for letter in summed), ()))
 
         return mesh, on_shard, shardings[-1], tuple(shardings[:-1])
 
