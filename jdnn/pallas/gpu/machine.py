@@ -60,7 +60,7 @@ class Gpu(Machine):
     """The longest sides of a tile, and the warps that share it.
 
     A gather's tile of 32 x 64 gives each of 256 threads 8 sums. A product's tile is larger,
-    `points` x `features`, and is fed `depth` channels at a time. With fewer warps, the
+    `points` x `features`, and is fed `depth` channels at a time. With fewer warps, most
     backward kernels spill registers.
     """
 
