@@ -92,7 +92,10 @@ class GuardedCpu(Cpu):
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
 
+            dtypes = [arg.dtype for arg in args]
+
             def on_host(*arrays):
+                assert [array.dtype for array in arrays] == dtypes
                 handler = ctypes.CFUNCTYPE(POINTER, POINTER)(
                     engine.get_function_address(jit.HANDLER)
                 )

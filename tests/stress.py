@@ -6,6 +6,7 @@ A program is one choice of operator, shapes, options, type and layout, with all 
 One in four runs against guard pages, and the rest in each instruction set in turn.
 """
 
+import contextlib
 import sys
 
 import jax
@@ -18,6 +19,17 @@ from tests.random_calls import DTYPES, Chooser, Data, random_call
 from tests.support import CPU_MACHINES, HOST, TOLERANCE, moving
 
 MACHINES = [GuardedCpu(HOST, threads=3), "pallas", CPU_MACHINES["sse4.2"], CPU_MACHINES["wide"]]
+
+
+@contextlib.contextmanager
+def x64_on_all_threads(enabled):
+    """Under `jax.enable_x64`, a callback on one of XLA's threads would be handed float32."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", bool(enabled))
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", before)
 
 
 def assert_same(got, expected, tolerance):
@@ -53,7 +65,7 @@ def check_program(seed, draws, machine=None):
         return function, jax.jit(run)
 
     (function, compiled), (_, plain) = on(machine or MACHINES[seed % 4]), on("xla")
-    with jax.enable_x64(dtype == np.float64):
+    with x64_on_all_threads(dtype == np.float64):
         for draw in range(draws):
             data = Data([seed, draw], dtype, hostile=draw > 0)
             arrays = call.draw(data)
