@@ -5,9 +5,10 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jdnn.dtypes import FLOATS
 
@@ -37,8 +38,20 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
         raise TypeError(f"{name} has the value {value!r}, but must be an integer")
     if least is not None and value < least:
         raise ValueError(f"{name} has the value {value}, but must be at least {least}")
-    at_most(name, abs(int(value)), INDEX_LIMIT)
+    count(name, abs(int(value)))
     return int(value)
+
+
+def number(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} has the value {value!r}, but must be a number")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} has the value {value}, but must be finite")
+
+
+def count(what: str, size: Any) -> None:
+    """Something that kernels number in 32 bits."""
+    at_most(what, size, INDEX_LIMIT)
 
 
 def one_per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
@@ -69,7 +82,7 @@ def map_size(name: str, sizes: Sequence[int]) -> None:
     if 0 in sizes:
         raise ShapeError(f"{name} has spatial size {tuple(sizes)}, but must have at least a pixel")
     at_most(f"the longest spatial axis of {name}", max(sizes), AXIS_LIMIT)
-    at_most(f"the number of pixels in {name}", math.prod(sizes), INDEX_LIMIT)
+    count(f"the number of pixels in {name}", math.prod(sizes))
 
 
 def array(name: str, value: Any) -> Array:
@@ -89,3 +102,15 @@ def real(name: str, array: Array) -> Array:
         floats = ", ".join(dtype.name for dtype in FLOATS)
         raise TypeError(f"{name} has type {array.dtype}, but must be an integer or one of {floats}")
     return array.astype(jnp.float32)
+
+
+def precision(value: Any) -> Any:
+    """Settles the default now: a `default_matmul_precision` block may end before lowering."""
+    if value is None:
+        return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    try:
+        return lax.Precision(value)
+    except ValueError:
+        raise ValueError(
+            f"precision is {value!r}, but must be None, a jax.lax.Precision or the name of one"
+        ) from None

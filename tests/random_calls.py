@@ -196,7 +196,7 @@ def resample(choose):
 
 def grid_sample(choose):
     rank, n, channels = choose(2, 2, 3), choose.between(1, 2), choose.channels()
-    sizes, output = choose.between(1, 8, rank), choose.between(1, 4, rank)
+    sizes, output = choose.between(1, 8, rank), choose.between(1, choose(4, 4, 30 // rank), rank)
     options = {"method": choose(*("nearest", "linear", "cubic")[: 5 - rank])}
     options["padding_mode"] = choose("zeros", "border", "reflection")
     options["align_corners"] = choose(False, True)
@@ -211,7 +211,7 @@ def grid_sample(choose):
 def deform_attention(choose):
     shapes = [choose.between(1, 6, 2) for _ in range(choose.between(1, 4))]
     n, heads, depth = choose.between(1, 2), choose.between(1, 3), choose.channels()
-    samples = n, choose.between(1, 6), heads, len(shapes), choose.between(1, 4)
+    samples = n, choose.between(1, choose(6, 40)), heads, len(shapes), choose.between(1, 4)
 
     def draw(data):
         value = data.values(n, sum(map(math.prod, shapes)), heads, depth)

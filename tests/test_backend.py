@@ -57,13 +57,14 @@ def all_pairs(values, dtype):
 @pytest.mark.parametrize("cap", CAPS)
 def test_float_arithmetic_and_saturating_casts(cap):
     def function(a, b):
-        tests = [a < b, a <= b, a > b, a >= b, a == b, a != b, a.astype(bool)]
+        tests = [a < b, a <= b, a > b, a >= b, a == b, a != b, a.astype(bool), jnp.isfinite(a)]
         casts = [a.astype(kind) for kind in (jnp.int32, jnp.uint32, jnp.int8, jnp.uint8)]
         values = [a + b, a - b, a * b, a / b, -a, abs(a), jnp.floor(a), jnp.where(a < b, a, b)]
+        values += [lax.rem(a, b), jnp.round(a)]
         extremes = [jnp.maximum(a, b), jnp.minimum(a, b)]
         return [*values, *extremes, *casts, *(test.astype(jnp.int32) for test in tests)]
 
-    values = [0, -1.5, 2.25, 300, 3e9, -1e30, np.inf, -np.inf, np.nan]
+    values = [0, -1.5, 2.25, 2.5, 300, 3e9, -1e30, np.inf, -np.inf, np.nan]
     assert_elementwise(function, *all_pairs(values, np.float32), target=llvm.host_target(cap))
 
 
@@ -168,6 +169,7 @@ def test_scratch_larger_than_any_stack_and_a_refusal_of_more():
     ("value", "named"),
     [
         (lambda x: jnp.sin(x[0, :]), "'sin'"),
+        (lambda x: lax.round(x[0, :]), "'round' with"),
         (lambda x: jnp.cumsum(x[0, :]), "'cumsum'"),
         (lambda x: x[...].sum(0), "last axis"),
         (lambda x: jnp.broadcast_to(x[0, :], (2, 4)).sum(0), "'broadcast_in_dim' from shapes"),

@@ -1,5 +1,6 @@
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 
 import jdnn
 from tests import reference
+from tests.guarded import GuardedCpu
 from tests.support import (
+    HOST,
     all_routes,
     assert_close,
     assert_matches_reference,
@@ -102,6 +105,29 @@ def test_adaptive_sampling_has_no_cap(route):
     x, rois = normal(1, 70, 90, 2), boxes([0, -20.3, -7.1, 130.2, 95.4], [0, 3.2, 4.1, 5.3, 8.4])
     call = partial(jdnn.roi_align, output_size=(1, 2), implementation=route)
     assert_matches_reference(call, partial(reference.roi_align, output_size=(1, 2)), [x, rois], [0])
+
+
+@cpu_only
+@pytest.mark.parametrize(("channels", "ratio"), [(1, 1), (3, 0), (4, 2)])
+def test_few_channels_on_a_wide_map(channels, ratio):
+    """A line is then several blocks, of which a box skips some and a mirrored one runs back."""
+    x = normal(2, 9, 75, channels)
+    rois = np.r_[random_boxes(6, 2, 9, 75), boxes([1, 73.7, 7.2, 1.4, 0.6], [0, 60, 1, 80, 5])]
+    options = {"output_size": (3, 4), "sampling_ratio": ratio, "aligned": True}
+    call = partial(jdnn.roi_align, **options)
+    assert_matches_reference(call, partial(reference.roi_align, **options), [x, rois], [0])
+    machines = None, GuardedCpu(HOST, threads=5)
+    chex.assert_trees_all_equal(
+        *(step(partial(call, implementation=m), [x, rois], [0]) for m in machines)
+    )
+
+
+@both_routes
+def test_a_nan_beside_a_box_stays_out_of_it(route):
+    x = np.ones((1, 4, 40, 3), np.float32)
+    x[:, :, :9] = x[:, :, 14:] = np.nan
+    y = jdnn.roi_align(x, boxes([0, 10, 1, 12, 2]), 2, implementation=route)
+    assert_close(y, np.ones((1, 2, 2, 3)))
 
 
 @all_routes

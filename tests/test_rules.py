@@ -77,8 +77,8 @@ def test_the_default_is_compiled_in_both_directions(example):
 
 
 @cpu_only
-@pytest.mark.parametrize("name", ["deform_conv", "grid_sample"])
-def test_paired_gradients_share_one_call(name):
+@pytest.mark.parametrize("name", ["deform_conv", "grid_sample", "deform_attention"])
+def test_shared_gradients_take_one_call(name):
     example = EXAMPLES[name]
     gradients = jax.jit(jax.grad(lambda *arrays: example.call(*arrays).sum(), example.wrt))
     text = gradients.lower(*example.arrays).compile().as_text()

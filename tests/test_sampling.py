@@ -2,13 +2,25 @@
 
 from functools import partial
 
+import chex
 import jax
 import numpy as np
 import pytest
 
 import jdnn
 from tests import reference
-from tests.support import all_routes, assert_close, assert_matches_reference, cpu_only, normal, step
+from tests.guarded import GuardedCpu
+from tests.support import (
+    HOST,
+    all_routes,
+    assert_close,
+    assert_matches_reference,
+    both_routes,
+    cpu_only,
+    moving,
+    normal,
+    step,
+)
 
 ROW = np.float32([10, 20, 40]).reshape(1, 1, 3, 1)
 MODES = ["zeros", "border", "reflection"]
@@ -71,6 +83,55 @@ def test_attention_keeps_levels_and_heads_apart(route):
     assert np.isfinite(of_locations).all()
 
 
+def attention_on(module, **options):
+    def call(value, locations, weights):
+        return module.deform_attention(
+            value, [(5, 4), (2, 3), (1, 2)], locations, weights, **options
+        )
+
+    return call
+
+
+# Several tiles of samples, which end inside a query and inside a vector.
+ATTENTION = [normal(1, 28, 6, 3), 0.5 + 0.4 * normal(1, 11, 6, 3, 3, 2), normal(1, 11, 6, 3, 3)]
+
+
+@both_routes
+@pytest.mark.parametrize("wrt", [(0,), (1,), (2,), (1, 2), (0, 1)])
+def test_any_subset_of_attention_gradients(wrt, route):
+    call = attention_on(jdnn, implementation=route)
+    assert_matches_reference(call, attention_on(reference), ATTENTION, wrt)
+
+
+@cpu_only
+@pytest.mark.parametrize("threads", [1, 4, 20])
+def test_attention_has_the_same_bits_in_any_blocks_of_heads_and_bands(threads):
+    machines = None, GuardedCpu(HOST, threads)
+    results = (step(attention_on(jdnn, implementation=m), ATTENTION, range(3)) for m in machines)
+    chex.assert_trees_all_equal(*results)
+
+
+@both_routes
+def test_the_mixed_third_derivative(route):
+    """A trilinear sample of x = depth·row·column has one, and it is 1."""
+    x = np.indices((3, 3, 3)).prod(0).reshape(1, 3, 3, 3, 1).astype(np.float32)
+
+    def value(point):
+        grid = point.reshape(1, 1, 1, 1, 3)
+        return jdnn.grid_sample(x, grid, align_corners=True, implementation=route).sum()
+
+    third = jax.jit(jax.jacrev(jax.hessian(value)))(np.float32([0.25, -0.5, 0.75]))
+    i, j, k = np.indices((3, 3, 3))
+    assert_close(third, (i != j) & (j != k) & (i != k))
+
+
+@both_routes
+def test_linear_transpose_gives_the_gradient(route):
+    call = moving(attention_on(jdnn, implementation=route), ATTENTION, [0])
+    _, cotangent, gradients = step(call, ATTENTION[:1], [0])
+    assert_close(jax.linear_transpose(call, ATTENTION[0])(cotangent)[0], gradients[0])
+
+
 @cpu_only
 def test_attention_never_stores_the_samples():
     shapes = [(1, 500, 8, 128), (1, 2000, 8, 2, 4, 2), (1, 2000, 8, 2, 4)]
@@ -81,3 +142,6 @@ def test_attention_never_stores_the_samples():
     likes = (jax.ShapeDtypeStruct(shape, "f") for shape in shapes)
     compiled = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(*likes).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * np.prod(shapes[2]) * 128 / 2
+    # Nor its taps, which would take 32 bytes a sample.
+    forward = jax.jit(attention_on(jdnn)).lower(*ATTENTION).compile()
+    assert forward.memory_analysis().temp_size_in_bytes < ATTENTION[2].size

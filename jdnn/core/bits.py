@@ -1,6 +1,5 @@
-"""Forms on packed bits. Channel c is bit c % 8, from the lowest, of byte c // 8."""
+"""Forms on packed bits (see `pallas.packing`)."""
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,33 +8,7 @@ from jax import Array, lax
 from jdnn.core.form import Form
 from jdnn.pallas.cpu import binary_conv as cpu_binary_conv
 from jdnn.pallas.cpu import pack as cpu_pack
-from jdnn.pallas.words import padding_sums, used_bits
-
-
-def _merge(digits: Array, axis: int, width: int, dtype: Any) -> Array:
-    """Joins runs of digits of `width` bits into integers, the first digit lowest."""
-    run = jnp.iinfo(dtype).bits // width
-    pads = [(0, -size % run if k == axis else 0) for k, size in enumerate(digits.shape)]
-    digits = jnp.pad(digits.astype(dtype), pads)
-    if digits.shape[axis] == 0:
-        return digits
-    parts = (lax.slice_in_dim(digits, k, None, run, axis) << k * width for k in range(run))
-    return functools.reduce(jnp.bitwise_or, parts)
-
-
-def pack(flags: Array, axis: int) -> Array:
-    return _merge(flags, axis, 1, jnp.uint8)
-
-
-def unpack(packed: Array, count: int, axis: int) -> Array:
-    flags = jnp.stack([(packed >> k & 1) == 1 for k in range(8)], axis + 1)
-    return lax.slice_in_dim(lax.collapse(flags, axis, axis + 2), 0, count, axis=axis)
-
-
-def to_words(packed: Array, count: int, axis: int) -> Array:
-    """Bytes to uint32 words, with every bit past `count` cleared."""
-    words = _merge(packed, axis, 8, jnp.uint32)
-    return words & lax.broadcast_in_dim(used_bits(count), words.shape, [axis])
+from jdnn.pallas.packing import pack, padding_sums, to_words
 
 
 def _pack_xla(missing: str, result: Any, *, x: Array, threshold: Array) -> Array:
@@ -46,6 +19,8 @@ def _pack_xla(missing: str, result: Any, *, x: Array, threshold: Array) -> Array
 def _binary_conv_xla(
     missing: str, result: Any, *, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
 ) -> Array:
+    x, filters = to_words(x, 3), to_words(filters, 2)
+
     def add_position(total: Array, position: tuple[Array, ...]) -> tuple[Array, None]:
         rows, filters, padded = position
         words = jnp.take(x, rows, axis=1, mode="clip")[..., None] ^ filters[None, None]
@@ -68,8 +43,8 @@ PACK = Form(
     cpu=cpu_pack.KERNELS,
 )
 
-# out[n, p, (g, o)] = sum_k dot(x[n, rows[p, k], g], filters[g, k, :, o]), where both are words
-# that hold `bits` signs in all. A row past the last is padding, and holds `pad_value`.
+# out[n, p, (g, o)] = sum_k dot(x[n, rows[p, k], g], filters[g, k, :, o]), where both are bytes
+# that hold `bits` signs and then zeros. A row past the last is padding, and holds `pad_value`.
 BINARY_CONV = Form(
     "binary convolution",
     factors={"out": "n"},

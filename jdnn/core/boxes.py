@@ -20,24 +20,23 @@ from jdnn.pallas.cpu import box_max as cpu_box_max
 from jdnn.pallas.cpu import box_sum as cpu_box_sum
 from jdnn.pallas.cpu import pick as cpu_pick
 from jdnn.pallas.gpu import boxes as gpu_boxes
-from jdnn.pallas.runs import OUTSIDE
+from jdnn.pallas.runs import Search
+from jdnn.pallas.taps import OUTSIDE
 
 
-def _for_each_set(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Maps an XLA form over B, and gives it the plan as `Bins`."""
+def _for_each_set(
+    function: Callable[..., Array], result: Any, most: int | None, arrays: dict[str, Array]
+) -> Array:
+    """Maps `function(result, bins, **arrays)` over B."""
 
-    def mapped(missing: str, result: Any, *, most: int | None, **arrays: Array) -> Array:
-        def one_set(image: Array, runs_y: Array, runs_x: Array, **arrays: Array) -> Array:
-            one = jax.ShapeDtypeStruct(result.shape[1:], result.dtype)
-            return function(missing, one, Bins(image, runs_y, runs_x, most), **arrays)
+    def one_set(image: Array, runs_y: Array, runs_x: Array, **arrays: Array) -> Array:
+        one = jax.ShapeDtypeStruct(result.shape[1:], result.dtype)
+        return function(one, Bins(image, runs_y, runs_x, most), **arrays)
 
-        return jax.vmap(one_set)(**arrays)
-
-    return mapped
+    return jax.vmap(one_set)(**arrays)
 
 
-@_for_each_set
-def _sum_xla(missing: str, result: Any, plan: Bins, **arrays: Array) -> Array:
+def _sum(missing: str, result: Any, plan: Bins, **arrays: Array) -> Array:
     def values(samples: Samples, x: Array, terms_y: Array, terms_x: Array) -> Array:
         terms = plan.spread(terms_y, 2)[:, samples.bins], plan.spread(terms_x, 1)[:, samples.bins]
         return jnp.where(samples.live, plan.interpolate(x, *terms, samples), 0)
@@ -67,20 +66,15 @@ def _computed_once(value: Array, needed: Array) -> Array:
     return lax.while_loop(lambda state: state[0], lambda state: (~state[0], value), start)[1]
 
 
-def _search_xla(
-    missing: str, result: Any, plan: Bins, *, x: Array, initial: Array, interpolate: bool
-) -> Array:
+def _search(interpolated: bool, result: Any, plan: Bins, *, x: Array, initial: Array) -> Array:
+    """Many samples of a bin may come at once, so a winner is found by scatters."""
+
     def candidates(samples: Samples) -> tuple[Array, Array]:
         bins, t, s, live = samples
-        if interpolate:
-            unit = jnp.ones((), sum_type(x)), 0, 0
-            value, label = plan.interpolate(x, unit, unit, samples), t * plan.count_x[bins] + s
-        else:
-            row = plan.runs_y[0, bins].astype(jnp.int32) + t
-            column = plan.runs_x[0, bins].astype(jnp.int32) + s
-            value = plan.read(x, samples, row, column)
-            label = (plan.image[bins] * x.shape[1] + row) * x.shape[2] + column
-        return jnp.where(live, value, -jnp.inf), jnp.where(live, label.astype(jnp.uint32), OUTSIDE)
+        runs = plan.runs_y[:, bins], plan.runs_x[:, bins]
+        search = Search(plan.image[bins], runs, x.shape[1:3], interpolated)
+        value = search.value(functools.partial(plan.read, x, samples), initial.dtype, t, s)
+        return jnp.where(live, value, -jnp.inf), jnp.where(live, search.label(t, s), OUTSIDE)
 
     initial = jnp.broadcast_to(initial.reshape(-1, 1), (initial.size, x.shape[-1]))
     if result.dtype != jnp.uint32:
@@ -88,7 +82,7 @@ def _search_xla(
 
     def both(state: Any, samples: Samples) -> Any:
         (best, winner), (value, label), bins = state, candidates(samples), samples.bins
-        if interpolate:
+        if interpolated:
             value = _computed_once(value, samples.live.any())
         better = best.at[bins].max(value)
 
@@ -102,9 +96,14 @@ def _search_xla(
     return plan.fold(both, (initial, jnp.full_like(initial, OUTSIDE, jnp.uint32)))[1]
 
 
-def _max_xla(missing: str, result: Any, *, interpolate: bool, **arrays: Any) -> Array:
-    search = functools.partial(_search_xla, interpolate=interpolate)
-    return _for_each_set(search)(missing, result, **arrays)
+def _sum_xla(missing: str, result: Any, *, most: int | None, **arrays: Array) -> Array:
+    return _for_each_set(functools.partial(_sum, missing), result, most, arrays)
+
+
+def _max_xla(
+    missing: str, result: Any, *, interpolated: bool, most: int | None, **arrays: Array
+) -> Array:
+    return _for_each_set(functools.partial(_search, interpolated), result, most, arrays)
 
 
 def _pick_xla(missing: str, result: Any, *, rows: Array, **arrays: Array) -> Array:
@@ -126,9 +125,8 @@ BOX_SUM = Form(
     gpu=gpu_boxes.SUM_KERNELS,
 )
 
-# The largest of `initial` [B, R, PH, PW] and a bin's pixels, or with `interpolate` its bilinear
-# samples; NaN beats all. An out of type uint32 asks for the first winner instead: a pixel's row
-# in x as [B, N·H·W, C], a sample's row-major number in its bin, or OUTSIDE.
+# The largest of `initial` [B, R, PH, PW] and a bin's pixels, or if `interpolated` its samples. An
+# out of type uint32 asks for the first winner's label instead (see `pallas.runs.Search`).
 BOX_MAX = Form(
     "box maximum",
     factors={"out": "br"},

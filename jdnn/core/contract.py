@@ -6,7 +6,8 @@ modes, and all run on the same route.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,34 +19,46 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jdnn.core import partition
-from jdnn.core.form import Form
+from jdnn.core.form import Form, Implementation
+from jdnn.dtypes import sum_type
+from jdnn.pallas.machine import Machine
 
 
 @dataclasses.dataclass(frozen=True)
 class Contraction:
     """The static half of a call: which factor of which form is wanted, and how.
 
-    When both factors of a form's pair are differentiated, each term of the tangent names its own
-    as `paired` and carries that factor's value as the operand "primal". The two transposes can
-    then make the very same call of the pair's kernel, which XLA merges into one.
+    When several of a form's shared gradients are asked for, each term of the tangent lists them
+    in `together`, names the operand that is its `tangent`, and carries the value which that
+    replaced as "primal". The terms' transposes can then make the very same call of one kernel,
+    and XLA merges the calls.
     """
 
     form: Form
     missing: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    implementation: Any
+    implementation: Implementation | Machine
     options: tuple[tuple[str, Any], ...]
-    paired: str | None = None
+    motions: tuple[str, ...] = ()
+    together: tuple[str, ...] = ()
+    tangent: str | None = None
+
+    @property
+    def factors(self) -> dict[str, str]:
+        return {**self.form.factors, **{m: self.form.plan["coordinates"] for m in self.motions}}
 
     @property
     def operands(self) -> dict[str, str]:
-        primal = {"primal": self.form.factors[self.paired]} if self.paired else {}
-        return self.form.operands(self.missing) | primal
+        """The names and labels of the arrays from which the missing factor is computed."""
+        arrays = {**self.factors, **self.form.plan}
+        if self.tangent:
+            arrays["primal"] = arrays[self.tangent]
+        return {name: labels for name, labels in arrays.items() if name != self.missing}
 
     @property
     def labels(self) -> str:
-        return self.form.factors[self.missing]
+        return self.factors[self.missing]
 
     def __call__(self, **arrays: Array) -> Array:
         args = [arrays[name] for name in self.operands]
@@ -61,7 +74,7 @@ def contract(
     form: Form,
     shape: Sequence[int],
     dtype: Any,
-    implementation: Any,
+    implementation: Implementation,
     arrays: dict[str, Array],
     **options: Any,
 ) -> Array:
@@ -96,18 +109,22 @@ def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, of: Contraction) -> 
     moving = {
         name: tangent
         for name, tangent in zip(of.operands, tangents, strict=True)
-        if name in of.form.factors and not isinstance(tangent, ad.Zero)
+        if name in (*of.factors, "coordinates") and not isinstance(tangent, ad.Zero)
     }
-    pair = of.form.pair if set(of.form.pair) <= set(moving) else ()
-    terms = [
-        dataclasses.replace(of, paired=name if name in pair else None)(
-            **arrays | {name: tangent, "primal": arrays[name]}
-        )
-        for name, tangent in moving.items()
-    ]
-    if not terms:
+    if not moving:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
-    return result, functools.reduce(jnp.add, terms)
+    shared = tuple(name for name in of.form.shared if name in moving)
+
+    def term(name: str) -> Array:
+        slot, motions = name, of.motions
+        if name == "coordinates":
+            slot = f"motion{len(motions)}"
+            motions += (slot,)
+        together, tangent = (shared, slot) if name in shared and len(shared) > 1 else ((), None)
+        along = dataclasses.replace(of, motions=motions, together=together, tangent=tangent)
+        return along(**arrays | {slot: moving[name], "primal": arrays[name]})
+
+    return result, functools.reduce(jnp.add, map(term, moving))
 
 
 def _transpose(cotangent: Any, *args: Any, of: Contraction) -> list[Array | None]:
@@ -150,22 +167,38 @@ def _compute(*args: Array, of: Contraction, platform: str) -> Array:
     form, kernels = of.form, of.form.kernels(of.implementation, platform)
     if any(0 in shape for shape in (of.shape, *(arg.shape for arg in args))):
         return jnp.zeros(of.shape, of.dtype)
-    arrays, options = dict(zip(of.operands, args, strict=True)), dict(of.options)
+    arrays: dict[str, Any] = dict(zip(of.operands, args, strict=True))
     like, primal = jax.ShapeDtypeStruct(of.shape, of.dtype), arrays.pop("primal", None)
+    # Motions commute, so whichever is missing, it is the gradient of the coordinates.
+    motions = [arrays.pop(name) for name in of.motions if name != of.missing]
+    missing = "coordinates" if of.missing in of.motions else of.missing
+    options = {**dict(of.options), "motions": motions}
     if kernels is None:
-        result = form.xla(of.missing, like, **arrays, **options)
-    elif of.paired == of.missing:
-        route = form, of.implementation, platform, of.options
-        result = _compute_pair(arrays | {of.missing: primal}, *route)[of.missing]
+        result = _call(functools.partial(form.xla, missing), like, arrays, options)
+    elif missing in form.shared:
+        likes = {missing: like}
+        if of.missing == of.tangent:
+            arrays[missing] = primal
+            likes = {name: arrays[name] for name in of.together}
+        wanted = tuple((k, jax.ShapeDtypeStruct(v.shape, sum_type(v))) for k, v in likes.items())
+        route = form, of.implementation, platform, of.options, wanted
+        result = _compute_shared(arrays, motions, route)[missing]
     else:
-        result = kernels[of.missing](like, **arrays, **options)
+        result = _call(kernels[missing], like, arrays, options)
     return result.astype(of.dtype).reshape(of.shape)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _compute_pair(arrays: Any, form: Any, implementation: Any, platform: str, options: Any) -> Any:
-    """Jitted apart from either gradient, so that both lower to the same bytes."""
-    return form.kernels(implementation, platform)[form.pair](None, **arrays, **dict(options))
+@functools.partial(jax.jit, static_argnames="route")
+def _compute_shared(arrays: dict[str, Array], motions: list[Array], route: Any) -> dict[str, Array]:
+    """Jitted apart from each gradient, so that all of them lower to the same bytes."""
+    form, implementation, platform, options, wanted = route
+    kernel = form.kernels(implementation, platform)["shared"]
+    return _call(kernel, dict(wanted), arrays, {**dict(options), "motions": motions})
+
+
+def _call(function: Callable[..., Any], result: Any, arrays: Any, options: dict[str, Any]) -> Any:
+    named = inspect.signature(function).parameters
+    return function(result, **arrays, **{k: v for k, v in options.items() if k in named})
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, of: Contraction, platform: str) -> Any:

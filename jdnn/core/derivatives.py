@@ -21,12 +21,10 @@ def with_derivatives_of(
         moving = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if isinstance(t, Array)}
 
         def evaluate(moved: dict[int, Array]) -> Array:
-            return differentiable(
-                *jax.tree.unflatten(tree, [moved.get(k, v) for k, v in enumerate(leaves)])
-            )
+            values = [moved.get(k, leaf) for k, leaf in enumerate(leaves)]
+            return differentiable(*jax.tree.unflatten(tree, values))
 
-        return function(*primals), jax.jvp(evaluate, ({k: leaves[k] for k in moving},), (moving,))[
-            1
-        ]
+        _, tangent = jax.jvp(evaluate, ({k: leaves[k] for k in moving},), (moving,))
+        return function(*primals), tangent
 
     return function

@@ -24,17 +24,21 @@ class Form:
 
     Leave one factor out, and the sum of the rest has its shape. Leaving out "out" gives the
     forward pass; leaving out another gives that factor's gradient, with the cotangent as "out".
-    The `plan` says which products are summed, and is not differentiated. A form whose only
-    factor is "out" may be any function of its plan.
+    The `plan` says which products are summed. A form whose only factor is "out" may be any
+    function of its plan.
 
     Both map an array's name to labels for its leading axes, as in einsum. The work can be cut
     along a letter, which is how it is batched and sharded; "." marks an axis that stays whole.
 
+    Of a plan, only an array called "coordinates" is differentiated. Each derivative along it is
+    linear in one more factor, a motion, and the form's functions get these as the option `motions`.
+
     `xla(missing, result, **arrays, **options)` computes any factor, given its name and its
     shape and type. `cpu[missing](machine, result, **arrays, **options)` computes one; `gpu` too.
+    A function gets only the options that it names.
 
-    The gradients of a `pair` of factors share their work. Each machine has a kernel under that
-    pair of names, which takes every factor and returns both gradients by name.
+    Gradients that are `shared` have work in common. One kernel, under the name "shared", takes
+    the shapes and types of those that are wanted, and returns them, both by name.
     """
 
     name: str
@@ -43,24 +47,20 @@ class Form:
     xla: Callable[..., jax.Array]
     cpu: Kernels
     gpu: Kernels = dataclasses.field(default_factory=dict)
-    pair: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return self.name
 
-    def operands(self, missing: str) -> dict[str, str]:
-        """The names and labels of the arrays from which `missing` is computed, in order."""
-        return {k: labels for k, labels in {**self.factors, **self.plan}.items() if k != missing}
-
-    def kernels(self, implementation: Any, platform: str) -> Kernels | None:
+    def kernels(self, implementation: Implementation | Machine, platform: str) -> Kernels | None:
         """The kernels to use on a platform, or None for XLA. A machine stands for itself.
 
         On a GPU the default is XLA, until a kernel has passed on real hardware and beaten it.
         """
         match implementation, platform:
-            case Machine(), _:
-                table = getattr(self, implementation.platform)
-                return {key: functools.partial(f, implementation) for key, f in table.items()}
+            case Machine() as machine, _:
+                table = getattr(self, machine.platform)
+                return {key: functools.partial(f, machine) for key, f in table.items()}
             case "pallas", "cuda" if self.gpu:
                 return self.kernels(Gpu(), platform)
             case ((None | "pallas"), "cpu"):

@@ -1,10 +1,9 @@
-"""Forms whose plan lists taps: rows of a flattened image, each with a weight.
+"""Forms that sample through taps: rows of a flattened image, each with a weight.
 
     sample[n, p, k, c] = sum_t weight[n, t, (p, g, k)] * x[n, rows[n, t, (p, g, k)], c]
 
-for point p, position k and a channel c in group g, of as many as the option `groups` says.
-`rows` is unsigned, and a row past the last one reads as zeros.
-So does a tap of weight 0, which therefore never lets a NaN through.
+for point p, position k and a channel c in group g. `rows` is unsigned, and a row past the last
+one reads as zeros. So does a tap of weight 0, which therefore never lets a NaN through.
 """
 
 import functools
@@ -21,7 +20,7 @@ from jdnn.pallas.cpu import deform as cpu_deform
 from jdnn.pallas.cpu import gather as cpu_gather
 from jdnn.pallas.gpu import deform as gpu_deform
 from jdnn.pallas.gpu import taps as gpu_taps
-from jdnn.pallas.runs import OUTSIDE
+from jdnn.pallas.taps import OUTSIDE, Rule, through_listed_taps
 
 
 def _live_rows(rows: Array, arrays: dict[str, Array]) -> Array:
@@ -62,9 +61,9 @@ def _by_position(taps: Array, groups: int, positions: int) -> Array:
     return jnp.moveaxis(taps.reshape(*taps.shape[:2], points, groups, positions), -1, 0)
 
 
-def _gather_xla(
-    missing: str, result: Any, *, rows: Array, groups: int, positions: int, **arrays: Array
-) -> Array:
+def _gather_listed(
+    wanted: dict[str, Any], groups: int, positions: int, *, rows: Array, **arrays: Array
+) -> dict[str, Array]:
     rows = _by_position(_live_rows(rows, arrays), groups, positions)
 
     def forward(x: Array, weight: Array) -> Array:
@@ -75,7 +74,13 @@ def _gather_xla(
         zeros = jnp.zeros_like(weight, shape=(rows.shape[1], rows.shape[3], x.shape[-1]))
         return lax.scan(add_position, zeros, (rows, _by_position(weight, groups, positions)))[0]
 
-    return solve(forward, missing, result, **arrays)
+    return {name: solve(forward, name, like, **arrays) for name, like in wanted.items()}
+
+
+def _gather_xla(
+    missing: str, result: Any, *, rule: Rule, motions: list[Array], **arrays: Array
+) -> Array:
+    return through_listed_taps(_gather_listed, {missing: result}, rule, motions, arrays)[missing]
 
 
 def _deform_xla(
@@ -83,10 +88,7 @@ def _deform_xla(
 ) -> Array:
     like_filters = arrays.get("filters", result)
     positions, blocks, inputs, outputs = like_filters.shape
-    rows, operand_type = (
-        _by_position(_live_rows(rows, arrays), groups, positions),
-        like_filters.dtype,
-    )
+    rows = _by_position(_live_rows(rows, arrays), groups, positions)
     _, images, _, points, _ = rows.shape
 
     def forward(x: Array, weight: Array, filters: Array) -> Array:
@@ -97,9 +99,8 @@ def _deform_xla(
             columns = _interpolate(x, rows, weight).reshape(images, points, blocks, inputs)
             if inputs == 1:
                 return total + columns * filters[None, None, :, 0].astype(total.dtype), None
-            return total + product(
-                "npgi,gio->npgo", columns, filters, operand_type, precision
-            ), None
+            part = product("npgi,gio->npgo", columns, filters, like_filters.dtype, precision)
+            return total + part, None
 
         zeros = jnp.zeros_like(weight, sum_type(x, weight), shape=(images, points, blocks, outputs))
         stacks = rows, _by_position(weight, groups, positions), filters
@@ -108,18 +109,20 @@ def _deform_xla(
     return solve(forward, missing, result, **arrays)
 
 
-# out[n, p, c] = sum_k sample[n, p, k, c], over as many k as the option `positions` says
+# out[n, p, c] = sum_k sample[n, p, k, c]. The option `rule` gives the taps, from `coordinates`
+# [N, P, G, K, axes] and `scale` [N, P, G, K]; listed, they would be several times that size.
 GATHER = Form(
     "weighted gather",
-    factors={"x": "n", "weight": "n.p", "out": "np"},
-    plan={"rows": "n.p"},
+    factors={"x": "n", "scale": "np", "out": "np"},
+    plan={"coordinates": "np"},
     xla=_gather_xla,
     cpu=cpu_gather.KERNELS,
     gpu=gpu_taps.KERNELS,
-    pair=("x", "weight"),
+    shared=("x", "scale", "coordinates"),
 )
 
-# out[n, p, (h, o)] = sum_{k, i} sample[n, p, k, (h, i)] * filters[k, h, i, o]
+# out[n, p, (h, o)] = sum_{k, i} sample[n, p, k, (h, i)] * filters[k, h, i, o], with listed taps in
+# as many groups as the option `groups` says.
 DEFORM = Form(
     "deformable convolution",
     factors={"x": "n", "weight": "n.p", "filters": "", "out": "np"},
@@ -127,5 +130,5 @@ DEFORM = Form(
     xla=_deform_xla,
     cpu=cpu_deform.KERNELS,
     gpu=gpu_deform.KERNELS,
-    pair=("x", "weight"),
+    shared=("x", "weight"),
 )

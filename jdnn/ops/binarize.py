@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
-from jdnn.core.bits import PACK, pack, unpack
+from jdnn.core.bits import PACK
 from jdnn.core.contract import contract
 from jdnn.core.derivatives import with_derivatives_of
 from jdnn.core.form import Implementation
 from jdnn.dtypes import sum_type
 from jdnn.ops.operator import Tensor, operator
+from jdnn.pallas.packing import byte_count, pack, unpack
 
 
 @operator("x", "threshold", "invert")
@@ -47,14 +48,12 @@ def binarize(
     before, channels, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     # The first axis stays apart, so that it can be sharded.
     outer = before[0] if before else 1, math.prod(before[1:])
-    checks.at_most(
-        "the longest stretch of x's axes", max(outer[1], math.prod(after)), checks.INDEX_LIMIT
-    )
+    checks.count("the longest stretch of x's axes", max(outer[1], math.prod(after)))
     arrays = {
         "x": x.reshape(*outer, channels, math.prod(after)),
         "threshold": _threshold(x, threshold, channels),
     }
-    shape = *outer, -(-channels // 8), math.prod(after)
+    shape = *outer, byte_count(channels), math.prod(after)
     bits = contract(PACK, shape, jnp.uint8, implementation, arrays)
     if invert is not None:
         flips = _per_channel("invert", invert, channels)
@@ -122,7 +121,7 @@ def sign_ste(x: Tensor, threshold: Tensor = 0.0, *, axis: int = -1) -> Array:
 def check_packed(name: str, bits: Any, length: int, channels: int) -> None:
     if bits.dtype != jnp.uint8:
         raise TypeError(f"{name} has type {bits.dtype}, but must be uint8, as binarize gives")
-    needed = -(-channels // 8)
+    needed = byte_count(channels)
     checks.shape(name, bits, length == needed, f"have {needed} bytes for {channels} channels")
 
 

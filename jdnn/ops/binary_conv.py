@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
-from jdnn.core.bits import BINARY_CONV, pack, to_words, unpack
+from jdnn.core.bits import BINARY_CONV
 from jdnn.core.contract import contract
 from jdnn.core.form import Implementation
 from jdnn.layouts import Layout
@@ -15,7 +15,8 @@ from jdnn.ops.axes import channels_last, filters_last, in_layout
 from jdnn.ops.binarize import check_packed
 from jdnn.ops.operator import Tensor, operator
 from jdnn.ops.window import Padding, PerAxis, Window
-from jdnn.pallas.runs import OUTSIDE
+from jdnn.pallas.packing import pack, unpack, used_bits
+from jdnn.pallas.taps import OUTSIDE
 
 
 @operator("x_bits", "weight_bits", batch_like="x_bits")
@@ -76,8 +77,8 @@ def binary_conv(
     checks.shape("weight_bits", weight_bits, features % groups == 0, f"have {groups} equal groups")
     window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
     points = math.prod(window.output)
-    checks.at_most("the number of pixels in x_bits", math.prod(sizes), checks.INDEX_LIMIT)
-    checks.at_most("the number of taps for one image", points * positions, checks.INDEX_LIMIT)
+    checks.count("the number of pixels in x_bits", math.prod(sizes))
+    checks.count("the number of taps for one image", points * positions)
     checks.at_most("the number of bits in a filter", inputs * positions, checks.INDEX_LIMIT // 2)
 
     x = lax.collapse(x, 1, -1)
@@ -85,9 +86,10 @@ def binary_conv(
         x = pack(unpack(x, channels, 2).reshape(*x.shape[:2], groups, inputs), 3)
     x = x.reshape(*x.shape[:2], groups, filter_length)
     filters = filters.reshape(positions, filter_length, groups, features // groups)
+    used = used_bits(inputs)
     arrays = {
-        "x": to_words(x, inputs, 3),
-        "filters": jnp.moveaxis(to_words(filters, inputs, 1), 2, 0),
+        "x": x & used[None, None, None, :],
+        "filters": jnp.moveaxis(filters, 2, 0) & used[None, None, :, None],
         "rows": _rows(window, sizes, kernel).reshape(points, positions),
     }
     options = {"bits": inputs, "pad_value": int(pad_value)}

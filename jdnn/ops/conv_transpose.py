@@ -18,7 +18,7 @@ from jdnn.layouts import Blocked, Layout
 from jdnn.ops.axes import channels_last, filters_last, in_layout
 from jdnn.ops.bias_add import add_bias, read_bias
 from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.window import Padding, PerAxis, explicit_padding, extent, read_precision
+from jdnn.ops.window import Padding, PerAxis, explicit_padding, extent
 from jdnn.pallas.phases import Axis
 
 
@@ -78,7 +78,7 @@ def conv_transpose(
       >>> jdnn.conv_transpose(x, weight, stride=2).ravel().tolist()
       [1.0, 10.0, 102.0, 20.0, 200.0]
     """
-    precision = read_precision(precision)
+    precision = checks.precision(precision)
     maps = channels_last("x", checks.real("x", x), layout, (1, 2, 3))
     images, *sizes, channels = maps.shape
     checks.shape("x", x, 0 not in sizes, "have at least a pixel")
@@ -88,8 +88,8 @@ def conv_transpose(
     *kernel, groups, _, outputs = filters.shape
     axes = _geometry(sizes, kernel, stride, padding, output_padding, dilation)
     shape = images, *(axis.output for axis in axes), groups * outputs
-    checks.at_most("the number of pixels in x", images * math.prod(sizes), checks.INDEX_LIMIT)
-    checks.at_most("the number of output pixels", math.prod(shape[:-1]), checks.INDEX_LIMIT)
+    checks.count("the number of pixels in x", images * math.prod(sizes))
+    checks.count("the number of output pixels", math.prod(shape[:-1]))
     shared, sums = common_type(maps, filters), sum_type(maps, filters)
     zeros = jnp.zeros(shape[-1], sums)
 
@@ -143,7 +143,7 @@ def _geometry(
     ):
         reach = extent(taps, gap)
         overlap, full = max(reach - step, 0), (size - 1) * step + reach
-        checks.at_most("the size of the output before padding is cut", full, checks.INDEX_LIMIT)
+        checks.count("the size of the output before padding is cut", full)
         if extras[k] >= max(step, gap):
             raise ValueError(f"output_padding is {extra}, but must be less than stride or dilation")
         if padding == "SAME":

@@ -1,11 +1,11 @@
 """Multi-scale deformable attention."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jdnn import checks
@@ -14,8 +14,8 @@ from jdnn.core.form import Implementation
 from jdnn.core.taps import GATHER
 from jdnn.dtypes import sum_type
 from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.sampling import combine, linear_taps
-from jdnn.ops.window import flat_indices
+from jdnn.ops.sampling import any_nan, combine, linear_taps
+from jdnn.pallas.taps import Taps
 
 
 @operator("value", "locations", "weights", batch_like="value")
@@ -54,39 +54,29 @@ def deform_attention(
     value, locations = checks.real("value", value), checks.real("locations", locations)
     shapes = _read_shapes(spatial_shapes)
     pixels = [math.prod(shape) for shape in shapes]
-    fits = value.ndim == 4 and value.shape[1] == sum(pixels)
-    checks.shape("value", value, fits, f"be [N, {sum(pixels)}, heads, D] for levels of {shapes}")
-    images, size, heads, depth = value.shape
-    checks.at_most("the number of pixels in value", size, checks.INDEX_LIMIT)
-    found = locations.shape
-    fits = len(found) == 6 and (found[0], *found[2:4], found[5]) == (images, heads, len(shapes), 2)
-    checks.shape(
-        "locations", locations, fits, f"be [{images}, Q, {heads}, {len(shapes)}, points, 2]"
-    )
-    checks.shape("weights", weights, weights.shape == found[:-1], f"be {found[:-1]}")
-    _, queries, _, levels, points, _ = found
-    flat = images, math.prod(found[1:-1])
-    checks.at_most("the number of locations for one image", flat[1], checks.INDEX_LIMIT)
+    _check_arrays(value, locations, weights, shapes)
+    images, queries, heads, levels, points, _ = locations.shape
 
-    level = flat_indices((queries * heads, levels, points))[1][None]
+    def rule(location: list[Array], weight: Array, position: Array) -> Taps:
+        def of_level(table: Sequence[int]) -> Array:
+            entry = jnp.full(position.shape, table[0], jnp.int32)
+            for level in range(1, levels):
+                entry = jnp.where(position >= level * points, table[level], entry)
+            return entry
 
-    def of_level(table: Sequence[int]) -> Array:
-        return lax.select_n(level, *(jnp.full_like(level, entry) for entry in table))
+        sizes = [of_level(column) for column in zip(*shapes, strict=True)]
+        lengths = [size.astype(location[0].dtype) for size in sizes]
+        axes = [linear_taps(v * n - 0.5, n) for v, n in zip(location[::-1], lengths, strict=True)]
+        first_row = of_level([0, *itertools.accumulate(pixels)])
+        return combine(axes, sizes, weight, any_nan(location), first_row)
 
-    sizes = [of_level(column) for column in zip(*shapes, strict=True)]
-    x, y = jnp.unstack(locations.astype(sum_type(value, locations)).reshape(*flat, 2), axis=-1)
-    lengths = [size.astype(x.dtype) for size in sizes]
-    axes = [linear_taps(v * n - 0.5, n) for v, n in zip((y, x), lengths, strict=True)]
-    scale = checks.real("weights", weights).astype(sum_type(value)).reshape(flat)
-    first_row = of_level(np.cumsum([0, *pixels[:-1]]).tolist())
-    rows, tap_weights = combine(axes, sizes, scale, jnp.isnan(x) | jnp.isnan(y), first_row)
-
-    arrays = {"x": lax.collapse(value, 2), "rows": rows, "weight": tap_weights}
-    shape, options = (
-        (images, queries, heads * depth),
-        {"groups": heads, "positions": levels * points},
-    )
-    return contract(GATHER, shape, value.dtype, implementation, arrays, **options)
+    arrays = {
+        "x": lax.collapse(value, 2),
+        "coordinates": lax.collapse(locations, 3, 5).astype(sum_type(value, locations)),
+        "scale": lax.collapse(checks.real("weights", weights), 3).astype(sum_type(value)),
+    }
+    shape = images, queries, heads * value.shape[-1]
+    return contract(GATHER, shape, value.dtype, implementation, arrays, rule=rule)
 
 
 def _read_shapes(shapes: Any) -> list[tuple[int, ...]]:
@@ -98,3 +88,15 @@ def _read_shapes(shapes: Any) -> list[tuple[int, ...]]:
     for pair in pairs:
         checks.map_size("a level in spatial_shapes", pair)
     return pairs
+
+
+def _check_arrays(value: Array, locations: Array, weights: Array, shapes: list[Any]) -> None:
+    size = sum(map(math.prod, shapes))
+    fits = value.ndim == 4 and value.shape[1] == size
+    checks.shape("value", value, fits, f"be [N, {size}, heads, D] for levels of {shapes}")
+    checks.count("the number of pixels in value", size)
+    (images, _, heads, _), found, levels = value.shape, locations.shape, len(shapes)
+    fits = len(found) == 6 and (found[0], *found[2:4], found[5]) == (images, heads, levels, 2)
+    checks.shape("locations", locations, fits, f"be [{images}, Q, {heads}, {levels}, points, 2]")
+    checks.shape("weights", weights, weights.shape == found[:-1], f"be {found[:-1]}")
+    checks.count("the number of locations for one image", math.prod(found[1:-1]))

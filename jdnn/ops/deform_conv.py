@@ -15,8 +15,8 @@ from jdnn.layouts import Layout
 from jdnn.ops.axes import channels_last, filters_last, in_layout
 from jdnn.ops.bias_add import add_bias, read_bias
 from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.sampling import FAR_OUTSIDE, combine, linear_taps
-from jdnn.ops.window import Padding, PerAxis, Window, read_precision
+from jdnn.ops.sampling import FAR_OUTSIDE, any_nan, combine, linear_taps
+from jdnn.ops.window import Padding, PerAxis, Window
 
 
 @operator("x", "offset", "weight", "bias", "mask")
@@ -73,7 +73,7 @@ def deform_conv(
       [15.0, 25.0, 15.0]
     """
     checks.choice("border", border, ("zeros", "legacy"))
-    precision = read_precision(precision)
+    precision = checks.precision(precision)
     maps = channels_last("x", checks.real("x", x), layout, (2,))
     filters = checks.real("weight", filters_last("weight", weight, layout, 2))
     (images, *sizes, channels), (*kernel, inputs, features) = maps.shape, filters.shape
@@ -86,57 +86,63 @@ def deform_conv(
         f"have C/G input channels, where G divides x's {channels} channels and its own outputs",
     )
     window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
-    points = math.prod(window.output)
-
-    offsets = channels_last("offset", checks.real("offset", offset), layout, (2,))
-    offset_groups, spare = divmod(offsets.shape[-1], 2 * positions)
-    per_pixel = f"have batch {images}, the output's size {window.output} and"
-    checks.shape(
-        "offset",
-        offset,
-        offsets.shape[:-1] == (images, *window.output)
-        and offset_groups > 0
-        and spare == channels % offset_groups == 0,
-        f"{per_pixel} DG·{2 * positions} channels, where DG divides x's {channels} channels",
+    shifts, scale = _read_offsets(
+        offset, mask, layout, (images, *window.output), positions, channels
     )
-    samples = images, *window.output, offset_groups * positions
+    offset_groups = shifts.shape[-2] // positions
     dtype, sums = common_type(maps, filters), sum_type(maps, filters)
-    scale = jnp.ones(samples, sums)
-    if mask is not None:
-        scale = channels_last("mask", checks.real("mask", mask), layout, (2,)).astype(sums)
-        checks.shape("mask", mask, scale.shape == samples, f"{per_pixel} {samples[-1]} channels")
 
-    flat = images, math.prod(samples[1:])
-    checks.at_most("the number of offsets for one image", flat[1], checks.INDEX_LIMIT)
-    offsets = offsets.astype(sum_type(maps, filters, offsets))
-    shifts = jnp.unstack(offsets.reshape(*flat, 2), axis=-1)
-    origins = window.taps(kernel, offset_groups)
+    shifts = lax.collapse(shifts, 1, -1).astype(sum_type(maps, filters, shifts))
     moved = [
         shift + origin[None].astype(shift.dtype)
-        for shift, origin in zip(shifts, origins, strict=True)
+        for shift, origin in zip(
+            jnp.unstack(shifts, axis=-1), window.taps(kernel, offset_groups), strict=True
+        )
     ]
     axes = [
         linear_taps(_legacy(position, size) if border == "legacy" else position, size)
         for position, size in zip(moved, sizes, strict=True)
     ]
-    undefined = jnp.isnan(moved[0]) | jnp.isnan(moved[1])
-    rows, tap_weights = combine(axes, sizes, scale.reshape(flat), undefined)
+    weights, rows = combine(axes, sizes, lax.collapse(scale, 1).astype(sums), any_nan(moved))
 
+    by_group = filters.reshape(positions, inputs, groups, features // groups).swapaxes(1, 2)
     arrays = {
-        "x": lax.collapse(maps.astype(dtype), 1, 3),
-        "rows": rows,
-        "weight": tap_weights,
-        "filters": filters.astype(dtype)
-        .reshape(positions, inputs, groups, features // groups)
-        .swapaxes(1, 2),
+        "x": lax.collapse(maps, 1, 3).astype(dtype),
+        "rows": jnp.stack(rows, axis=1),
+        "weight": jnp.stack(weights, axis=1),
+        "filters": by_group.astype(dtype),
     }
-    shape = images, points, features
+    shape = images, math.prod(window.output), features
     y = contract(
         DEFORM, shape, sums, implementation, arrays, groups=offset_groups, precision=precision
     )
     if bias is not None:
         y = add_bias(y, read_bias(bias, features))
     return in_layout(y.astype(dtype).reshape(images, *window.output, features), layout)
+
+
+def _read_offsets(
+    offset: Array,
+    mask: Array | None,
+    layout: Layout,
+    pixels: tuple[int, ...],
+    positions: int,
+    channels: int,
+) -> tuple[Array, Array]:
+    """The offsets as [N, OH, OW, DG·KH·KW, 2], and a mask for each of them."""
+    shifts = channels_last("offset", checks.real("offset", offset), layout, (2,))
+    groups, spare = divmod(shifts.shape[-1], 2 * positions)
+    fits = shifts.shape[:-1] == pixels and groups > 0 and spare == channels % groups == 0
+    per_pixel = f"have batch {pixels[0]}, the output's size {pixels[1:]} and"
+    per_group = f"DG·{2 * positions} channels, where DG divides x's {channels} channels"
+    checks.shape("offset", offset, fits, f"{per_pixel} {per_group}")
+    samples = *pixels, groups * positions
+    checks.count("the number of offsets for one image", math.prod(samples[1:]))
+    if mask is None:
+        return shifts.reshape(*samples, 2), jnp.ones(samples, jnp.float32)
+    scale = channels_last("mask", checks.real("mask", mask), layout, (2,))
+    checks.shape("mask", mask, scale.shape == samples, f"{per_pixel} {samples[-1]} channels")
+    return shifts.reshape(*samples, 2), scale
 
 
 def _legacy(position: Array, size: int) -> Array:

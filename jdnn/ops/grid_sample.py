@@ -15,8 +15,8 @@ from jdnn.layouts import Layout
 from jdnn.ops.axes import channels_last, in_layout
 from jdnn.ops.cubic import cubic_far, cubic_near
 from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.sampling import FAR_OUTSIDE, combine, linear_taps
-from jdnn.pallas.runs import Tap
+from jdnn.ops.sampling import FAR_OUTSIDE, any_nan, combine, linear_taps
+from jdnn.pallas.taps import Tap, Taps
 
 _CUBIC_A = -0.75
 
@@ -70,24 +70,28 @@ def grid_sample(
     checks.shape("grid", grid, fits, f"have batch {images}, {rank} spatial axes, and {rank} last")
     checks.map_size("x", sizes)
     points = math.prod(grid.shape[1:-1])
-    checks.at_most("the number of points in grid", points, checks.INDEX_LIMIT)
+    checks.count("the number of points in grid", points)
 
-    values = jnp.unstack(grid.astype(sum_type(x, grid)).reshape(images, points, rank), axis=-1)
-    axes, undefined = [], jnp.zeros((images, points), bool)
-    for value, size in zip(reversed(values), sizes, strict=True):
-        position = (value + 1) / 2 * (size - 1) if align_corners else ((value + 1) * size - 1) / 2
-        axes.append(_taps(position, size, method, padding_mode, align_corners))
-        undefined |= jnp.isnan(value)
-    rows, weights = combine(axes, sizes, jnp.ones(undefined.shape, sum_type(maps)), undefined)
+    def rule(values: list[Array], scale: Array, _: Array) -> Taps:
+        axes = [
+            _taps(value, size, method, padding_mode, align_corners)
+            for value, size in zip(reversed(values), sizes, strict=True)
+        ]
+        return combine(axes, sizes, scale, any_nan(values))
 
-    arrays = {"x": lax.collapse(maps, 1, -1), "rows": rows, "weight": weights}
-    shape = images, points, channels
-    y = contract(GATHER, shape, maps.dtype, implementation, arrays, groups=1, positions=1)
+    samples = images, points, 1, 1
+    arrays = {
+        "x": lax.collapse(maps, 1, -1),
+        "coordinates": grid.astype(sum_type(x, grid)).reshape(*samples, rank),
+        "scale": jnp.ones(samples, sum_type(x)),
+    }
+    y = contract(GATHER, (images, points, channels), maps.dtype, implementation, arrays, rule=rule)
     return in_layout(y.reshape(*grid.shape[:-1], channels), layout)
 
 
-def _taps(position: Array, size: int, method: str, mode: str, aligned: bool) -> list[Tap]:
+def _taps(value: Array, size: int, method: str, mode: str, aligned: bool) -> list[Tap]:
     """Nearest and linear pad the position. Cubic pads each of its four pixels instead."""
+    position = (value + 1) / 2 * (size - 1) if aligned else ((value + 1) * size - 1) / 2
     usable = jnp.isfinite(position) if mode == "reflection" else ~jnp.isnan(position)
     position = jnp.where(usable, position, 0)
     origin, span = (0.0, size - 1) if aligned else (-0.5, size)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, Literal, get_args
@@ -91,7 +90,7 @@ def resample(
     checks.choice("rounding", rounding, get_args(Rounding))
     checks.flag("antialias", antialias)
     checks.flag("exclude_outside", exclude_outside)
-    _check_number("cubic_a", cubic_a)
+    checks.number("cubic_a", cubic_a)
     if antialias and method == "nearest":
         raise ValueError('antialias is True, but must be False with method="nearest"')
     checks.real("x", x)
@@ -100,10 +99,8 @@ def resample(
     checks.shape("x", x, 0 not in sizes, "have at least a pixel")
     outputs, ratios = _sizes_and_ratios(sizes, size, scale)
     for what, (*outer, last) in (("x", sizes), ("the result", outputs)):
-        checks.at_most(
-            f"the number of lines in {what}", images * math.prod(outer), checks.INDEX_LIMIT
-        )
-        checks.at_most(f"the length of a line of {what}", last * channels, checks.INDEX_LIMIT)
+        checks.count(f"the number of lines in {what}", images * math.prod(outer))
+        checks.count(f"the length of a line of {what}", last * channels)
 
     filter_ = method, rounding, antialias, cubic_a, exclude_outside
     axes = zip(sizes, outputs, ratios, strict=True)
@@ -122,13 +119,6 @@ def resample(
     return finish(in_layout(y, layout), post_ops, dtype, layout)
 
 
-def _check_number(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} has the value {value!r}, but must be a number")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} has the value {value}, but must be finite")
-
-
 def _sizes_and_ratios(
     sizes: list[int], size: Any, scale: Any
 ) -> tuple[Sequence[int], list[Fraction]]:
@@ -139,11 +129,11 @@ def _sizes_and_ratios(
         return outputs, [Fraction(o, i) for o, i in zip(outputs, sizes, strict=True)]
     scales = checks.one_per_axis("scale", scale, len(sizes))
     for factor in scales:
-        _check_number("scale", factor)
+        checks.number("scale", factor)
     natural = [math.floor(i * factor) for i, factor in zip(sizes, scales, strict=True)]
     if min(natural) < 1 and (outputs is None or min(scales) <= 0):
         raise checks.ShapeError(f"scale is {scale}, but must leave a pixel of {tuple(sizes)}")
-    checks.at_most("the size that scale gives", max(natural), checks.INDEX_LIMIT)
+    checks.count("the size that scale gives", max(natural))
     return outputs or natural, list(map(_as_meant, scales))
 
 

@@ -1,21 +1,18 @@
 """ROI Align."""
 
-import functools
-import itertools
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
 from jdnn.core.form import Implementation
-from jdnn.dtypes import sum_type
 from jdnn.layouts import Layout
 from jdnn.ops.axes import in_layout
 from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.rois import Boxes, Run, divide, largest, parse, pick, read_boxes, sum_samples
+from jdnn.ops.pooling import largest, sum_samples
+from jdnn.ops.rois import Run, divide, parse, read_boxes
 from jdnn.ops.window import PerAxis
-from jdnn.pallas.runs import OUTSIDE, neighbours
 
 
 @operator("x", "rois", "spatial_scale", batch_like="rois")
@@ -85,8 +82,7 @@ def roi_align(
     else:
         whole_y, whole_x = (run.length == g for run, g in zip(runs, per_bin, strict=True))
         whole = whole_y[:, :, None] & whole_x[:, None, :]
-        value_at = functools.partial(_sample, implementation=implementation)
-        y = largest(x, boxes, runs, whole, value_at, implementation, most=most, interpolate=True)
+        y = largest(x, boxes, runs, whole, implementation, most=most, interpolated=True)
     return in_layout(y, layout)
 
 
@@ -110,25 +106,3 @@ def _run(start: Array, extent: Array, bins: int, samples: Array, size: int, long
     step = divide(extent, total)
     lowest = jnp.where(count == 0, 0, jnp.where(span < 0, begin + count - 1, begin))
     return Run(start + (lowest + 0.5) * step, jnp.where(span < 0, -step, step), count)
-
-
-def _sample(x: Array, boxes: Boxes, runs: list[Run], number: Array, implementation: Any) -> Array:
-    """The sample with this row-major number in its bin, for every bin and channel."""
-    run_y = [part[:, :, None, None] for part in runs[0]]
-    run_x = [part[:, None, :, None] for part in runs[1]]
-    _, height, width, _ = x.shape
-    t, s = jnp.divmod(number.astype(jnp.int32), jnp.maximum(run_x[2], 1).astype(jnp.int32))
-
-    unit = jnp.ones((), sum_type(x)), 0, 0
-    taps = [
-        *itertools.product(neighbours(run_y, unit, t, height), neighbours(run_x, unit, s, width))
-    ]
-    top = boxes.image[:, None, None, None] * height
-    rows = jnp.stack([(top + row) * width + column for (row, _), (column, _) in taps], axis=1)
-    rows = jnp.where(number[:, None] == OUTSIDE, OUTSIDE, rows.astype(jnp.uint32))
-    corners = jnp.unstack(pick(x.astype(sum_type(x)), rows, implementation), axis=1)
-    parts = (
-        value * (down * across)
-        for value, ((_, down), (_, across)) in zip(corners, taps, strict=True)
-    )
-    return functools.reduce(jnp.add, parts).astype(x.dtype)

@@ -10,7 +10,8 @@ from jdnn.core.form import Implementation
 from jdnn.layouts import Layout
 from jdnn.ops.axes import in_layout
 from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.rois import Run, divide, largest, parse, pick, read_boxes, sum_samples
+from jdnn.ops.pooling import largest, sum_samples
+from jdnn.ops.rois import Run, divide, parse, read_boxes
 from jdnn.ops.window import PerAxis
 
 # Corners are clamped to this, so that a box's length fits in 32 bits.
@@ -73,15 +74,10 @@ def roi_pool(
     axes = zip(boxes.ends, bins, x.shape[1:3], strict=True)
     if method == "bilinear":
         y = sum_samples(x, boxes, [_points(*axis) for axis in axes], [1, 1], 1, implementation)
-        return in_layout(y, layout)
-
-    runs = [_windows(*axis, bin_edges) for axis in axes]
-    filled = (runs[0].length > 0)[:, :, None] & (runs[1].length > 0)[:, None, :]
-
-    def value_at(x: Array, _boxes: object, _runs: object, winners: Array) -> Array:
-        return pick(x, winners, implementation)
-
-    y = largest(x, boxes, runs, filled, value_at, implementation, most=None, interpolate=False)
+    else:
+        runs = [_windows(*axis, bin_edges) for axis in axes]
+        filled = (runs[0].length > 0)[:, :, None] & (runs[1].length > 0)[:, None, :]
+        y = largest(x, boxes, runs, filled, implementation, most=None, interpolated=False)
     return in_layout(y, layout)
 
 

@@ -1,9 +1,10 @@
 """From coordinates to the taps that `core.taps` contracts. JAX differentiates all of this.
 
-Coordinates are flat, [N, M], and each tap is an array of its own until the end. XLA's CPU backend
-vectorises poorly over a short last axis, and is thirty times slower to reduce over a tap axis.
+It is elementwise, with an array for each axis and each tap, so that a kernel can run it too. XLA's
+CPU backend also vectorises poorly over a short last axis, and is slow to reduce over a tap axis.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jdnn.pallas.runs import OUTSIDE, Tap
+from jdnn.pallas.taps import OUTSIDE, Tap, Taps
 
 # Any coordinate this far out has no neighbour in the map.
 FAR_OUTSIDE = -4.0
@@ -25,17 +26,20 @@ def linear_taps(position: Array, size: Any) -> list[Tap]:
     return [(low, 1 - fraction), (low + 1, fraction)]
 
 
+def any_nan(coordinates: Sequence[Array]) -> Array:
+    return functools.reduce(jnp.logical_or, map(jnp.isnan, coordinates))
+
+
 def combine(
     axes: Sequence[Sequence[Tap]],
     sizes: Sequence[Any],
     scale: Array,
     undefined: Array,
     first_row: Any = 0,
-) -> tuple[Array, Array]:
-    """The rows in the flattened map, and the weights, of every choice of one tap per axis.
+) -> Taps:
+    """The weight, and the row in the flattened map, of every choice of one tap per axis.
 
-    They are stacked after the batch axis. A tap outside the map has weight 0. An `undefined`
-    sample reads nothing, and gives NaN.
+    A tap outside the map has weight 0. An `undefined` sample reads nothing, and gives NaN.
     """
     rows, weights = [], []
     for taps in itertools.product(*axes):
@@ -45,4 +49,4 @@ def combine(
             inside &= (pixel >= 0) & (pixel < size)
         rows.append(jnp.where(inside, (first_row + row).astype(jnp.uint32), OUTSIDE))
         weights.append(jnp.where(undefined, jnp.nan, jnp.where(inside, weight, 0)))
-    return jnp.stack(rows, axis=1), jnp.stack(weights, axis=1)
+    return weights, rows

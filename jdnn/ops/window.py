@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -29,7 +28,7 @@ def explicit_padding(padding: Any, rank: int) -> list[tuple[int, int]]:
     return pairs
 
 
-def flat_indices(shape: Sequence[int]) -> list[Array]:
+def _flat_indices(shape: Sequence[int]) -> list[Array]:
     """`jnp.indices(shape)`, each flattened, in arithmetic that XLA vectorises."""
     rest, indices = jnp.arange(math.prod(shape), dtype=jnp.uint32), []
     for size in reversed(shape):
@@ -53,7 +52,7 @@ class Window:
             padding = tuple(lax.padtype_to_pads(sizes, extents, self.stride, padding))
         self.padding = explicit_padding(padding, rank)
         padded = tuple(size + sum(pair) for size, pair in zip(sizes, self.padding, strict=True))
-        checks.at_most("the padded size of x", max(padded), checks.INDEX_LIMIT)
+        checks.count("the padded size of x", max(padded))
         spare = [size - reach for size, reach in zip(padded, extents, strict=True)]
         if min(spare) < 0:
             raise checks.ShapeError(
@@ -64,20 +63,8 @@ class Window:
 
     def taps(self, kernel: Sequence[int], groups: int = 1) -> list[Array]:
         """For each axis, the input pixel under every tap: [outputs..., groups, kernel...], flat."""
-        rank, indices = len(kernel), flat_indices((*self.output, groups, *kernel))
+        rank, indices = len(kernel), _flat_indices((*self.output, groups, *kernel))
         return [
             indices[k] * self.stride[k] + indices[rank + 1 + k] * self.dilation[k] - low
             for k, (low, _) in enumerate(self.padding)
         ]
-
-
-def read_precision(precision: Any) -> Any:
-    """Settles the default now: a `default_matmul_precision` block may end before lowering."""
-    if precision is None:
-        return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    try:
-        return lax.Precision(precision)
-    except ValueError:
-        raise ValueError(
-            f"precision is {precision!r}, but must be None, a jax.lax.Precision or the name of one"
-        ) from None

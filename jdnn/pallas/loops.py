@@ -21,9 +21,11 @@ def fold(count: Index, step: Callable[[Any, Carry], Carry], carry: Carry, unroll
     return lax.fori_loop(0, count, lambda k, c: step(k.astype(jnp.int32), c), carry, unroll=unroll)
 
 
-def each(count: Index, start: Index = 0) -> Callable[[Callable[[Any], None]], None]:
+def each(
+    count: Index, start: Index = 0, unroll: int = 1
+) -> Callable[[Callable[[Any], None]], None]:
     """Runs the decorated function on `count` numbers from `start`."""
-    return lambda body: fold(count, lambda index, _: body(start + index), None)
+    return lambda body: fold(count, lambda index, _: body(start + index), None, unroll)
 
 
 def fold_blocks(size: int, width: int, step: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import jax
 
-# By the name of the factor that each computes.
-Kernels = Mapping[Any, Callable[..., Any]]
+# By the name of the factor that each computes (see `core.form`).
+Kernels = Mapping[str, Any]
 
 
 def unvarying(results: Any) -> Any:

@@ -10,16 +10,12 @@ These rules take scalars or arrays, and serve the kernels and the XLA forms alik
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-Tap = tuple[Array, Array]
-
-# A row past the last of any map: it reads as zero, and is what a search finds if nothing wins.
-OUTSIDE = np.uint32(2**31 - 1)
+from jdnn.pallas.taps import OUTSIDE, Tap
 
 
 def neighbours(run: Any, terms: Sequence[Any], t: Any, size: int) -> tuple[Tap, Tap]:
@@ -42,11 +38,40 @@ def bilinear(read: Callable[..., Array], down: Sequence[Tap], across: Sequence[T
     return sum(parts[1:], parts[0])
 
 
-def outdoes(value: Array, best: Array) -> Array:
-    """Whether a later sample takes over as the maximum. NaN beats all, and the first wins a tie."""
-    return ~(value <= best) & (best == best)
+class Search(NamedTuple):
+    """The search for a bin's largest pixel or, if `interpolated`, its largest bilinear sample.
 
+    Its state is the best value so far and that one's label: a pixel's row in x as [N·H·W, C], a
+    sample's row-major number in its bin, or OUTSIDE.
+    """
 
-def first_label(initial: Array, label: Array) -> Array:
-    """The winner before a search starts: with nothing to beat, the first sample, even at -inf."""
-    return jnp.where(initial == -jnp.inf, label, OUTSIDE)
+    image: Array
+    runs: Sequence[Any]
+    sizes: Sequence[int]
+    interpolated: bool
+
+    def _pixel(self, t: Any, s: Any) -> list[Array]:
+        return [run[0].astype(jnp.int32) + k for run, k in zip(self.runs, (t, s), strict=True)]
+
+    def value(self, read: Callable[..., Array], dtype: Any, t: Any, s: Any) -> Array:
+        if not self.interpolated:
+            return read(*self._pixel(t, s))
+        unit = jnp.ones_like(self.runs[0][0], dtype), 0, 0
+        axes = zip(self.runs, (t, s), self.sizes, strict=True)
+        return bilinear(read, *(neighbours(run, unit, k, size) for run, k, size in axes))
+
+    def label(self, t: Any, s: Any) -> Array:
+        if self.interpolated:
+            return (t * self.runs[1][2].astype(jnp.int32) + s).astype(jnp.uint32)
+        (row, column), (height, width) = self._pixel(t, s), self.sizes
+        return ((self.image * height + row) * width + column).astype(jnp.uint32)
+
+    def start(self, initial: Array) -> tuple[Array, Array]:
+        """With nothing to beat, the first sample is the winner, even at -inf."""
+        return initial, jnp.where(initial == -jnp.inf, self.label(0, 0), OUTSIDE)
+
+    def advance(self, state: Sequence[Array], value: Array, t: Any, s: Any) -> list[Array]:
+        """NaN beats all, and the first wins a tie."""
+        best, winner = state
+        wins = ~(value <= best) & (best == best)
+        return [jnp.where(wins, value, best), jnp.where(wins, self.label(t, s), winner)]

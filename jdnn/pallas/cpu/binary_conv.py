@@ -1,158 +1,160 @@
-"""XOR and popcount on packed words (see `core.bits.BINARY_CONV`).
+"""Counts the bits in which patches and filters differ (see `core.bits.BINARY_CONV`).
 
-Lanes are output channels. Without an instruction for it, a vector's popcount costs a dozen
-operations, so words first go through carry-save adders, which leave one popcount in eight. The
-adders take two words a and b as (a, a ^ b), which saves a gate in each. XOR is linear, so patches
-and filters are put in that form beforehand, once.
+Lanes are output channels. A processor with a vector popcount uses it. On others that costs a dozen
+operations, so the counts are looked up instead (see `nibble_tables`), if there are outputs and
+points enough to repay building the tables.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jdnn.pallas.cpu import nibble_tables
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.cpu.matmul import pack, unpacker
-from jdnn.pallas.loops import Index, each, each_block, fold, fold_blocks, piece, shifted
+from jdnn.pallas.loops import Index, each, each_block, fold, piece, shifted, unravel
 from jdnn.pallas.machine import Kernels
-from jdnn.pallas.words import padding_sums, used_bits
+from jdnn.pallas.packing import padding_sums, to_words, used_bits
 
-# Points to a tile: their patches stay in L1 beside one panel of filters.
-_TILE = 32
-_RUN = 8
-_RUNS_PER_BYTE = 255 // 8
-Pair = tuple[Array, Array]
-
-
-def _add_pair(held: Array, pair: Pair) -> tuple[Array, Array]:
-    """Adds two bits to a held one. Returns the new held bit, and the carry XOR that."""
-    first, differ = pair
-    return held ^ differ, differ | (first ^ held)
+# Points to a tile. For popcounts, their patches stay in L1 beside one panel of filters.
+_POPCOUNT_TILE = 32
+# For tables: enough to repay building them, and few enough that the counts stay in L2.
+_SHORTEST_TILE, _LONGEST_TILE = 64, 512
+# Below these, popcounts are faster than tables.
+_FEWEST_POINTS, _FEWEST_OUTPUTS = 8, 24
 
 
-def _add_pairs(held: Array, one: Pair, other: Pair) -> tuple[Array, Pair]:
-    """Adds four bits to a held one. Returns the new held bit, and the two carries as a pair."""
-    held, first = _add_pair(held, one)
-    second = ~other[1] & (other[0] ^ held)
-    return held ^ other[1], (first ^ held, first ^ second)
+def _copy_patch(cpu: Cpu, arrays: Any, at: tuple[Index, ...], patches: Any, i: Index) -> Array:
+    """Lays the taps of an image, point and group in a row, and returns how many are padding."""
+    (image, point, group), x = at, arrays["x"]
+    length = x.shape[-1]
+
+    def copy_tap(k: Index, padded: Array) -> Array:
+        row = arrays["rows"][point, k]
+        inside = row < x.shape[1]
+
+        @each_block(length, cpu.width(x.dtype, 4))
+        def _(lanes: Any) -> None:
+            patches[i, shifted(lanes, k * length)] = lax.cond(
+                inside, lambda: x[image, row, group, lanes], lambda: arrays["fill"][lanes]
+            )
+
+        return padded + (~inside).astype(jnp.int32)
+
+    return fold(arrays["rows"].shape[1], copy_tap, jnp.int32(0))
 
 
-def _count_per_byte(words: Array) -> Array:
-    """Half the work of a whole word's popcount, which goes on to add its four bytes."""
-    counts = lax.population_count(lax.bitcast_convert_type(words, jnp.uint8))
-    return lax.bitcast_convert_type(counts, jnp.uint32)
+def _by_popcount(
+    cpu: Cpu, result: Any, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
+) -> Array:
+    """A grid point owns a tile of points in one group.
+
+    Padding is read as -1 or +1. To skip it, what it added as -1 is taken back.
+    """
+    x, filters = to_words(x, 3), to_words(filters, 2)
+    (images, points, _), (groups, positions, words, outputs) = result.shape, filters.shape
+    size, depth = x.shape[1], positions * words
+
+    def binary_conv(
+        ids: Any, arrays: Any, panels: Any, sums: Any, out: Any, patches: Any, padded: Any
+    ) -> None:
+        image, group = ids[0], ids[2]
+        count, first = piece(ids[1], _POPCOUNT_TILE, points)
+        weights = unpacker(panels, group)
+
+        @each(count)
+        def _(i: Index) -> None:
+            padded[i] = _copy_patch(cpu, arrays, (image, first + i, group), patches, i)
+
+        @each_block(outputs, panels.shape[-1])
+        def _(lanes: Any) -> None:
+            @each(count)
+            def _(i: Index) -> None:
+                def add_word(d: Index, differ: Array) -> Array:
+                    return differ + lax.population_count(patches[i, d] ^ weights(d, lanes))
+
+                def take_back(k: Index, total: Array) -> Array:
+                    outside = arrays["rows"][first + i, k] >= size
+                    return total + sums[group, k, lanes] * outside.astype(jnp.int32)
+
+                differ = fold(depth, add_word, jnp.zeros(lanes.size, jnp.uint32), unroll=2)
+                total = positions * bits - 2 * differ.astype(jnp.int32)
+                if pad_value == 0:
+                    total = fold(jnp.where(padded[i] > 0, positions, 0), take_back, total)
+                out[image, first + i, shifted(lanes, group * outputs)] = total
+
+    arrays = {"x": x, "rows": rows, "fill": to_words(used_bits(bits) * (pad_value == 1), 0)}
+    return cpu.run(
+        binary_conv,
+        result,
+        (images, pl.cdiv(points, _POPCOUNT_TILE), groups),
+        (arrays, pack(cpu, filters.reshape(groups, depth, outputs)), padding_sums(filters, bits)),
+        [scratch(jnp.uint32, _POPCOUNT_TILE, depth), scratch(jnp.int32, _POPCOUNT_TILE)],
+    )
 
 
-def _add_bytes(words: Array) -> Array:
-    halves = (words & 0x00FF00FF) + (words >> 8 & 0x00FF00FF)
-    return (halves & 0xFFFF) + (halves >> 16)
+def _by_tables(
+    cpu: Cpu, result: Any, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
+) -> Array:
+    """A grid point owns a tile of the batch's points, in a block of one group's outputs."""
+    (images, points, _), (groups, positions, _, outputs) = result.shape, filters.shape
+    tables, total = nibble_tables.Tables(outputs, bits, positions), images * points
+    length = cpu.share(total, among=groups * tables.blocks, per_thread=4)
+    length = pl.cdiv(total, pl.cdiv(total, min(max(length, _SHORTEST_TILE), _LONGEST_TILE)))
 
+    def binary_conv(
+        ids: Any, arrays: Any, filters: Any, out: Any, patches: Any, compared: Any, buffers: Any
+    ) -> None:
+        (count, first), group, block = piece(ids[0], length, total), ids[1], ids[2]
 
-def _count_bits(depth: int, paired: int, word: Callable[[Index], Array], lanes: int) -> Array:
-    """The set bits in `depth` words, lane by lane. The first `paired` words come as pairs."""
-    zeros = jnp.zeros(lanes, jnp.uint32)
+        @each(count)
+        def _(i: Index) -> None:
+            at = *unravel(first + i, (images, points)), group
+            padded = _copy_patch(cpu, arrays, at, patches, i)
+            compared[i] = bits * (positions - (0 if pad_value else padded))
 
-    def add_run(index: Index, state: Any) -> Any:
-        ones, twos, fours, eights = state
-        pairs = [(word(index * _RUN + k), word(index * _RUN + k + 1)) for k in range(0, _RUN, 2)]
-        ones, early = _add_pairs(ones, *pairs[:2])
-        ones, late = _add_pairs(ones, *pairs[2:])
-        twos, carries = _add_pairs(twos, early, late)
-        fours, carry = _add_pair(fours, carries)
-        return ones, twos, fours, eights + _count_per_byte(carry ^ fours)
+        differ = tables.count_differences(buffers, filters, (group, block), patches, count)
 
-    def add_runs(runs: Any, state: Any) -> Any:
-        *held, eights = fold(
-            runs.size, lambda k, s: add_run(runs.start + k, s), (*state[:3], zeros)
-        )
-        return *held, state[3] + _add_bytes(eights)
+        def store(owned: Any, i: Index) -> None:
+            at = unravel(first + i, (images, points))
 
-    *held, eights = fold_blocks(paired // _RUN, _RUNS_PER_BYTE, add_runs, (zeros,) * 4)
-    ones, twos, fours = map(_count_per_byte, held)
-    total = 8 * eights + _add_bytes(ones + 2 * twos + 4 * fours)
-    return fold(depth - paired, lambda k, t: t + lax.population_count(word(paired + k)), total)
+            @each_block(owned.size, cpu.width(jnp.int32))
+            def _(lanes: Any) -> None:
+                signs = compared[i] - 2 * differ[i, lanes].astype(jnp.int32)
+                out[*at, shifted(lanes, group * outputs + owned.start)] = signs
+
+        @each_block(outputs, tables.width)  # The last block may be short.
+        def _(owned: Any) -> None:
+            mine = owned.start == block * tables.width
+            each(jnp.where(mine, count, 0))(functools.partial(store, owned))
+
+    arrays = {"x": tables.keys(x), "rows": rows, "fill": tables.padding_keys(pad_value)}
+    return cpu.run(
+        binary_conv,
+        result,
+        (pl.cdiv(total, length), groups, tables.blocks),
+        (arrays, tables.arrange(filters)),
+        [
+            scratch(jnp.uint8, length, tables.depth),
+            scratch(jnp.int32, length),
+            tables.scratch(length),
+        ],
+    )
 
 
 def _convolve(
     cpu: Cpu, result: Any, *, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
 ) -> Array:
-    """A grid point owns a tile of points in one group. It lays their patches out in scratch.
-
-    Padding is read as -1 or +1. To skip it, what it added as -1 is taken back.
-    """
-    (images, points, _), (groups, positions, words, outputs) = result.shape, filters.shape
-    size, depth = x.shape[1], positions * words
-    paired = 0 if cpu.target.counts_bits else depth - depth % _RUN
-    columns, seconds = filters.reshape(groups, depth, outputs), np.arange(depth)[None, :, None]
-    seconds = (seconds % 2 == 1) & (seconds < paired)
-    panels = pack(cpu, jnp.where(seconds, columns ^ jnp.roll(columns, 1, axis=1), columns))
-
-    def binary_conv(
-        ids: Any,
-        x: Any,
-        panels: Any,
-        rows: Any,
-        fill: Any,
-        sums: Any,
-        out: Any,
-        patches: Any,
-        padded: Any,
-    ) -> None:
-        image, group = ids[0], ids[2]
-        count, first = piece(ids[1], _TILE, points)
-
-        @each(count)
-        def _(i: Index) -> None:
-            def copy_tap(k: Index, outside: Array) -> Array:
-                row = rows[first + i, k]
-
-                @each_block(words, cpu.lanes(jnp.uint32))
-                def _(lanes: Any) -> None:
-                    tap = lax.cond(
-                        row < size, lambda: x[image, row, group, lanes], lambda: fill[lanes]
-                    )
-                    patches[i, shifted(lanes, k * words)] = tap
-
-                return outside + (row >= size).astype(jnp.int32)
-
-            padded[i] = fold(positions, copy_tap, jnp.int32(0))
-
-            @each(paired // 2)
-            def _(k: Index) -> None:
-                patches[i, 2 * k + 1] ^= patches[i, 2 * k]
-
-        @each_block(outputs, panels.shape[-1])
-        def _(lanes: Any) -> None:
-            weights = unpacker(panels, group)
-
-            @each(count)
-            def _(i: Index) -> None:
-                differ = _count_bits(
-                    depth, paired, lambda d: patches[i, d] ^ weights(d, lanes), lanes.size
-                )
-                total = positions * bits - 2 * differ.astype(jnp.int32)
-
-                def take_back(k: Index, total: Array) -> Array:
-                    return total + sums[group, k, lanes] * (rows[first + i, k] >= size).astype(
-                        jnp.int32
-                    )
-
-                if pad_value == 0:
-                    total = lax.cond(
-                        padded[i] > 0, lambda: fold(positions, take_back, total), lambda: total
-                    )
-                out[image, first + i, shifted(lanes, group * outputs)] = total
-
-    return cpu.run(
-        binary_conv,
-        result,
-        (images, pl.cdiv(points, _TILE), groups),
-        (x, panels, rows, used_bits(bits) * (pad_value == 1), padding_sums(filters, bits)),
-        [scratch(jnp.uint32, _TILE, depth), scratch(jnp.int32, _TILE)],
+    points, (_, positions, _, outputs) = result.shape[0] * result.shape[1], filters.shape
+    tables_fit = positions * bits <= nibble_tables.MOST_BITS and points < 2**31
+    tables_pay = points >= _FEWEST_POINTS and outputs >= _FEWEST_OUTPUTS
+    schedule = (
+        _by_tables if tables_fit and tables_pay and not cpu.target.counts_bits else _by_popcount
     )
+    return schedule(cpu, result, x, filters, rows, bits, pad_value)
 
 
 KERNELS: Kernels = {"out": _convolve}

@@ -6,6 +6,7 @@ is the same size at any stride.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,17 +17,7 @@ from jax.experimental import pallas as pl
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.cpu.matmul import add_parts, stretch_length
 from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
-from jdnn.pallas.loops import (
-    Index,
-    clear,
-    each,
-    each_block,
-    fold,
-    piece,
-    shifted,
-    unravel,
-    within,
-)
+from jdnn.pallas.loops import Index, clear, each, each_block, fold, piece, shifted, unravel, within
 from jdnn.pallas.machine import Kernels
 from jdnn.pallas.phases import Axis, Walk, input_reads_output, output_reads_input
 
@@ -140,27 +131,20 @@ def _convolve(cpu: Cpu, walk: Walk, source: Array, filters: Array, initial: Arra
 
 
 def _forward(
-    cpu: Cpu, result: Any, *, x: Array, filters: Array, initial: Array, axes: Any, precision: Any
+    cpu: Cpu, result: Any, *, x: Array, filters: Array, initial: Array, axes: Sequence[Axis]
 ) -> Array:
     return _convolve(cpu, output_reads_input(axes), x, filters, initial)
 
 
 def _input_gradient(
-    cpu: Cpu, result: Any, *, out: Array, filters: Array, initial: Array, axes: Any, precision: Any
+    cpu: Cpu, result: Any, *, out: Array, filters: Array, initial: Array, axes: Sequence[Axis]
 ) -> Array:
     zeros = jnp.zeros(result.shape[-1], out.dtype)
     return _convolve(cpu, input_reads_output(axes), out, filters.swapaxes(-1, -2), zeros)
 
 
 def _filter_gradient(
-    cpu: Cpu,
-    result: Any,
-    *,
-    x: Array,
-    out: Array,
-    initial: Array,
-    axes: tuple[Axis, ...],
-    precision: Any,
+    cpu: Cpu, result: Any, *, x: Array, out: Array, initial: Array, axes: Sequence[Axis]
 ) -> Array:
     """A grid point owns one tap and segment, summed over its own stretch of the tiles of x."""
     walk, product = input_reads_output(axes), product_for(cpu, out.dtype, result.shape, 1)

@@ -17,19 +17,8 @@ from jdnn.pallas.cpu import taps
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.cpu.matmul import add_parts, stretch_length
 from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
-from jdnn.pallas.loops import (
-    Index,
-    clear,
-    each,
-    each_block,
-    fold,
-    piece,
-    quotient,
-    shifted,
-    within,
-)
+from jdnn.pallas.loops import Index, clear, each, each_block, fold, piece, quotient, shifted, within
 from jdnn.pallas.machine import Kernels
-from jdnn.pallas.pairs import gradient_kernels
 
 
 def _sample(product: Dense, arrays: Any, tile: Any, segment: Index, k: Index, columns: Any) -> None:
@@ -45,9 +34,7 @@ def _sample(product: Dense, arrays: Any, tile: Any, segment: Index, k: Index, co
         taps.interpolate(arrays, (image, product.sample(first + i, segment, k)), store)
 
 
-def _forward(
-    cpu: Cpu, result: Any, *, filters: Array, groups: int, precision: Any, **arrays: Array
-) -> Array:
+def _forward(cpu: Cpu, result: Any, *, filters: Array, groups: int, **arrays: Array) -> Array:
     """A grid point owns a tile of the output, and adds every position and segment to it."""
     product = product_for(cpu, result.dtype, filters.shape, groups)
     images, points, features = result.shape
@@ -71,21 +58,15 @@ def _forward(
 
 
 def _backward(
-    cpu: Cpu,
-    wanted: Any,
-    x_shape: Any,
-    *,
-    filters: Array,
-    groups: int,
-    precision: Any,
-    **arrays: Array,
+    cpu: Cpu, wanted: Any, *, filters: Array, groups: int, **arrays: Array
 ) -> dict[str, Array]:
     """A grid point owns a band of x's rows in one group, and the taps there: it needs no atomics.
 
     It lists the samples that touch its band, and multiplies for those alone.
     """
     product = product_for(cpu, arrays["out"].dtype, filters.shape, groups)
-    (images, size, _), points, tile = x_shape, arrays["out"].shape[1], 2 * TILE
+    images, size, _ = (wanted | arrays)["x"].shape
+    points, tile = arrays["out"].shape[1], 2 * TILE
     height = cpu.share(size, among=images * groups, per_thread=2)
 
     def deform_conv_back(
@@ -108,16 +89,21 @@ def _backward(
                 arrays["out"], lambda i: (image, listed[i]), product.first_output(segment)
             )
             product.backward(count, columns, filters, (k, segment), out)
+            channels = product.length, segment * product.length
+            started = segment > first_segment if product.segments_per_group > 1 else None
 
             @each(count)
             def _(i: Index) -> None:
+                sample = image, product.sample(listed[i], segment, k)
                 taps.pull_back(
-                    *(cpu, arrays, gradients),
-                    (image, product.sample(listed[i], segment, k)),
+                    cpu,
+                    arrays,
+                    gradients,
+                    sample,
                     band,
-                    (product.length, segment * product.length),
+                    channels,
                     lambda lanes: columns[i, lanes],
-                    started=segment > first_segment if product.segments_per_group > 1 else None,
+                    started,
                 )
 
         @each(product.segments_per_group, first_segment)
@@ -132,18 +118,19 @@ def _backward(
                     lambda k: add_position(segment, *piece(index, tile, points), k)
                 )
 
-    return cpu.run(
+    gradients = cpu.run(
         deform_conv_back,
         wanted,
         (images, groups, pl.cdiv(size, height)),
         (arrays, product.arrange(filters, transposed=True)),
         [product.columns(tile), scratch(jnp.int32, tile)],
     )
+    if "weight" in gradients:  # No band owns a tap that is outside.
+        gradients["weight"] = jnp.where(arrays["rows"] < size, gradients["weight"], 0)
+    return gradients
 
 
-def _filter_gradient(
-    cpu: Cpu, result: Any, *, groups: int, precision: Any, **arrays: Array
-) -> Array:
+def _filter_gradient(cpu: Cpu, result: Any, *, groups: int, **arrays: Array) -> Array:
     """A grid point owns one position and segment, summed over its own stretch of the tiles."""
     product = product_for(cpu, arrays["out"].dtype, result.shape, groups)
     (images, points, _), blocks = arrays["out"].shape, (product.positions, product.segments)
@@ -170,4 +157,4 @@ def _filter_gradient(
     return add_parts(cpu.run(deform_conv_dfilters, parts, grid, [arrays], [product.columns(TILE)]))
 
 
-KERNELS: Kernels = {"out": _forward, "filters": _filter_gradient, **gradient_kernels(_backward)}
+KERNELS: Kernels = {"out": _forward, "filters": _filter_gradient, "shared": _backward}

@@ -1,69 +1,147 @@
-"""The weighted gather, and its scatter and per-tap dot (see `core.taps.GATHER`)."""
+"""The weighted gather and its gradients (see `core.taps.GATHER`).
 
+Taps never reach memory: a kernel plans one tile of samples, and uses its taps while they are in L1.
+"""
+
+import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu import taps
 from jdnn.pallas.cpu.machine import Cpu
-from jdnn.pallas.loops import Index, clear, each, each_block, fold, piece, shifted
+from jdnn.pallas.cpu.planner import Place, Planner, Sum, Tile
+from jdnn.pallas.loops import Index, clear, dot, each, each_block, fold, piece, shifted, within
 from jdnn.pallas.machine import Kernels
-from jdnn.pallas.pairs import gradient_kernels
+from jdnn.pallas.taps import Rule
+
+# A bilinear sample's taps are straight-line code.
+_UNROLL = 4
 
 
-def _forward(cpu: Cpu, result: Any, *, groups: int, positions: int, **arrays: Array) -> Array:
-    """A grid point owns a stretch of points in one group, whose channels of x then stay in cache.
+def _add_up(x: Any, tile: Tile, positions: int, sum_: Sum, lanes: Any) -> Array:
+    """Taps are added untested, since a dead one adds 0 unless its pixel is not finite.
 
-    A point's sum over its samples stays in registers.
+    Only a sum that comes out as NaN is taken again without them.
     """
-    images, points, channels = result.shape
-    length, per_group = cpu.share(points, among=images * groups), channels // groups
+    taps, zeros = tile.rows.shape[0], jnp.zeros(lanes.size, tile.weights.dtype)
 
-    def gather(ids: Any, arrays: Any, out: Any) -> None:
-        image, group, dtype = ids[0], ids[1], arrays["weight"].dtype
+    def term(t: Index, column: Index) -> Array:
+        pixel = x[sum_.image, tile.rows[t, column], lanes]
+        return pixel.astype(zeros.dtype) * tile.weights[t, column]
 
-        @each(*piece(ids[2], length, points))
-        def _(point: Index) -> None:
-            @each_block(per_group, cpu.width(dtype))
-            def _(lanes: Any) -> None:
-                lanes = shifted(lanes, group * per_group)
+    def add_all(k: Index, total: Array) -> Array:
+        return total + functools.reduce(jnp.add, (term(t, sum_.column + k) for t in range(taps)))
 
-                def add(k: Index, total: Array) -> Array:
-                    sample = image, (point * groups + group) * positions + k
-                    return taps.interpolate(arrays, sample, lambda values: total + values(lanes))
+    def add_live(k: Index, total: Array) -> Array:
+        column = sum_.column + k
 
-                total = fold(positions, add, jnp.zeros(lanes.size, dtype))
-                out[image, point, lanes] = total.astype(out.dtype)
+        def add(t: Index, total: Array) -> Array:
+            weight = tile.weights[t, column]
+            live = (tile.rows[t, column] < x.shape[1]) & (weight != 0) | jnp.isnan(weight)
+            return lax.cond(live, lambda: total + term(t, column), lambda: total)
 
-    return cpu.run(gather, result, (images, groups, pl.cdiv(points, length)), [arrays])
+        return fold(taps, add, total)
+
+    untested = fold(positions, add_all, zeros)
+    spoiled = jnp.isnan(untested.sum())
+    return lax.cond(spoiled, lambda: fold(positions, add_live, zeros), lambda: untested)
+
+
+def _forward(cpu: Cpu, result: Any, *, rule: Rule, motions: Any, **arrays: Array) -> Array:
+    """A grid point owns a stretch of tiles. A sum stays in registers."""
+    (images, _, groups, positions), dtype = arrays["scale"].shape, arrays["scale"].dtype
+    planner = Planner(cpu, rule, arrays["coordinates"], dtype, groups)
+    stretch, depth = cpu.share(planner.tiles, among=images), result.shape[-1] // groups
+
+    def gather(ids: Any, arrays: Any, motions: Any, out: Any, tile: Tile) -> None:
+        @each(*piece(ids[1], stretch, planner.tiles))
+        def _(number: Index) -> None:
+            place = Place(ids[0], 0, number)
+            planner.fill(tile, arrays, motions, place)
+
+            @planner.each_sum(place)
+            def _(sum_: Sum) -> None:
+                @each_block(depth, cpu.width(dtype))
+                def _(lanes: Any) -> None:
+                    lanes = shifted(lanes, sum_.group * depth)
+                    total = _add_up(arrays["x"], tile, positions, sum_, lanes)
+                    out[sum_.image, sum_.point, lanes] = total.astype(out.dtype)
+
+    grid = images, pl.cdiv(planner.tiles, stretch)
+    return cpu.run(gather, result, grid, (arrays, motions), [planner.scratch(len(motions))])
 
 
 def _backward(
-    cpu: Cpu, wanted: Any, x_shape: Any, *, groups: int, positions: int, **arrays: Array
+    cpu: Cpu, wanted: Any, *, rule: Rule, motions: Any, **arrays: Array
 ) -> dict[str, Array]:
-    """A grid point owns a band of x's rows in one group, and the taps there: no atomics."""
-    (images, size, channels), points = x_shape, arrays["out"].shape[1]
-    height, per_group = cpu.share(size, among=images * groups, per_thread=1), channels // groups
-    dtype = next(iter(wanted.values())).dtype
+    """A grid point owns a band of x's rows in a block of groups, so it needs no atomics.
 
-    def gather_back(ids: Any, arrays: Any, gradients: Any) -> None:
-        image, group = ids[0], ids[1]
-        band, owned = piece(ids[2], height, size), (per_group, group * per_group)
+    It also owns the coordinates and scales of a stretch of that block's tiles.
+    """
+    likes = wanted | arrays
+    (images, size, channels), dtype = likes["x"].shape, likes["scale"].dtype
+    *_, groups, positions = likes["scale"].shape
+    most = cpu.share(groups, among=images, per_thread=1)
+    block = max(count for count in range(1, most + 1) if groups % count == 0)
+    height = cpu.share(size, among=images * groups // block, per_thread=1)
+    grid, depth = (images, groups // block, pl.cdiv(size, height)), channels // groups
+    planner = Planner(cpu, rule, arrays["coordinates"], dtype, block)
+    stretch = pl.cdiv(planner.tiles, grid[2])
+
+    def gather_back(ids: Any, arrays: Any, motions: Any, gradients: Any, tile: Tile) -> None:
+        image, first_group, band = ids[0], ids[1] * block, piece(ids[2], height, size)
+
+        def cotangent(sum_: Sum, lanes: Any) -> Array:
+            return arrays["out"][image, sum_.point, lanes].astype(dtype)
+
+        def scatter(sum_: Sum) -> None:
+            @each_block(depth, cpu.width(dtype))
+            def _(lanes: Any) -> None:
+                lanes = shifted(lanes, sum_.group * depth)
+                values = cotangent(sum_, lanes)
+
+                @each(positions, sum_.column)
+                def _(column: Index) -> None:
+                    @each(planner.taps, unroll=_UNROLL)
+                    def _(t: Index) -> None:
+                        row, weight = tile.rows[t, column], tile.weights[t, column]
+
+                        @pl.when(within(row, *band) & (weight != 0))
+                        def _() -> None:
+                            gradients["x"][image, row, lanes] += weight * values
+
+        def correlate(sum_: Sum) -> None:
+            @each(positions, sum_.column)
+            def _(column: Index) -> None:
+                @each(planner.taps, unroll=_UNROLL)
+                def _(t: Index) -> None:
+                    def product(lanes: Any) -> Array:
+                        lanes = shifted(lanes, sum_.group * depth)
+                        pixel = arrays["x"][image, tile.rows[t, column], lanes]
+                        return pixel.astype(dtype) * cotangent(sum_, lanes)
+
+                    tile.weights[t, column] = dot(depth, cpu.width(dtype, 2), product)
+
         if "x" in gradients:
+            owned = block * depth, first_group * depth
             each(*band)(lambda row: clear(gradients["x"], (image, row), *owned))
 
-        @each(points)
-        def _(point: Index) -> None:
-            def cotangent(lanes: Any) -> Array:
-                return arrays["out"][image, point, shifted(lanes, owned[1])].astype(dtype)
+        @each(planner.tiles)
+        def _(number: Index) -> None:
+            place = Place(image, first_group, number)
+            planner.fill(tile, arrays, motions, place)
+            if "x" in gradients:
+                planner.each_sum(place)(scatter)
+            if gradients.keys() - {"x"}:
 
-            @each(positions, (point * groups + group) * positions)
-            def _(place: Index) -> None:
-                taps.pull_back(cpu, arrays, gradients, (image, place), band, owned, cotangent)
+                @pl.when(within(jnp.asarray(number), stretch, ids[2] * stretch))
+                def _() -> None:
+                    planner.each_sum(place)(correlate)
+                    planner.pull_back(tile, gradients, place)
 
-    return cpu.run(gather_back, wanted, (images, groups, pl.cdiv(size, height)), [arrays])
+    return cpu.run(gather_back, wanted, grid, (arrays, motions), [planner.scratch(len(motions))])
 
 
-KERNELS: Kernels = {"out": _forward, **gradient_kernels(_backward)}
+KERNELS: Kernels = {"out": _forward, "shared": _backward}

@@ -1,4 +1,4 @@
-"""What a kernel does with one sample's taps, forward and backward (see `core.taps`).
+"""What `deform` does with one sample's listed taps, forward and backward (see `core.taps`).
 
 A sample is named by its image and its place in the plan.
 """
@@ -63,8 +63,7 @@ def pull_back(
     band: tuple[Index, Index],
     channels: tuple[int, Index],
     cotangent: Values,
-    *,
-    started: Array | None = None,
+    started: Array | None,
 ) -> None:
     """For the sample's taps in the band, computes the `gradients` that are asked for.
 

@@ -17,20 +17,16 @@ from jdnn.dtypes import sum_type
 from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
 from jdnn.pallas.loops import fold, quotient
 from jdnn.pallas.machine import Kernels
-from jdnn.pallas.runs import OUTSIDE, bilinear, first_label, neighbours, outdoes
+from jdnn.pallas.runs import Search, bilinear, neighbours
+from jdnn.pallas.taps import OUTSIDE
 
 
 class _Bins:
     """A tile of bins. Per-bin values are columns, which broadcast against channels."""
 
     def __init__(self, gpu: Gpu, arrays: Any, set_: Any, bins: Span, x_shape: Any):
-        self.gpu, self.arrays, self.set, self.bins, self.sizes = (
-            gpu,
-            arrays,
-            set_,
-            bins,
-            x_shape[2:4],
-        )
+        self.gpu, self.arrays, self.set, self.bins = gpu, arrays, set_, bins
+        self.sizes = x_shape[2:4]
         height, width = arrays["runs_y"].shape[2], arrays["runs_x"].shape[2]
         line = quotient(bins.indices, width)
         self.box = quotient(line, height)
@@ -86,11 +82,8 @@ def _run(
     arrays |= {k: lax.collapse(arrays[k], 1, 4) for k in ("out", "initial") if k in arrays}
 
     def kernel(arrays: Any, results: Any, set_: Any, row: Any, block: Any) -> None:
-        body(
-            _Bins(gpu, arrays, set_, by_bins.span(row), x_shape),
-            by_channels.span(block),
-            results[name],
-        )
+        bins = _Bins(gpu, arrays, set_, by_bins.span(row), x_shape)
+        body(bins, by_channels.span(block), results[name])
 
     kernel.__name__, grid = body.__name__, (sets, by_bins.count, by_channels.count)
     like = jax.ShapeDtypeStruct((sets, by_bins.size, channels), result.dtype)
@@ -99,7 +92,7 @@ def _run(
     return gpu.run(kernel, {name: like}, grid, arrays, zeroed=["x", "terms"])[name]
 
 
-def _sum(gpu: Gpu, result: Any, *, most: int | None, **arrays: Array) -> Array:
+def _sum(gpu: Gpu, result: Any, **arrays: Array) -> Array:
     def box_sum(bins: _Bins, channels: Span, out: Any) -> None:
         terms = [bins.triple("terms", axis) for axis in "yx"]
         scale, (index, mask) = terms[0][0] * terms[1][0], tile([bins.set], bins.bins, channels)
@@ -113,7 +106,7 @@ def _sum(gpu: Gpu, result: Any, *, most: int | None, **arrays: Array) -> Array:
     return _run(gpu, box_sum, "out", result, result.shape, arrays)
 
 
-def _input_gradient(gpu: Gpu, result: Any, *, most: int | None, **arrays: Array) -> Array:
+def _input_gradient(gpu: Gpu, result: Any, **arrays: Array) -> Array:
     def box_sum_dx(bins: _Bins, channels: Span, x: Any) -> None:
         terms, cotangent = [bins.triple("terms", axis) for axis in "yx"], bins.cotangent(channels)
 
@@ -126,16 +119,12 @@ def _input_gradient(gpu: Gpu, result: Any, *, most: int | None, **arrays: Array)
     return _run(gpu, box_sum_dx, "x", result, arrays["out"].shape, arrays)
 
 
-def _terms_gradient(
-    axis: str, gpu: Gpu, result: Any, *, most: int | None, **arrays: Array
-) -> Array:
+def _terms_gradient(axis: str, gpu: Gpu, result: Any, **arrays: Array) -> Array:
     """Each term's gradient is the sum taken with that term at 1 and the other two at 0."""
 
     def box_sum_dterms(bins: _Bins, channels: Span, terms: Any) -> None:
-        other, cotangent = (
-            bins.triple("terms", "x" if axis == "y" else "y"),
-            bins.cotangent(channels),
-        )
+        other = bins.triple("terms", "x" if axis == "y" else "y")
+        cotangent = bins.cotangent(channels)
         one = jnp.ones_like(other[0])
         units = [[one * float(k == part) for k in range(3)] for part in range(3)]
 
@@ -159,34 +148,18 @@ def _terms_gradient(
     return _run(gpu, box_sum_dterms, "terms", result, arrays["out"].shape, arrays)
 
 
-def _search(
-    gpu: Gpu, result: Any, *, most: int | None, interpolate: bool, **arrays: Array
-) -> Array:
+def _search(gpu: Gpu, result: Any, *, interpolated: bool, **arrays: Array) -> Array:
     def box_max(bins: _Bins, channels: Span, out: Any) -> None:
         index, mask = tile([bins.set], bins.bins, channels)
-        initial = gpu.load(bins.arrays["initial"], (bins.set, bins.bins.indices), bins.bins.real)[
-            :, None
-        ]
-        top, left = (run[0].astype(jnp.int32) for run in bins.runs)
+        initial = gpu.load(bins.arrays["initial"], (bins.set, bins.bins.indices), bins.bins.real)
+        search = Search(bins.image, bins.runs, bins.sizes, interpolated)
 
-        def label(t: Any, s: Any) -> Array:
-            pixel = (bins.image * bins.sizes[0] + top + t) * bins.sizes[1] + left + s
-            return (t * bins.counts[1] + s if interpolate else pixel).astype(jnp.uint32)
+        def compare(t: Any, s: Any, live: Array, state: list[Array]) -> list[Array]:
+            value = search.value(bins.reader(live, channels), initial.dtype, t, s)
+            return search.advance(state, jnp.where(live, value, -jnp.inf), t, s)
 
-        def compare(t: Any, s: Any, live: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            read, unit = bins.reader(live, channels), (jnp.ones_like(initial), 0, 0)
-            value = (
-                bilinear(read, *bins.taps([unit] * 2, t, s))
-                if interpolate
-                else read(top + t, left + s)
-            )
-            wins = live & outdoes(value, state[0])
-            return jnp.where(wins, value, state[0]), jnp.where(wins, label(t, s), state[1])
-
-        start = (
-            jnp.broadcast_to(v, mask.shape) for v in (initial, first_label(initial, label(0, 0)))
-        )
-        best, winner = bins.fold(compare, tuple(start))
+        start = [jnp.broadcast_to(part, mask.shape) for part in search.start(initial[:, None])]
+        best, winner = bins.fold(compare, start)
         gpu.store(out, index, mask, winner if out.dtype == OUTSIDE.dtype else best)
 
     return _run(gpu, box_max, "out", result, result.shape, arrays)
@@ -194,10 +167,8 @@ def _search(
 
 def _pick(missing: str, gpu: Gpu, result: Any, **arrays: Array) -> Array:
     sets, points, channels = arrays["rows"].shape
-    by_points, by_channels = (
-        Tiling.of(points, gpu.gathered_points),
-        Tiling.of(channels, gpu.channels),
-    )
+    by_points = Tiling.of(points, gpu.gathered_points)
+    by_channels = Tiling.of(channels, gpu.channels)
 
     def pick(arrays: Any, results: Any, set_: Any, row: Any, block: Any) -> None:
         refs = arrays | results

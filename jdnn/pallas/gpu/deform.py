@@ -17,7 +17,6 @@ from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
 from jdnn.pallas.gpu.taps import Taps, places
 from jdnn.pallas.loops import fold, piece, quotient
 from jdnn.pallas.machine import Kernels
-from jdnn.pallas.pairs import gradient_kernels
 
 _SHORTEST_SIDE = 16  # Of a tensor-core product.
 # The filters' gradient is cut into about this many programs, several for each multiprocessor.
@@ -114,7 +113,7 @@ def _forward(gpu: Gpu, result: Any, *, groups: int, precision: Any, **arrays: Ar
 
 
 def _backward(
-    gpu: Gpu, wanted: Any, x_shape: Any, *, groups: int, precision: Any, **arrays: Array
+    gpu: Gpu, wanted: Any, *, groups: int, precision: Any, **arrays: Array
 ) -> dict[str, Array]:
     """A program owns one sample's taps for a tile of points, and adds to x atomically."""
     layer = _Layer(gpu, arrays["filters"], arrays["out"].shape[1], groups, precision)
@@ -150,7 +149,7 @@ def _backward(
         taps = layer.taps(arrays, image, points, group * sharers, k)
         taps.pull_back(gradients, sharers * layer.channels.count, cotangent)
 
-    grid = x_shape[0], layer.points.count, groups, layer.positions
+    grid = len(arrays["out"]), layer.points.count, groups, layer.positions
     return gpu.run(deform_conv_back, wanted, grid, arrays, zeroed=["x"])
 
 
@@ -190,4 +189,4 @@ def _filter_gradient(
     return gpu.run(deform_conv_dfilters, {"parts": parts}, grid, arrays)["parts"].sum(0)
 
 
-KERNELS: Kernels = {"out": _forward, "filters": _filter_gradient, **gradient_kernels(_backward)}
+KERNELS: Kernels = {"out": _forward, "filters": _filter_gradient, "shared": _backward}

@@ -1,7 +1,7 @@
 """The weighted gather, and what deformable convolution shares with it (see `core.taps`)."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
 from jdnn.pallas.loops import each, fold
 from jdnn.pallas.machine import Kernels
-from jdnn.pallas.pairs import gradient_kernels
+from jdnn.pallas.taps import Rule, through_listed_taps
 
 
 class Taps:
@@ -60,7 +60,8 @@ class Taps:
         result, (index, real) = gradients.get("weight"), self.places
         zeros = [] if result is None else [jnp.zeros(real.shape, result.dtype)] * len(self.rows)
         for t, total in enumerate(fold(blocks, one_block, zeros)):
-            self.gpu.store(result, (self.image, t, index), real, total)
+            inside = self.rows[t] < self.arrays["x"].shape[1]
+            self.gpu.store(result, (self.image, t, index), real, jnp.where(inside, total, 0))
 
 
 def places(points: Span, groups: int, group: Any, positions: int, k: Any) -> Span:
@@ -71,20 +72,19 @@ def places(points: Span, groups: int, group: Any, positions: int, k: Any) -> Spa
 def _tilings(gpu: Gpu, out: Any, groups: int) -> tuple[Tiling, Tiling]:
     channels = Tiling.of(out.shape[2] // groups, gpu.channels)
     # With few channels, a tile takes more points.
-    return Tiling.of(
-        out.shape[1], gpu.gathered_points * min(gpu.channels // channels.length, 4)
-    ), channels
+    points = gpu.gathered_points * min(gpu.channels // channels.length, 4)
+    return Tiling.of(out.shape[1], points), channels
 
 
-def _forward(gpu: Gpu, result: Any, *, groups: int, positions: int, **arrays: Array) -> Array:
+def _gather(
+    gpu: Gpu, wanted: Any, groups: int, positions: int, **arrays: Array
+) -> dict[str, Array]:
     """A program owns a tile of the output in one group. Its sums stay in registers."""
-    by_points, by_channels = _tilings(gpu, result, groups)
+    by_points, by_channels = _tilings(gpu, wanted["out"], groups)
 
     def gather(arrays: Any, results: Any, image: Any, row: Any, group: Any, block: Any) -> None:
-        points, channels = (
-            by_points.span(row),
-            by_channels.span(block).shifted(group * by_channels.size),
-        )
+        points = by_points.span(row)
+        channels = by_channels.span(block).shifted(group * by_channels.size)
 
         def add(k: Any, total: Array) -> Array:
             taps = Taps(gpu, arrays, image, places(points, groups, group, positions, k))
@@ -93,12 +93,12 @@ def _forward(gpu: Gpu, result: Any, *, groups: int, positions: int, **arrays: Ar
         zeros = jnp.zeros((by_points.length, by_channels.length), arrays["weight"].dtype)
         gpu.store(results["out"], *tile([image], points, channels), fold(positions, add, zeros))
 
-    grid = result.shape[0], by_points.count, groups, by_channels.count
-    return gpu.run(gather, {"out": result}, grid, arrays)["out"]
+    grid = len(arrays["x"]), by_points.count, groups, by_channels.count
+    return gpu.run(gather, wanted, grid, arrays)
 
 
-def _backward(
-    gpu: Gpu, wanted: Any, x_shape: Any, *, groups: int, positions: int, **arrays: Array
+def _gather_back(
+    gpu: Gpu, wanted: Any, groups: int, positions: int, **arrays: Array
 ) -> dict[str, Array]:
     """A program owns the taps of a tile of points in one group, and adds to x atomically."""
     by_points, by_channels = _tilings(gpu, arrays["out"], groups)
@@ -116,7 +116,18 @@ def _backward(
             taps = Taps(gpu, arrays, image, places(points, groups, group, positions, k))
             taps.pull_back(gradients, by_channels.count, cotangent)
 
-    return gpu.run(gather_back, wanted, (x_shape[0], by_points.count, groups), arrays, zeroed=["x"])
+    grid = len(arrays["out"]), by_points.count, groups
+    return gpu.run(gather_back, wanted, grid, arrays, zeroed=["x"])
 
 
-KERNELS: Kernels = {"out": _forward, **gradient_kernels(_backward)}
+def _forward(gpu: Gpu, result: Any, *, rule: Rule, motions: Any, **arrays: Array) -> Array:
+    return through_listed_taps(partial(_gather, gpu), {"out": result}, rule, motions, arrays)["out"]
+
+
+def _backward(
+    gpu: Gpu, wanted: Any, *, rule: Rule, motions: Any, **arrays: Array
+) -> dict[str, Array]:
+    return through_listed_taps(partial(_gather_back, gpu), wanted, rule, motions, arrays)
+
+
+KERNELS: Kernels = {"out": _forward, "shared": _backward}

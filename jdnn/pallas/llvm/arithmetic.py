@@ -116,8 +116,10 @@ class Arithmetic(ir.IRBuilder):
 
     def _float_primitive(self, name: str, kind: ir.Type, *x: ir.Value) -> ir.Value:
         match name:
-            case "add" | "sub" | "mul" | "div":
+            case "add" | "sub" | "mul" | "div" | "rem":
                 return getattr(self, "f" + name)(*x, flags=["contract"])
+            case "add_any":
+                return self._float_primitive("add", kind, *x)
             case "neg":
                 return self.fneg(*x)
             case "max" | "min":
@@ -126,6 +128,12 @@ class Arithmetic(ir.IRBuilder):
                 return self.intrinsic("fabs", kind, *x)
             case "floor":
                 return self.intrinsic("floor", kind, *x)
+            case "round":
+                return self.intrinsic("roundeven", kind, *x)
+            case "is_finite":
+                return self.fcmp_ordered(
+                    "<", self.intrinsic("fabs", x[0].type, *x), x[0].type(np.inf)
+                )
         raise unsupported(f"the primitive '{name}'")
 
     def _integer_primitive(

@@ -52,6 +52,10 @@ class Lowering:
         match name:
             case "jit":
                 return self.run(params["jaxpr"], x)
+            case (
+                "reshard"
+            ):  # JAX adds these to gradients under a mesh, but a kernel has one device.
+                return x
             case "program_id":
                 return [self.program_ids[params["axis"]]]
             case "run_scoped":
@@ -75,8 +79,8 @@ class Lowering:
         result: Any = eqn.outvars[0].aval
         if name == "iota":
             return [constant(np.indices(result.shape)[params["dimension"]], result)]
-        if not x:
-            raise unsupported(f"the primitive '{name}'")
+        if not x or params.get("rounding_method") == jax.lax.RoundingMethod.AWAY_FROM_ZERO:
+            raise unsupported(f"the primitive '{name}' with {params}")
         operand: Any = eqn.invars[-1].aval
         if name == "convert_element_type":
             return [self.convert(x[0], operand.shape, operand.dtype, result.dtype)]

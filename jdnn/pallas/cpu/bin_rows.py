@@ -1,0 +1,190 @@
+"""Two schedules for one row of a box's bins, each in both directions (see `box_sum`).
+
+A schedule takes x in the shape of its `view`, and an `image` is an index into that.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.dtypes import sum_type
+from jdnn.pallas.cpu.bin_lists import Lists
+from jdnn.pallas.cpu.machine import Cpu, scratch
+from jdnn.pallas.loops import Index, clear, each, each_block, fold, quotient, within
+
+Store = Callable[[Index, Any, Array], None]
+Cotangent = Callable[[Index, Any], Array]
+
+
+class Buffers(NamedTuple):
+    """A grid point's scratch: a box's lists, and what `ByLines` adds to them."""
+
+    down: Lists
+    across: Lists
+    line: Any = None
+    blocks: Any = None
+    block_count: Any = None
+
+
+class ByPixels:
+    """Vectors run along channels. Each bin reads its own pixels, and its sum stays in registers."""
+
+    def __init__(self, cpu: Cpu, x: Any, bins: tuple[int, ...], most: int | None):
+        self.cpu, self.dtype, self.bins, self.most = cpu, sum_type(x), bins, most
+        *_, self.height, self.width, self.channels = self.view = x.shape
+
+    def scratch(self) -> Buffers:
+        axes = zip(self.bins, (self.height, self.width), strict=True)
+        return Buffers(*(Lists.scratch(*axis, self.most, self.dtype) for axis in axes))
+
+    def start(self, buffers: Buffers, plan: Any, box: tuple[Index, Index]) -> None:
+        """Prepares the buffers for a box."""
+        buffers.down.fill(plan["runs_y"], plan["terms_y"], box, self.height)
+        buffers.across.fill(plan["runs_x"], plan["terms_x"], box, self.width)
+
+    def clear(self, x: Any, image: Any, row: Index) -> None:
+        each(self.width)(lambda column: clear(x, (*image, row, column), self.channels))
+
+    def add_up(self, buffers: Buffers, x: Any, image: Any, i: Index, store: Store) -> None:
+        """Calls `store(j, lanes, sum)` for every bin j of row i."""
+
+        @each(self.bins[1])
+        def _(j: Index) -> None:
+            @each_block(self.channels, self.cpu.width(self.dtype))
+            def _(lanes: Any) -> None:
+                def add_row(row: Array, weight_y: Array, total: Array) -> Array:
+                    def add(column: Array, weight_x: Array, total: Array) -> Array:
+                        pixel = x[*image, row, column, lanes].astype(self.dtype)
+                        return total + pixel * (weight_y * weight_x)
+
+                    return buffers.across.fold(j, add, total)
+
+                store(j, lanes, buffers.down.fold(i, add_row, jnp.zeros(lanes.size, self.dtype)))
+
+    def spread(
+        self, buffers: Buffers, x: Any, image: Any, i: Index, band: Any, cotangent: Cotangent
+    ) -> None:
+        """The transpose of `add_up`, for the rows of x in a band."""
+
+        def add_row(row: Array, weight_y: Array) -> None:
+            @each(self.bins[1])
+            def _(j: Index) -> None:
+                @each_block(self.channels, self.cpu.width(self.dtype))
+                def _(lanes: Any) -> None:
+                    values = cotangent(j, lanes)
+
+                    @buffers.across.each(j)
+                    def _(column: Array, weight_x: Array) -> None:
+                        x[*image, row, column, lanes] += values * (weight_y * weight_x)
+
+        @buffers.down.each(i)
+        def _(row: Array, weight_y: Array) -> None:
+            pl.when(within(row, *band))(lambda: add_row(row, weight_y))
+
+
+class ByLines(ByPixels):
+    """For channels that fit in one vector. Vectors run along a line of pixels and channels.
+
+    The rows under a row of bins are blended into one line, in the blocks that some bin reads, and
+    each bin then reads that line alone. The last block overlaps the one before it.
+    """
+
+    def __init__(self, cpu: Cpu, x: Any, bins: tuple[int, ...], most: int | None):
+        super().__init__(cpu, x, bins, most)
+        self.length = self.width * self.channels
+        self.view, self.block = (
+            (*x.shape[:-2], self.length),
+            min(cpu.width(self.dtype, 2), self.length),
+        )
+
+    def scratch(self) -> Buffers:
+        blocks = scratch(jnp.uint32, pl.cdiv(self.length, self.block))
+        line, count = scratch(self.dtype, self.length), scratch(jnp.int32, 1)
+        return super().scratch()._replace(line=line, blocks=blocks, block_count=count)
+
+    def start(self, buffers: Buffers, plan: Any, box: tuple[Index, Index]) -> None:
+        """Also marks the blocks that are read, then turns the marks into a list of starts."""
+        super().start(buffers, plan, box)
+        blocks = buffers.blocks
+        clear(blocks, (), blocks.shape[0])
+
+        @each(self.bins[1])
+        def _(j: Index) -> None:
+            @buffers.across.each(j)
+            def _(column: Array, _: Array) -> None:
+                for channel in (0, self.channels - 1):
+                    blocks[quotient(column * self.channels + channel, self.block)] = jnp.uint32(1)
+
+        def keep(k: Index, count: Array) -> Array:
+            marked = blocks[k].astype(jnp.int32)
+            blocks[count] = jnp.minimum(k * self.block, self.length - self.block).astype(jnp.uint32)
+            return count + marked
+
+        buffers.block_count[0] = fold(blocks.shape[0], keep, jnp.int32(0))
+
+    def clear(self, x: Any, image: Any, row: Index) -> None:
+        clear(x, (*image, row), self.length)
+
+    def _each_block(self, buffers: Buffers) -> Callable[[Callable[[Any], None]], None]:
+        count = buffers.block_count[0]
+        return lambda body: each(count)(lambda k: body(pl.ds(buffers.blocks[k], self.block)))
+
+    def _pixel(self, column: Array) -> Any:
+        return pl.ds(column * self.channels, self.channels)
+
+    def add_up(self, buffers: Buffers, x: Any, image: Any, i: Index, store: Store) -> None:
+        down, across, line = buffers[:3]
+
+        @self._each_block(buffers)
+        def _(lanes: Any) -> None:
+            def add(row: Array, weight: Array, total: Array) -> Array:
+                return total + x[*image, row, lanes].astype(self.dtype) * weight
+
+            line[lanes] = down.fold(i, add, jnp.zeros(self.block, self.dtype))
+
+        @each(self.bins[1])
+        def _(j: Index) -> None:
+            def add(column: Array, weight: Array, total: Array) -> Array:
+                return total + line[self._pixel(column)] * weight
+
+            total = across.fold(j, add, jnp.zeros(self.channels, self.dtype))
+            store(j, pl.ds(0, self.channels), total)
+
+    def spread(
+        self, buffers: Buffers, x: Any, image: Any, i: Index, band: Any, cotangent: Cotangent
+    ) -> None:
+        down, across, line = buffers[:3]
+        zeros = jnp.zeros(self.block, self.dtype)
+
+        @pl.when(down.fold(i, lambda row, _, hit: hit | within(row, *band), jnp.bool_(False)))
+        def _() -> None:
+            @self._each_block(buffers)
+            def _(lanes: Any) -> None:
+                line[lanes] = zeros
+
+            @each(self.bins[1])
+            def _(j: Index) -> None:
+                values = cotangent(j, pl.ds(0, self.channels))
+
+                @across.each(j)
+                def _(column: Array, weight: Array) -> None:
+                    line[self._pixel(column)] += values * weight
+
+            @self._each_block(buffers)
+            def _(lanes: Any) -> None:
+                # Taken out, so that an overlap is not added twice.
+                values, line[lanes] = line[lanes], zeros
+
+                @down.each(i)
+                def _(row: Array, weight: Array) -> None:
+                    @pl.when(within(row, *band))
+                    def _() -> None:
+                        x[*image, row, lanes] += values * weight
+
+
+def schedule_for(cpu: Cpu, x: Any, out: Any, most: int | None) -> ByPixels:
+    kind = ByLines if x.shape[-1] <= cpu.lanes(sum_type(x)) else ByPixels
+    return kind(cpu, x, out.shape[2:4], most)
