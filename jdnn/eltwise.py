@@ -1,6 +1,7 @@
 """oneDNN's eltwise algorithms. A parameter's default gives the function's ordinary form.
 
-All propagate NaN, and each has oneDNN's slope at its kinks.
+All propagate NaN, and each has oneDNN's slope at its kinks. `post_ops.eltwise` reads their
+signatures, which is why even the plain ones are lambdas.
 """
 
 import math

@@ -93,8 +93,9 @@ def main(first=0, programs=500, draws=20):
         except AssertionError as error:
             failures += 1
             print(error, error.__cause__, flush=True)
-        if (seed + 1 - first) % 25 == 0:
-            print(f"{(seed + 1 - first) * draws} cases, {failures} programs failed", flush=True)
+        done = seed + 1 - first
+        if done % 25 == 0 or done == programs:
+            print(f"{done * draws} cases, {failures} programs failed", flush=True)
             jax.clear_caches()
     return failures > 0
 

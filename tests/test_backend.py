@@ -239,7 +239,8 @@ def assemblies(example, target):
         def compile(self, kernel, results, grid, name):
             def call(*args):
                 text = kernel_ir(kernel, results, grid, target, args)
-                texts.append(jit.emit(text, target, assembly=True).decode())
+                with jit.optimised(text, target) as (machine, module):
+                    texts.append(machine.emit_assembly(module))
                 return [jnp.zeros(like.shape, like.dtype) for like in results]
 
             return call

@@ -17,6 +17,7 @@ from tests.examples import (
     EXAMPLES,
     FILTERS,
     MAP,
+    Example,
     channels_first,
     differentiable_examples,
     every_example,
@@ -61,9 +62,21 @@ def test_the_same_bits_however_the_work_is_shared_out(example):
     chex.assert_trees_all_equal(one, many)
 
 
+# Odd numbers of channels, which the convolutions' examples have only in each group.
+ODD = {
+    "deform_conv odd": (jdnn.deform_conv, [(1, 3, 3, 5), (1, 2, 2, 8), (2, 2, 5, 7)]),
+    "conv_transpose odd": (jdnn.conv_transpose, [(1, 3, 3, 5), (2, 2, 7, 5)]),
+}
+ODD = {
+    k: Example(f, None, [normal(*s) for s in shapes], [], (0,)) for k, (f, shapes) in ODD.items()
+}
+
+
 @cpu_only
-@every_example
-def test_the_default_is_compiled_in_both_directions(example):
+@pytest.mark.parametrize("name", EXAMPLES | ODD)
+def test_the_default_is_compiled_in_both_directions(name):
+    example = (EXAMPLES | ODD)[name]
+
     def kernels(function):
         return set(re.findall(r"@(jdnn_\w+)", jax.jit(function).lower(*example.arrays).as_text()))
 

@@ -74,6 +74,14 @@ def test_boxes_held_per_image(operator, mode):
     check_sharded(per_image, [x, rois], [P("data")] * 2, (0,), mode)
 
 
+@pytest.mark.parametrize("mode", ["automatic", "shard_map"])
+def test_queries_sharded_over_a_replicated_value(mode):
+    example = EXAMPLES["deform_attention"]
+    value, *samples = example.arrays
+    arrays, by_query = [value[:3], *(array.swapaxes(0, 1) for array in samples)], P(None, "data")
+    check_sharded(example.call, arrays, [P(), by_query, by_query], example.wrt, mode, out=by_query)
+
+
 @modes
 def test_blocked_activations_and_post_ops(mode):
     def decode(x, weight, bias, slope):

@@ -20,7 +20,7 @@ from jdnn.pallas.cpu import box_max as cpu_box_max
 from jdnn.pallas.cpu import box_sum as cpu_box_sum
 from jdnn.pallas.cpu import pick as cpu_pick
 from jdnn.pallas.gpu import boxes as gpu_boxes
-from jdnn.pallas.runs import Search
+from jdnn.pallas.runs import Search, empty_sum
 from jdnn.pallas.taps import OUTSIDE
 
 
@@ -42,8 +42,9 @@ def _sum(missing: str, result: Any, plan: Bins, **arrays: Array) -> Array:
         return jnp.where(samples.live, plan.interpolate(x, *terms, samples), 0)
 
     if missing == "out":
-        scales = plan.spread(arrays["terms_y"], 2)[0] * plan.spread(arrays["terms_x"], 1)[0]
-        blank = jnp.where(jnp.isnan(scales), scales, 0)
+        blank = empty_sum(
+            plan.spread(arrays["terms_y"], 2)[0], plan.spread(arrays["terms_x"], 1)[0]
+        )
         return plan.fold(
             lambda total, samples: total.at[samples.bins].add(values(samples, **arrays)),
             jnp.broadcast_to(blank, (blank.shape[0], result.shape[-1])),

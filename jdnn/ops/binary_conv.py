@@ -90,7 +90,7 @@ def binary_conv(
     arrays = {
         "x": x & used[None, None, None, :],
         "filters": jnp.moveaxis(filters, 2, 0) & used[None, None, :, None],
-        "rows": _rows(window, sizes, kernel).reshape(points, positions),
+        "rows": _rows(window).reshape(points, positions),
     }
     options = {"bits": inputs, "pad_value": int(pad_value)}
     y = contract(
@@ -99,10 +99,10 @@ def binary_conv(
     return in_layout(y.reshape(images, *window.output, features), layout)
 
 
-def _rows(window: Window, sizes: list[int], kernel: list[int]) -> Array:
+def _rows(window: Window) -> Array:
     """The pixel that each tap of each output reads, in the flattened map."""
     row: Any = 0
     inside: Any = True
-    for at, size in zip(window.taps(kernel), sizes, strict=True):
+    for at, size in zip(window.taps(), window.sizes, strict=True):
         row, inside = row * size + at, inside & (at >= 0) & (at < size)
     return jnp.where(inside, row.astype(jnp.uint32), OUTSIDE)

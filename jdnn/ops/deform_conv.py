@@ -86,19 +86,13 @@ def deform_conv(
         f"have C/G input channels, where G divides x's {channels} channels and its own outputs",
     )
     window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
-    shifts, scale = _read_offsets(
-        offset, mask, layout, (images, *window.output), positions, channels
-    )
+    shifts, scale = _read_offsets(offset, mask, layout, maps, window)
     offset_groups = shifts.shape[-2] // positions
     dtype, sums = common_type(maps, filters), sum_type(maps, filters)
 
     shifts = lax.collapse(shifts, 1, -1).astype(sum_type(maps, filters, shifts))
-    moved = [
-        shift + origin[None].astype(shift.dtype)
-        for shift, origin in zip(
-            jnp.unstack(shifts, axis=-1), window.taps(kernel, offset_groups), strict=True
-        )
-    ]
+    pairs = zip(window.taps(offset_groups), jnp.unstack(shifts, axis=-1), strict=True)
+    moved = [origin[None].astype(shift.dtype) + shift for origin, shift in pairs]
     axes = [
         linear_taps(_legacy(position, size) if border == "legacy" else position, size)
         for position, size in zip(moved, sizes, strict=True)
@@ -122,14 +116,11 @@ def deform_conv(
 
 
 def _read_offsets(
-    offset: Array,
-    mask: Array | None,
-    layout: Layout,
-    pixels: tuple[int, ...],
-    positions: int,
-    channels: int,
+    offset: Array, mask: Array | None, layout: Layout, x: Array, window: Window
 ) -> tuple[Array, Array]:
     """The offsets as [N, OH, OW, DG·KH·KW, 2], and a mask for each of them."""
+    pixels, channels = (x.shape[0], *window.output), x.shape[-1]
+    positions = math.prod(window.kernel)
     shifts = channels_last("offset", checks.real("offset", offset), layout, (2,))
     groups, spare = divmod(shifts.shape[-1], 2 * positions)
     fits = shifts.shape[:-1] == pixels and groups > 0 and spare == channels % groups == 0

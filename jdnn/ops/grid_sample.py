@@ -79,6 +79,7 @@ def grid_sample(
         ]
         return combine(axes, sizes, scale, any_nan(values))
 
+    grid = lax.stop_gradient(grid) if method == "nearest" else grid
     samples = images, points, 1, 1
     arrays = {
         "x": lax.collapse(maps, 1, -1),

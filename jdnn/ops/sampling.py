@@ -5,12 +5,11 @@ CPU backend also vectorises poorly over a short last axis, and is slow to reduce
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jdnn.pallas.taps import OUTSIDE, Tap, Taps
 
@@ -41,12 +40,18 @@ def combine(
 
     A tap outside the map has weight 0. An `undefined` sample reads nothing, and gives NaN.
     """
-    rows, weights = [], []
-    for taps in itertools.product(*axes):
-        row, weight, inside = jnp.int32(0), scale, ~undefined
-        for (pixel, share), size in zip(taps, sizes, strict=True):
-            row, weight = row * size + pixel, weight * share.astype(scale.dtype)
-            inside &= (pixel >= 0) & (pixel < size)
-        rows.append(jnp.where(inside, (first_row + row).astype(jnp.uint32), OUTSIDE))
-        weights.append(jnp.where(undefined, jnp.nan, jnp.where(inside, weight, 0)))
+    taps = [(jnp.zeros(scale.shape, jnp.int32), scale, ~undefined)]
+    for axis, size in zip(axes, sizes, strict=True):
+        along = [(at, share.astype(scale.dtype), (at >= 0) & (at < size)) for at, share in axis]
+        taps = [
+            (row * size + at, weight * share, inside & also)
+            for row, weight, inside in taps
+            for at, share, also in along
+        ]
+    blank = jnp.where(undefined, jnp.nan, 0).astype(scale.dtype)
+    outside = jnp.full(scale.shape, OUTSIDE)
+    weights = [lax.select(inside, weight, blank) for _, weight, inside in taps]
+    rows = [
+        lax.select(inside, (first_row + row).astype(jnp.uint32), outside) for row, _, inside in taps
+    ]
     return weights, rows

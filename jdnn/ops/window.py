@@ -43,7 +43,7 @@ class Window:
     def __init__(
         self, sizes: Sequence[int], kernel: Sequence[int], stride: Any, padding: Any, dilation: Any
     ):
-        rank = len(sizes)
+        self.sizes, self.kernel, rank = sizes, kernel, len(sizes)
         self.stride = checks.integers("stride", stride, rank)
         self.dilation = checks.integers("dilation", dilation, rank)
         extents = tuple(map(extent, kernel, self.dilation))
@@ -61,9 +61,9 @@ class Window:
             )
         self.output = tuple(room // step + 1 for room, step in zip(spare, self.stride, strict=True))
 
-    def taps(self, kernel: Sequence[int], groups: int = 1) -> list[Array]:
+    def taps(self, groups: int = 1) -> list[Array]:
         """For each axis, the input pixel under every tap: [outputs..., groups, kernel...], flat."""
-        rank, indices = len(kernel), _flat_indices((*self.output, groups, *kernel))
+        rank, indices = len(self.kernel), _flat_indices((*self.output, groups, *self.kernel))
         return [
             indices[k] * self.stride[k] + indices[rank + 1 + k] * self.dilation[k] - low
             for k, (low, _) in enumerate(self.padding)

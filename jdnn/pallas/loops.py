@@ -59,6 +59,14 @@ def piece(index: Index, length: int, size: int) -> tuple[Index, Index]:
     return length if size % length == 0 else jnp.minimum(length, size - start), start
 
 
+def stretch_length(tiles: int, parts: int, blocks: int, copies: int) -> int:
+    """The tiles that one grid point sums, so that a gradient of so many blocks has `parts` parts.
+
+    Each stretch has its own copy of that gradient, and there is room for so many `copies`.
+    """
+    return pl.cdiv(tiles, max(min(pl.cdiv(parts, blocks), copies), 1))
+
+
 def quotient(index: Index, divisor: int) -> Index:
     """`index // divisor` without the cost of negative numbers."""
     return index // divisor if isinstance(index, int) else lax.div(index, index.dtype.type(divisor))

@@ -38,6 +38,23 @@ def bilinear(read: Callable[..., Array], down: Sequence[Tap], across: Sequence[T
     return sum(parts[1:], parts[0])
 
 
+def empty_sum(scale_y: Array, scale_x: Array) -> Array:
+    """What a bin's sum starts from: 0, or NaN if its scale is."""
+    scale = scale_y * scale_x
+    return jnp.where(jnp.isnan(scale), scale, 0)
+
+
+def unit_terms(one: Array) -> list[list[Array]]:
+    """Each term's gradient is the sum taken with that term at 1 and the other two at 0."""
+    return [[one * float(k == term) for k in range(3)] for term in range(3)]
+
+
+def has_slope(taps: Sequence[Tap]) -> Array:
+    """A clamped sample has none, even on a pixel that is not finite."""
+    (_, lower), (_, upper) = taps
+    return (lower != 0) | (upper != 0)
+
+
 class Search(NamedTuple):
     """The search for a bin's largest pixel or, if `interpolated`, its largest bilinear sample.
 

@@ -18,6 +18,7 @@ Tap = tuple[Array, Array]
 # A weight and a row for each tap.
 Taps = tuple[list[Array], list[Array]]
 # Takes a coordinate for each axis, a scale, and each sample's number among those of its point.
+# Weights are linear in the scale, and that of a tap outside the map is a constant.
 Rule = Callable[[list[Array], Array, Array], Taps]
 
 # A row past the last of any map: it reads as zero, and is what a search finds if nothing wins.

@@ -15,6 +15,7 @@ from jdnn.pallas.cpu.bin_lists import Lists
 from jdnn.pallas.cpu.machine import Cpu, scratch
 from jdnn.pallas.loops import Index, clear, each, each_block, fold, quotient, within
 
+Blank = Callable[[Index], Array]
 Store = Callable[[Index, Any, Array], None]
 Cotangent = Callable[[Index, Any], Array]
 
@@ -48,11 +49,15 @@ class ByPixels:
     def clear(self, x: Any, image: Any, row: Index) -> None:
         each(self.width)(lambda column: clear(x, (*image, row, column), self.channels))
 
-    def add_up(self, buffers: Buffers, x: Any, image: Any, i: Index, store: Store) -> None:
-        """Calls `store(j, lanes, sum)` for every bin j of row i."""
+    def add_up(
+        self, buffers: Buffers, x: Any, image: Any, i: Index, blank: Blank, store: Store
+    ) -> None:
+        """Calls `store(j, lanes, sum)` for every bin j of row i. A sum starts from `blank(j)`."""
 
         @each(self.bins[1])
         def _(j: Index) -> None:
+            start = blank(j)
+
             @each_block(self.channels, self.cpu.width(self.dtype))
             def _(lanes: Any) -> None:
                 def add_row(row: Array, weight_y: Array, total: Array) -> Array:
@@ -62,7 +67,7 @@ class ByPixels:
 
                     return buffers.across.fold(j, add, total)
 
-                store(j, lanes, buffers.down.fold(i, add_row, jnp.zeros(lanes.size, self.dtype)))
+                store(j, lanes, buffers.down.fold(i, add_row, jnp.full(lanes.size, start)))
 
     def spread(
         self, buffers: Buffers, x: Any, image: Any, i: Index, band: Any, cotangent: Cotangent
@@ -95,10 +100,8 @@ class ByLines(ByPixels):
     def __init__(self, cpu: Cpu, x: Any, bins: tuple[int, ...], most: int | None):
         super().__init__(cpu, x, bins, most)
         self.length = self.width * self.channels
-        self.view, self.block = (
-            (*x.shape[:-2], self.length),
-            min(cpu.width(self.dtype, 2), self.length),
-        )
+        self.view = *x.shape[:-2], self.length
+        self.block = min(cpu.width(self.dtype, 2), self.length)
 
     def scratch(self) -> Buffers:
         blocks = scratch(jnp.uint32, pl.cdiv(self.length, self.block))
@@ -135,7 +138,9 @@ class ByLines(ByPixels):
     def _pixel(self, column: Array) -> Any:
         return pl.ds(column * self.channels, self.channels)
 
-    def add_up(self, buffers: Buffers, x: Any, image: Any, i: Index, store: Store) -> None:
+    def add_up(
+        self, buffers: Buffers, x: Any, image: Any, i: Index, blank: Blank, store: Store
+    ) -> None:
         down, across, line = buffers[:3]
 
         @self._each_block(buffers)
@@ -150,7 +155,7 @@ class ByLines(ByPixels):
             def add(column: Array, weight: Array, total: Array) -> Array:
                 return total + line[self._pixel(column)] * weight
 
-            total = across.fold(j, add, jnp.zeros(self.channels, self.dtype))
+            total = across.fold(j, add, jnp.full(self.channels, blank(j)))
             store(j, pl.ds(0, self.channels), total)
 
     def spread(

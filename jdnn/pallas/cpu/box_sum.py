@@ -13,7 +13,7 @@ from jdnn.pallas.cpu.bin_rows import Buffers, schedule_for
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.loops import Index, each, fold, fold_blocks, piece
 from jdnn.pallas.machine import Kernels
-from jdnn.pallas.runs import neighbours
+from jdnn.pallas.runs import empty_sum, has_slope, neighbours, unit_terms
 
 
 def _forward(cpu: Cpu, result: Any, *, x: Array, most: int | None, **plan: Array) -> Array:
@@ -28,12 +28,13 @@ def _forward(cpu: Cpu, result: Any, *, x: Array, most: int | None, **plan: Array
 
         @each(*piece(ids[2], height, bins_y))
         def _(i: Index) -> None:
+            def blank(j: Index) -> Array:
+                return empty_sum(plan["terms_y"][*box, i, 0], plan["terms_x"][*box, j, 0])
+
             def store(j: Index, lanes: Any, total: Array) -> None:
-                scale = plan["terms_y"][*box, i, 0] * plan["terms_x"][*box, j, 0]
-                total += jnp.where(jnp.isnan(scale), scale, 0)
                 out[*box, i, j, lanes] = total.astype(out.dtype)
 
-            schedule.add_up(buffers, x, image, i, store)
+            schedule.add_up(buffers, x, image, i, blank, store)
 
     grid = sets, boxes, pl.cdiv(bins_y, height)
     return cpu.run(box_sum, result, grid, (x.reshape(schedule.view), plan), [schedule.scratch()])
@@ -109,15 +110,15 @@ def _terms_gradient(
         @each(terms.shape[2])
         def _(i: Index) -> None:
             run = triple(plan[f"runs_{mine}"], *box, i)
-            units = [[jnp.asarray(k == part, dtype) for k in range(3)] for part in range(3)]
 
             def add_sample(t: Index, sums: list[Array]) -> list[Array]:
-                taps = [neighbours(run, unit, t, size) for unit in units]
-                # A clamped sample has no slope, even on a pixel that is not finite.
-                below, above = (dot(i, line) for line, _ in taps[0])
+                by_term = [
+                    neighbours(run, unit, t, size) for unit in unit_terms(jnp.ones((), dtype))
+                ]
+                below, above = (dot(i, line) for line, _ in by_term[0])
                 return [
-                    total + jnp.where((lower != 0) | (upper != 0), lower * below + upper * above, 0)
-                    for total, ((_, lower), (_, upper)) in zip(sums, taps, strict=True)
+                    total + jnp.where(has_slope(taps), taps[0][1] * below + taps[1][1] * above, 0)
+                    for total, taps in zip(sums, by_term, strict=True)
                 ]
 
             sums = fold(run[2].astype(jnp.int32), add_sample, [jnp.zeros((), dtype)] * 3)

@@ -15,9 +15,20 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.machine import Cpu, scratch
-from jdnn.pallas.cpu.matmul import add_parts, stretch_length
+from jdnn.pallas.cpu.matmul import FILTER_PARTS, add_parts
 from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
-from jdnn.pallas.loops import Index, clear, each, each_block, fold, piece, shifted, unravel, within
+from jdnn.pallas.loops import (
+    Index,
+    clear,
+    each,
+    each_block,
+    fold,
+    piece,
+    shifted,
+    stretch_length,
+    unravel,
+    within,
+)
 from jdnn.pallas.machine import Kernels
 from jdnn.pallas.phases import Axis, Walk, input_reads_output, output_reads_input
 
@@ -150,7 +161,7 @@ def _filter_gradient(
     walk, product = input_reads_output(axes), product_for(cpu, out.dtype, result.shape, 1)
     x, out = lax.collapse(x, 0, -1), lax.collapse(out, 0, -1)
     tiles, blocks = pl.cdiv(len(x), TILE), (product.positions, product.segments)
-    stretch = stretch_length(tiles, math.prod(blocks), out.size // result.size)
+    stretch = stretch_length(tiles, FILTER_PARTS, math.prod(blocks), out.size // result.size)
     grid = pl.cdiv(tiles, stretch), *blocks
 
     def deconv_dfilters(ids: Any, x: Any, out: Any, taps: Any, filters: Any, tile: _Tile) -> None:

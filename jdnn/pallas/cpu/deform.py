@@ -15,23 +15,37 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu import taps
 from jdnn.pallas.cpu.machine import Cpu, scratch
-from jdnn.pallas.cpu.matmul import add_parts, stretch_length
+from jdnn.pallas.cpu.matmul import FILTER_PARTS, add_parts
 from jdnn.pallas.cpu.products import TILE, Dense, product_for, row_reader
-from jdnn.pallas.loops import Index, clear, each, each_block, fold, piece, quotient, shifted, within
+from jdnn.pallas.loops import (
+    Index,
+    clear,
+    each,
+    each_block,
+    fold,
+    piece,
+    quotient,
+    shifted,
+    stretch_length,
+    within,
+)
 from jdnn.pallas.machine import Kernels
 
 
 def _sample(product: Dense, arrays: Any, tile: Any, segment: Index, k: Index, columns: Any) -> None:
-    image, count, first = tile
+    (image, count, first), rows, weight = tile, arrays["rows"], arrays["weight"]
 
     @each(count)
     def _(i: Index) -> None:
-        def store(values: taps.Values) -> None:
-            @each_block(product.length, product.cpu.width(product.dtype))
-            def _(lanes: Any) -> None:
-                columns[i, lanes] = values(shifted(lanes, segment * product.length))
+        place = product.sample(first + i, segment, k)
 
-        taps.interpolate(arrays, (image, product.sample(first + i, segment, k)), store)
+        def tap(_: Index, t: Index) -> tuple[Array, Array]:
+            return rows[image, t, place], weight[image, t, place]
+
+        @each_block(product.length, product.cpu.width(product.dtype))
+        def _(lanes: Any) -> None:
+            channels = shifted(lanes, segment * product.length)
+            columns[i, lanes] = taps.add_up(arrays["x"], image, channels, (1, rows.shape[1]), tap)
 
 
 def _forward(cpu: Cpu, result: Any, *, filters: Array, groups: int, **arrays: Array) -> Array:
@@ -78,9 +92,8 @@ def _backward(
         def add_position(segment: Index, length: Index, first: Index, k: Index) -> None:
             def consider(i: Index, count: Array) -> Array:
                 listed[count] = jnp.asarray(first + i, jnp.int32)
-                rows = taps.of_sample(
-                    arrays["rows"], (image, product.sample(first + i, segment, k))
-                )
+                place = product.sample(first + i, segment, k)
+                rows = (arrays["rows"][image, t, place] for t in range(arrays["rows"].shape[1]))
                 hit = reduce(jnp.logical_or, (within(row, *band) for row in rows))
                 return count + hit.astype(jnp.int32)
 
@@ -95,16 +108,11 @@ def _backward(
             @each(count)
             def _(i: Index) -> None:
                 sample = image, product.sample(listed[i], segment, k)
-                taps.pull_back(
-                    cpu,
-                    arrays,
-                    gradients,
-                    sample,
-                    band,
-                    channels,
-                    lambda lanes: columns[i, lanes],
-                    started,
-                )
+
+                def cotangent(lanes: Any) -> Array:
+                    return columns[i, lanes]
+
+                taps.pull_back(cpu, arrays, gradients, sample, band, channels, cotangent, started)
 
         @each(product.segments_per_group, first_segment)
         def _(segment: Index) -> None:
@@ -136,7 +144,8 @@ def _filter_gradient(cpu: Cpu, result: Any, *, groups: int, **arrays: Array) -> 
     (images, points, _), blocks = arrays["out"].shape, (product.positions, product.segments)
     tiles_per_image = pl.cdiv(points, TILE)
     tiles = images * tiles_per_image
-    stretch = stretch_length(tiles, math.prod(blocks), arrays["x"].size // result.size)
+    copies = arrays["x"].size // result.size
+    stretch = stretch_length(tiles, FILTER_PARTS, math.prod(blocks), copies)
     grid = pl.cdiv(tiles, stretch), *blocks
 
     def deform_conv_dfilters(ids: Any, arrays: Any, filters: Any, columns: Any) -> None:

@@ -3,50 +3,18 @@
 Taps never reach memory: a kernel plans one tile of samples, and uses its taps while they are in L1.
 """
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.cpu.planner import Place, Planner, Sum, Tile
-from jdnn.pallas.loops import Index, clear, dot, each, each_block, fold, piece, shifted, within
+from jdnn.pallas.cpu.taps import UNROLL, add_up
+from jdnn.pallas.loops import Index, clear, dot, each, each_block, piece, shifted, within
 from jdnn.pallas.machine import Kernels
 from jdnn.pallas.taps import Rule
-
-# A bilinear sample's taps are straight-line code.
-_UNROLL = 4
-
-
-def _add_up(x: Any, tile: Tile, positions: int, sum_: Sum, lanes: Any) -> Array:
-    """Taps are added untested, since a dead one adds 0 unless its pixel is not finite.
-
-    Only a sum that comes out as NaN is taken again without them.
-    """
-    taps, zeros = tile.rows.shape[0], jnp.zeros(lanes.size, tile.weights.dtype)
-
-    def term(t: Index, column: Index) -> Array:
-        pixel = x[sum_.image, tile.rows[t, column], lanes]
-        return pixel.astype(zeros.dtype) * tile.weights[t, column]
-
-    def add_all(k: Index, total: Array) -> Array:
-        return total + functools.reduce(jnp.add, (term(t, sum_.column + k) for t in range(taps)))
-
-    def add_live(k: Index, total: Array) -> Array:
-        column = sum_.column + k
-
-        def add(t: Index, total: Array) -> Array:
-            weight = tile.weights[t, column]
-            live = (tile.rows[t, column] < x.shape[1]) & (weight != 0) | jnp.isnan(weight)
-            return lax.cond(live, lambda: total + term(t, column), lambda: total)
-
-        return fold(taps, add, total)
-
-    untested = fold(positions, add_all, zeros)
-    spoiled = jnp.isnan(untested.sum())
-    return lax.cond(spoiled, lambda: fold(positions, add_live, zeros), lambda: untested)
 
 
 def _forward(cpu: Cpu, result: Any, *, rule: Rule, motions: Any, **arrays: Array) -> Array:
@@ -63,10 +31,13 @@ def _forward(cpu: Cpu, result: Any, *, rule: Rule, motions: Any, **arrays: Array
 
             @planner.each_sum(place)
             def _(sum_: Sum) -> None:
+                def tap(k: Index, t: Index) -> tuple[Array, Array]:
+                    return tile.rows[t, sum_.column + k], tile.weights[t, sum_.column + k]
+
                 @each_block(depth, cpu.width(dtype))
                 def _(lanes: Any) -> None:
                     lanes = shifted(lanes, sum_.group * depth)
-                    total = _add_up(arrays["x"], tile, positions, sum_, lanes)
+                    total = add_up(arrays["x"], sum_.image, lanes, (positions, planner.taps), tap)
                     out[sum_.image, sum_.point, lanes] = total.astype(out.dtype)
 
     grid = images, pl.cdiv(planner.tiles, stretch)
@@ -104,7 +75,7 @@ def _backward(
 
                 @each(positions, sum_.column)
                 def _(column: Index) -> None:
-                    @each(planner.taps, unroll=_UNROLL)
+                    @each(planner.taps, unroll=UNROLL)
                     def _(t: Index) -> None:
                         row, weight = tile.rows[t, column], tile.weights[t, column]
 
@@ -115,7 +86,7 @@ def _backward(
         def correlate(sum_: Sum) -> None:
             @each(positions, sum_.column)
             def _(column: Index) -> None:
-                @each(planner.taps, unroll=_UNROLL)
+                @each(planner.taps, unroll=UNROLL)
                 def _(t: Index) -> None:
                     def product(lanes: Any) -> Array:
                         lanes = shifted(lanes, sum_.group * depth)

@@ -15,15 +15,7 @@ from jdnn.pallas.loops import Index, each, each_block, fold, quotient
 # one row of the right factor and one broadcast element of the left, and hides the FMA latency.
 BLOCK_HEIGHT = 6
 # A gradient of filters is shared out in this many parts or more, whatever the number of threads.
-_FILTER_PARTS = 32
-
-
-def stretch_length(tiles: int, blocks: int, most: int) -> int:
-    """The tiles that one grid point sums for one of `blocks` blocks of the filters' gradient.
-
-    Each stretch has a copy of that gradient, and there is room for `most` copies.
-    """
-    return pl.cdiv(tiles, max(min(pl.cdiv(_FILTER_PARTS, blocks), most), 1))
+FILTER_PARTS = 32
 
 
 def add_parts(parts: Array) -> Array:

@@ -52,14 +52,15 @@ class Planner:
 
     def __init__(self, cpu: Cpu, rule: taps.Rule, coordinates: Array, dtype: Any, groups: int):
         _, self.points, _, self.positions, self.rank = coordinates.shape
-        self.rule, self.groups, self.lanes = rule, groups, cpu.lanes(dtype)
+        # Jitted, so that it is traced once for all its uses.
+        self.rule, self.groups, self.lanes = jax.jit(rule), groups, cpu.lanes(dtype)
         self.dtype, self.coordinate_type = dtype, coordinates.dtype
         self.sums = pl.cdiv(_TILE, self.positions)
         self.tiles = pl.cdiv(self.points * groups, self.sums)
         self.columns = pl.cdiv(self.sums * self.positions, self.lanes) * self.lanes
         kinds = coordinates.dtype, dtype, jnp.uint32
-        coordinate, scale, position = (jax.ShapeDtypeStruct((), kind) for kind in kinds)
-        self.taps = len(jax.eval_shape(rule, [coordinate] * self.rank, scale, position)[0])
+        coordinate, scale, position = (jax.ShapeDtypeStruct([self.lanes], kind) for kind in kinds)
+        self.taps = len(jax.eval_shape(self.rule, [coordinate] * self.rank, scale, position)[0])
 
     def scratch(self, motions: int) -> Tile:
         by_axis = scratch(self.coordinate_type, self.rank, self.columns)

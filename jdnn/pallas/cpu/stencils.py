@@ -71,12 +71,8 @@ def _apply(cpu: Cpu, result: Any, x: Array, stencils: Sequence[Stencil]) -> Arra
                     return count + 1
 
                 def tap(pixel: Array, weight: Array, count: Array) -> Array:
-                    return descend(
-                        axis + 1,
-                        source * outer[axis].sources + pixel.astype(jnp.int32),
-                        scale * weight,
-                        count,
-                    )
+                    line = source * outer[axis].sources + pixel.astype(jnp.int32)
+                    return descend(axis + 1, line, scale * weight, count)
 
                 return _fold_taps(outer[axis], tables[axis], targets[axis], tap, count)
 

@@ -1,78 +1,70 @@
-"""What `deform` does with one sample's listed taps, forward and backward (see `core.taps`).
+"""What a kernel does with a sample's taps, forward and backward (see `core.taps`)."""
 
-A sample is named by its image and its place in the plan.
-"""
-
+import functools
 from collections.abc import Callable
-from functools import reduce
-from operator import add, and_
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jdnn.dtypes import sum_type
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.loops import Index, dot, each, each_block, fold, shifted, within
 
-Sample = tuple[Index, Index]
-Values = Callable[[Any], Array]
-Result = TypeVar("Result")
+# A bilinear sample's taps are straight-line code.
+UNROLL = 4
 
 
-def of_sample(ref: Any, sample: Sample) -> list[Array]:
-    """A sample's rows or weights."""
-    return [ref[sample[0], tap, sample[1]] for tap in range(ref.shape[1])]
+def add_up(
+    x: Any, image: Index, lanes: Any, shape: tuple[int, int], tap: Callable[[Index, Index], Any]
+) -> Array:
+    """The sum of some samples. `shape` counts them and their taps; `tap(k, t)` is a row and weight.
 
-
-def interpolate(arrays: Any, sample: Sample, use: Callable[[Values], Result]) -> Result:
-    """Calls `use` with the function from channels to the sample's values.
-
-    Most samples have every tap live, and take straight-line code. The rest test each tap.
+    Taps are added untested, since a dead one adds 0 unless its pixel is not finite. Only a sum
+    that comes out as NaN is taken again without them.
     """
-    x, rows, weight = arrays["x"], arrays["rows"], arrays["weight"]
-    image, dtype = sample[0], weight.dtype
-    taps = list(zip(of_sample(rows, sample), of_sample(weight, sample), strict=True))
+    (samples, taps), dtype = shape, sum_type(x)
+    zeros = jnp.zeros(lanes.size, dtype)
 
-    def live(row: Array, scale: Array) -> Array:
-        return (row < x.shape[1]) & (scale != 0)
+    def term(row: Array, weight: Array) -> Array:
+        return x[image, row, lanes].astype(dtype) * weight
 
-    def all_taps(lanes: Any) -> Array:
-        return reduce(add, (x[image, row, lanes].astype(dtype) * scale for row, scale in taps))
+    def add_all(k: Index, total: Array) -> Array:
+        return total + functools.reduce(jnp.add, (term(*tap(k, t)) for t in range(taps)))
 
-    def live_taps(lanes: Any) -> Array:
-        def add_tap(tap: Index, total: Array) -> Array:
-            row, scale = (ref[image, tap, sample[1]] for ref in (rows, weight))
-            return lax.cond(
-                live(row, scale) | (scale != scale),
-                lambda: total + x[image, row, lanes].astype(dtype) * scale,
-                lambda: total,
-            )
+    def add_live(k: Index, total: Array) -> Array:
+        def add(t: Index, total: Array) -> Array:
+            row, weight = tap(k, t)
+            live = (row < x.shape[1]) & (weight != 0) | jnp.isnan(weight)
+            return lax.cond(live, lambda: total + term(row, weight), lambda: total)
 
-        return fold(len(taps), add_tap, jnp.zeros(lanes.size, dtype))
+        return fold(taps, add, total)
 
-    plain = reduce(and_, (live(*tap) for tap in taps))
-    return lax.cond(plain, lambda: use(all_taps), lambda: use(live_taps))
+    untested = fold(samples, add_all, zeros)
+    spoiled = jnp.isnan(untested.sum())
+    return lax.cond(spoiled, lambda: fold(samples, add_live, zeros), lambda: untested)
 
 
 def pull_back(
     cpu: Cpu,
     arrays: Any,
     gradients: Any,
-    sample: Sample,
+    sample: tuple[Index, Index],
     band: tuple[Index, Index],
     channels: tuple[int, Index],
-    cotangent: Values,
+    cotangent: Callable[[Any], Array],
     started: Array | None,
 ) -> None:
-    """For the sample's taps in the band, computes the `gradients` that are asked for.
+    """For a sample's listed taps in the band, computes the `gradients` that are asked for.
 
-    `channels` is a count and a start. The gradient of "x" is added to. That of "weight" is
-    stored, or added to if other channels have `started` it.
+    The sample is an image and a place in the plan, and `channels` a count and a start. The
+    gradient of "x" is added to. That of "weight" is stored, or added to if other channels have
+    `started` it.
     """
     image, (count, start) = sample[0], channels
 
-    @each(arrays["rows"].shape[1])
+    @each(arrays["rows"].shape[1], unroll=UNROLL)
     def _(tap: Index) -> None:
         at = image, tap, sample[1]
         row = arrays["rows"][at]
@@ -86,7 +78,7 @@ def pull_back(
                     pixel = x[image, row, shifted(lanes, start)]
                     return pixel.astype(result.dtype) * cotangent(lanes)
 
-                total = dot(count, cpu.width(result.dtype, 4), product)
+                total = dot(count, cpu.width(result.dtype, 2), product)
                 result[at] = total if started is None else total + jnp.where(started, result[at], 0)
             if "x" in gradients:
                 result, scale = gradients["x"], arrays["weight"][at]

@@ -17,7 +17,7 @@ from jdnn.dtypes import sum_type
 from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
 from jdnn.pallas.loops import fold, quotient
 from jdnn.pallas.machine import Kernels
-from jdnn.pallas.runs import Search, bilinear, neighbours
+from jdnn.pallas.runs import Search, bilinear, empty_sum, has_slope, neighbours, unit_terms
 from jdnn.pallas.taps import OUTSIDE
 
 
@@ -95,12 +95,12 @@ def _run(
 def _sum(gpu: Gpu, result: Any, **arrays: Array) -> Array:
     def box_sum(bins: _Bins, channels: Span, out: Any) -> None:
         terms = [bins.triple("terms", axis) for axis in "yx"]
-        scale, (index, mask) = terms[0][0] * terms[1][0], tile([bins.set], bins.bins, channels)
+        index, mask = tile([bins.set], bins.bins, channels)
 
         def add(t: Any, s: Any, live: Array, total: Array) -> Array:
             return total + bilinear(bins.reader(live, channels), *bins.taps(terms, t, s))
 
-        blank = jnp.broadcast_to(jnp.where(scale != scale, scale, 0), mask.shape)
+        blank = jnp.broadcast_to(empty_sum(terms[0][0], terms[1][0]), mask.shape)
         gpu.store(out, index, mask, bins.fold(add, blank))
 
     return _run(gpu, box_sum, "out", result, result.shape, arrays)
@@ -120,13 +120,11 @@ def _input_gradient(gpu: Gpu, result: Any, **arrays: Array) -> Array:
 
 
 def _terms_gradient(axis: str, gpu: Gpu, result: Any, **arrays: Array) -> Array:
-    """Each term's gradient is the sum taken with that term at 1 and the other two at 0."""
-
     def box_sum_dterms(bins: _Bins, channels: Span, terms: Any) -> None:
         other = bins.triple("terms", "x" if axis == "y" else "y")
         cotangent = bins.cotangent(channels)
         one = jnp.ones_like(other[0])
-        units = [[one * float(k == part) for k in range(3)] for part in range(3)]
+        units = unit_terms(one)
 
         def add(t: Any, s: Any, live: Array, sums: list[Array]) -> list[Array]:
             read = bins.reader(live, channels)
@@ -136,9 +134,7 @@ def _terms_gradient(axis: str, gpu: Gpu, result: Any, **arrays: Array) -> Array:
 
             def part(unit: list[Array]) -> Array:
                 taps = bins.taps((unit, other) if axis == "y" else (other, unit), t, s)
-                (_, lower), (_, upper) = taps["yx".index(axis)]
-                # A clamped sample has no slope, even on a pixel that is not finite.
-                return jnp.where(live & ((lower != 0) | (upper != 0)), bilinear(dot, *taps), 0)
+                return jnp.where(live & has_slope(taps["yx".index(axis)]), bilinear(dot, *taps), 0)
 
             return [total + part(unit) for total, unit in zip(sums, units, strict=True)]
 

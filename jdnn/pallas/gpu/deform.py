@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jdnn.dtypes import sum_type
 from jdnn.pallas.gpu.machine import Gpu, Span, Tiling, tile
 from jdnn.pallas.gpu.taps import Taps, places
-from jdnn.pallas.loops import fold, piece, quotient
+from jdnn.pallas.loops import fold, piece, quotient, stretch_length
 from jdnn.pallas.machine import Kernels
 
 _SHORTEST_SIDE = 16  # Of a tensor-core product.
@@ -161,9 +161,8 @@ def _filter_gradient(
     layer = _Layer(gpu, result, points, groups, precision)
     columns = 1 if layer.depthwise else layer.features.count
     blocks = layer.positions, layer.segments, layer.channels.count, columns
-    tiles, wanted = images * layer.points.count, pl.cdiv(_FILTER_PROGRAMS, math.prod(blocks))
-    # Each stretch has a copy of the result; together they stay no larger than x.
-    stretch = pl.cdiv(tiles, max(min(wanted, arrays["x"].size // result.size), 1))
+    tiles, copies = images * layer.points.count, arrays["x"].size // result.size
+    stretch = stretch_length(tiles, _FILTER_PROGRAMS, math.prod(blocks), copies)
 
     def deform_conv_dfilters(
         arrays: Any, results: Any, part: Any, k: Any, segment: Any, block: Any, column: Any

@@ -1,9 +1,11 @@
 """Turns LLVM IR into machine code, and machine code into an FFI target of XLA's."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import threading
+from collections.abc import Iterator
 
 import jax
 import llvmlite.binding as llvm
@@ -17,8 +19,9 @@ _lock = threading.Lock()
 _registered: set[str] = set()
 
 
-def emit(text: str, target: Target, *, assembly: bool = False) -> bytes:
-    """Optimises IR and returns an object file or assembly text. Nothing of LLVM's outlives it."""
+@contextlib.contextmanager
+def optimised(text: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+    """Parses and optimises IR. Nothing of LLVM's outlives the block."""
     machine = target.machine()
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -28,7 +31,13 @@ def emit(text: str, target: Target, *, assembly: bool = False) -> bytes:
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
-        return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+        yield machine, module
+
+
+def emit(text: str, target: Target) -> bytes:
+    """An object file."""
+    with optimised(text, target) as (machine, module):
+        return machine.emit_object(module)
 
 
 @functools.cache
