@@ -57,10 +57,10 @@ class Data:
         maps = maps[:, : height * width].reshape(n, height, width, channels)
         return self._spoil(maps.astype(self.dtype), [np.nan, np.inf, -np.inf])
 
-    def coordinates(self, array, grain=2):
+    def coordinates(self, array, grain=2, huge=(1e30, -1e30, 3e38, 2.0**31, -1e9)):
         if self.hostile and self.rng.random() < 0.3:
             array = np.round(array * grain) / grain
-        array = self._spoil(array, [np.nan, np.inf, -np.inf, 1e30, -1e30, 3e38, 2.0**31, -1e9])
+        array = self._spoil(array, [np.nan, np.inf, -np.inf, *huge])
         return array.astype(np.float64 if self.dtype == np.float64 else np.float32)
 
     def bytes(self, *shape):
@@ -201,8 +201,13 @@ def grid_sample(choose):
     options["padding_mode"] = choose("zeros", "border", "reflection")
     options["align_corners"] = choose(False, True)
 
+    # Where a huge position is reflected to depends on its last bit, and so on whether the
+    # processor fuses a multiply-add. Powers of two give the same position either way.
+    exact = {"huge": (2.0**100, -(2.0**100), 2.0**127, 2.0**31, -(2.0**30))}
+    exact = exact if options["padding_mode"] == "reflection" else {}
+
     def draw(data):
-        grid = data.coordinates(data.rng.standard_normal((n, *output, rank)), 4)
+        grid = data.coordinates(data.rng.standard_normal((n, *output, rank)), 4, **exact)
         return [data.values(n, *sizes, channels), grid]
 
     return RandomCall("grid_sample", options, draw, [MAP, BATCHED], (0, 1))

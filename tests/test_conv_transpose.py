@@ -8,7 +8,7 @@ from jax import lax
 
 import jdnn
 from tests import reference
-from tests.support import assert_close, assert_matches_reference, both_routes, normal
+from tests.support import assert_close, assert_matches_reference, both_routes, normal, step
 
 
 @both_routes
@@ -99,3 +99,16 @@ def test_int8_in_and_out_with_scales_and_zero_points():
 def test_no_input_channels_leave_the_bias():
     y = jdnn.conv_transpose(np.ones((1, 2, 0)), np.ones((1, 2, 0)), [3, 4])
     assert y.tolist() == [[[3, 4], [3, 4]]]
+
+
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_the_xla_form_sums_over_fewer_than_seven_axes(inputs):
+    """With more, jaxlib 0.10.2 crashed in the gradient of this depthwise case."""
+    options = {"stride": (4, 4, 2), "dilation": (3, 2, 2), "groups": 5, "output_padding": (2, 3, 1)}
+    options["padding"] = (3, 2), (1, 1), (0, 1)
+    arrays = [normal(2, 4, 2, 4, 5 * inputs), normal(2, 3, 4, 1, 5 * inputs), normal(5)]
+    call = partial(jdnn.conv_transpose, implementation="xla", **options)
+    text = jax.jit(lambda *arrays: step(call, arrays, range(3))).lower(*arrays).as_text()
+    sums = " ".join(re.findall(r"stablehlo\.(?:reduce|dot_general).*", text))
+    assert 0 < max(shape.count("x") for shape in re.findall(r"tensor<([\dx]*)f32>", sums)) < 7
+    assert_matches_reference(call, partial(reference.conv_transpose, **options), arrays, range(3))

@@ -56,13 +56,14 @@ def _deconv_xla(
     kernel = [axis.taps for axis in axes]
 
     def forward(x: Array, filters: Array) -> Array:
-        x = x.reshape(*x.shape[:-1], groups, inputs)
+        # Pixels share one axis: on a CPU, jaxlib 0.10.2 can crash summing an array of 7 axes.
+        flat = lax.collapse(x, 1, -1)
+        flat = flat.reshape(*flat.shape[:2], groups, inputs)
         if inputs == 1:
-            spread = jnp.expand_dims(filters[:, :, 0].astype(sums), range(1 + rank))
-            columns = x[..., None, :, :].astype(sums) * spread
+            columns = flat[:, :, None].astype(sums) * filters[None, None, :, :, 0].astype(sums)
         else:
-            columns = product("...gc,kgco->...kgo", x, filters, like_filters.dtype, precision)
-        columns = columns.reshape(*x.shape[:-2], *kernel, groups * outputs)
+            columns = product("npgc,kgco->npkgo", flat, filters, like_filters.dtype, precision)
+        columns = columns.reshape(*x.shape[:-1], *kernel, groups * outputs)
         for k, axis in enumerate(axes):
             columns = _overlap_add(jnp.moveaxis(columns, 1 + rank, 2 + k), 1 + k, axis)
         return columns + jnp.expand_dims(initial, range(1 + rank))
