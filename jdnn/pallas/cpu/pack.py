@@ -11,23 +11,37 @@ from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.loops import Index, each, each_block, fold, piece, quotient
 from jdnn.pallas.machine import Kernels
 
+# One run of addresses keeps too few reads from memory in flight.
+_STREAMS = 4
+
 
 def _along_channels(cpu: Cpu, result: Any, x: Array, threshold: Array) -> Array:
-    """Channels are contiguous: 32 comparisons select their bits, and a sum joins them."""
+    """Channels are contiguous: 32 comparisons select their bits, and a sum joins them.
+
+    A grid point owns a stretch of rows, and walks several parts of it side by side.
+    """
     rows, channels = x.shape
     height = cpu.share(rows)
+    part = pl.cdiv(height, _STREAMS)
 
     def binarize(ids: Any, x: Any, threshold: Any, out: Any) -> None:
-        @each(*piece(ids[0], height, rows))
-        def _(row: Index) -> None:
+        count, first = piece(ids[0], height, rows)
+
+        @each(part)
+        def _(i: Index) -> None:
+            # A short part repeats the last row, and stores the same bytes again.
+            steps = (jnp.minimum(i + k * part, jnp.int32(count - 1)) for k in range(_STREAMS))
+            side_by_side = [(first + step).astype(jnp.uint32) for step in steps]
+
             @each_block(channels, 32)
             def _(lanes: Any) -> None:
-                above = x[row, lanes].astype(threshold.dtype) > threshold[lanes]
                 bits = jnp.uint32(1) << lax.iota(jnp.uint32, lanes.size)
-                word = jnp.where(above, bits, 0).sum(dtype=jnp.uint32)
-                for k in range(pl.cdiv(lanes.size, 8)):
-                    at = quotient(lanes.start, 8) + k
-                    out[row, at] = (word >> 8 * k).astype(jnp.uint8)
+                for row in side_by_side:
+                    above = x[row, lanes].astype(threshold.dtype) > threshold[lanes]
+                    word = jnp.where(above, bits, 0).sum(dtype=jnp.uint32)
+                    for k in range(pl.cdiv(lanes.size, 8)):
+                        at = quotient(lanes.start, 8) + k
+                        out[row, at] = (word >> 8 * k).astype(jnp.uint8)
 
     packed = jax.ShapeDtypeStruct((rows, result.shape[2]), jnp.uint8)
     return cpu.run(binarize, packed, (pl.cdiv(rows, height),), (x, threshold))
