@@ -83,7 +83,7 @@ def draw_ratios() -> None:
     axes.set_xticks([1, 2, 5, 10, 20, 50], [f"{n}x" for n in (1, 2, 5, 10, 20, 50)])
     axes.set_yticks(range(len(workloads)), list(workloads))
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
+    axes.legend(loc="center right")
     figure.savefig(DOCS / "ratios.png", dpi=90)
 
 

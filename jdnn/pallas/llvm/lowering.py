@@ -52,9 +52,7 @@ class Lowering:
         match name:
             case "jit":
                 return self.run(params["jaxpr"], x)
-            case (
-                "reshard"
-            ):  # JAX adds these to gradients under a mesh, but a kernel has one device.
+            case "reshard":  # Gradients have these under a mesh, but a kernel has one device.
                 return x
             case "program_id":
                 return [self.program_ids[params["axis"]]]
