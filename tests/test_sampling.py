@@ -104,10 +104,12 @@ def test_any_subset_of_attention_gradients(wrt, route):
 
 
 @cpu_only
-@pytest.mark.parametrize("threads", [1, 4, 20])
-def test_attention_has_the_same_bits_in_any_blocks_of_heads_and_bands(threads):
+@pytest.mark.parametrize(
+    ("threads", "wrt"), [(1, (0, 1, 2)), (4, (0, 1, 2)), (20, (0, 1, 2)), (20, (1, 2))]
+)
+def test_attention_has_the_same_bits_in_any_blocks_of_heads_and_bands(threads, wrt):
     machines = None, GuardedCpu(HOST, threads)
-    results = (step(attention_on(jdnn, implementation=m), ATTENTION, range(3)) for m in machines)
+    results = (step(attention_on(jdnn, implementation=m), ATTENTION, wrt) for m in machines)
     chex.assert_trees_all_equal(*results)
 
 

@@ -2,8 +2,8 @@
 
     sample[n, p, k, c] = sum_t weight[n, t, (p, g, k)] * x[n, rows[n, t, (p, g, k)], c]
 
-for point p, position k and a channel c in group g. A tap of weight 0 is not read, so it never lets
-a NaN through. `rows` is unsigned, and a tap outside the map has a row past the last and a constant
+for point p, position k and a channel c in group g. A tap of weight 0 adds exactly 0, even from
+a NaN. `rows` is unsigned, and a tap outside the map has a row past the last and a constant
 weight: 0, or NaN to make its sample NaN.
 """
 

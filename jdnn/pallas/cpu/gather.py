@@ -99,7 +99,11 @@ def _backward(
             owned = block * depth, first_group * depth
             each(*band)(lambda row: clear(gradients["x"], (image, row), *owned))
 
-        @each(planner.tiles)
+        first = ids[2] * stretch
+        own_tiles = jnp.minimum(jnp.maximum(planner.tiles - first, 0), stretch), first
+
+        # Any tile may have taps in the band.
+        @each(*((planner.tiles, 0) if "x" in gradients else own_tiles))
         def _(number: Index) -> None:
             place = Place(image, first_group, number)
             planner.fill(tile, arrays, motions, place)
@@ -107,7 +111,7 @@ def _backward(
                 planner.each_sum(place)(scatter)
             if gradients.keys() - {"x"}:
 
-                @pl.when(within(jnp.asarray(number), stretch, ids[2] * stretch))
+                @pl.when(within(jnp.asarray(number), *own_tiles))
                 def _() -> None:
                     planner.each_sum(place)(correlate)
                     planner.pull_back(tile, gradients, place)
