@@ -1,25 +1,24 @@
 """The CPU backend for Pallas, on its own."""
 
 import os
+import pathlib
 import re
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 
-import jdnn
-from jdnn.core import form
 from jdnn.pallas import llvm
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.llvm import abi, jit
 from jdnn.pallas.llvm.call import kernel_ir
 from tests.examples import EXAMPLES, every_example
-from tests.support import HOST, assert_close, cpu_only, normal, run_python, step
+from tests.support import HOST, cpu_only, normal, run_python, step
 
 pytestmark = cpu_only
 Shape = jax.ShapeDtypeStruct
@@ -283,9 +282,12 @@ def test_the_cap_is_read_from_the_environment(monkeypatch):
         fresh()
 
 
+HEADER = pathlib.Path(jaxlib.__file__).parent / "include/xla/ffi/api/c_api.h"
+
+
 def header_fields(struct):
     """(name, LLVM type) for each field of a struct in jaxlib's header."""
-    text = re.sub(r"//.*", "", abi.HEADER.read_text())
+    text = re.sub(r"//.*", "", HEADER.read_text())
     extension = "(?:Extension_Base|InternalExtension)"
     body = re.search(
         rf"struct XLA_FFI_{extension if struct == 'Extension' else struct} {{(.*?)}}", text, re.S
@@ -302,7 +304,6 @@ def header_fields(struct):
 
 @pytest.mark.parametrize("struct", abi.STRUCTS)
 def test_structs_match_the_header_that_jaxlib_ships(struct):
-    assert abi.version() in abi.KNOWN_VERSIONS
     fields = header_fields(struct)
     for name, kind in abi.STRUCTS[struct].items():
         if skipped := re.fullmatch(r"\[(\d+) x ptr\]", kind):
@@ -313,17 +314,29 @@ def test_structs_match_the_header_that_jaxlib_ships(struct):
 
 def test_constants_match_the_header():
     for name, value in abi.CONSTANTS.items():
-        assert f"XLA_FFI_{name} = {value}," in abi.HEADER.read_text()
+        assert f"XLA_FFI_{name} = {value}," in HEADER.read_text()
 
 
-def test_an_unknown_ffi_version_warns_once_and_takes_xla(monkeypatch):
-    monkeypatch.setattr(abi, "version", lambda: (7, 0))
-    form._warn_once.cache_clear()
-    x = normal(1, 13, 1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for size in (17, 19):
-            assert_close(jdnn.resample(x, size), jdnn.resample(x, size, implementation="xla"))
-    assert ["version 7.0" in str(w.message) for w in caught] == [True]
-    with pytest.raises(RuntimeError, match=r"version 7\.0"):
-        jdnn.resample(x, 23, implementation="pallas")
+def test_this_jaxlib_takes_the_kernels():
+    assert llvm.why_unavailable() is None
+
+
+REFUSED = """
+import warnings
+import jax, numpy as np, pytest, jdnn
+from jdnn.pallas.llvm import abi
+abi.VERSION = 7, 0
+jax.config.update("jax_num_cpu_devices", 2)  # Raises if importing jdnn started a backend.
+x = np.arange(13, dtype=np.float32).reshape(1, 13, 1)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for size in (17, 19):
+        assert (jdnn.resample(x, size) == jdnn.resample(x, size, implementation="xla")).all()
+assert ["could not register" in str(w.message) for w in caught] == [True]
+with pytest.raises(RuntimeError, match="could not register"):
+    jdnn.resample(x, 23, implementation="pallas")
+"""
+
+
+def test_a_refused_registration_warns_once_and_takes_xla():
+    run_python(REFUSED)

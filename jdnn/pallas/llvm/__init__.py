@@ -4,8 +4,8 @@ It knows no operator. A kernel takes whole-array refs, its grid points are indep
 values are scalars or vectors. docs/architecture.md lists the subset.
 """
 
-from jdnn.pallas.llvm.abi import why_unavailable
-from jdnn.pallas.llvm.call import compiled_call
+from jdnn.pallas.llvm.call import compiled_call, unvarying
+from jdnn.pallas.llvm.jit import why_unavailable
 from jdnn.pallas.llvm.target import Target, host_target
 
-__all__ = ["Target", "compiled_call", "host_target", "why_unavailable"]
+__all__ = ["Target", "compiled_call", "host_target", "unvarying", "why_unavailable"]

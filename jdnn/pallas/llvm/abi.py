@@ -1,14 +1,10 @@
 """The structures of XLA's foreign function interface that the runtime touches."""
 
-import functools
-import pathlib
-import platform
 import re
 
-import jaxlib
-
-HEADER = pathlib.Path(jaxlib.__file__).parent / "include/xla/ffi/api/c_api.h"
-KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
+# The version that these structures were written for, which every handler reports. Later minor
+# versions only append fields, and XLA itself refuses a version that it no longer serves.
+VERSION = 0, 3
 
 _PREFIX = {"struct_size": "i64", "extension_start": "ptr"}
 
@@ -40,24 +36,6 @@ STRUCTS: dict[str, dict[str, str]] = {
     },
 }
 CONSTANTS = {"Extension_Metadata": 1, "Error_Code_RESOURCE_EXHAUSTED": 8}
-
-
-@functools.cache
-def version() -> tuple[int, ...]:
-    """The (major, minor) version in the header that jaxlib ships; empty if there is none."""
-    text = HEADER.read_text() if HEADER.exists() else ""
-    return tuple(map(int, re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", text)))
-
-
-def why_unavailable() -> str | None:
-    """The reason that compiled kernels cannot run in this process, if there is one."""
-    system, machine = platform.system(), platform.machine()
-    if system not in ("Linux", "Darwin") or machine not in ("x86_64", "aarch64", "arm64"):
-        return f"they need Linux or macOS on x86-64 or ARM64, and this is {system} on {machine}"
-    if version() not in KNOWN_VERSIONS:
-        found = ".".join(map(str, version())) or "unknown"
-        return f"this jaxlib has version {found} of XLA's FFI, which this jdnn does not know"
-    return None
 
 
 def expand(text: str, structs: dict[str, dict[str, str]]) -> str:

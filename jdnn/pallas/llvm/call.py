@@ -12,10 +12,17 @@ from jdnn.pallas.llvm import jit
 from jdnn.pallas.llvm.arithmetic import I32, Arithmetic, unsupported
 from jdnn.pallas.llvm.lowering import CACHE_LINE, I64, Lowering
 from jdnn.pallas.llvm.target import Target
-from jdnn.pallas.machine import unvarying
 
 I1, _POINTER, _VOID = ir.IntType(1), ir.PointerType(), ir.VoidType()
 _HUGE_PAGES_FROM = 4 << 20
+
+
+def unvarying(results: Any) -> Any:
+    """Inside `shard_map`, `pallas_call` needs to be told that results vary over no mesh axis."""
+    nowhere = jax.sharding.ManualAxisType()
+    return jax.tree.map(
+        lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, manual_axis_type=nowhere), results
+    )
 
 
 def compiled_call(

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import platform
 import threading
 from collections.abc import Iterator
 
@@ -14,6 +15,14 @@ from jdnn.pallas.llvm.runtime import runtime_ir
 from jdnn.pallas.llvm.target import Target, host_target
 
 HANDLER = "jdnn_handler"
+
+_PROBE = f"""
+declare i1 @jdnn_answer_query(ptr)
+define ptr @{HANDLER}(ptr %frame) {{
+  call i1 @jdnn_answer_query(ptr %frame)
+  ret ptr null
+}}
+"""
 
 _lock = threading.Lock()
 _registered: set[str] = set()
@@ -66,3 +75,21 @@ def register(name: str, text: str, target: Target) -> str:
             jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(handler), platform="cpu")
             _registered.add(symbol)
     return symbol
+
+
+@functools.cache
+def why_unavailable() -> str | None:
+    """The reason that compiled kernels cannot run in this process, if there is one.
+
+    This starts JAX's backends, so call it when a program is lowered and not on import.
+    """
+    system, machine = platform.system(), platform.machine()
+    if system not in ("Linux", "Darwin") or machine not in ("x86_64", "aarch64", "arm64"):
+        return f"they need Linux or macOS on x86-64 or ARM64, and this is {system} on {machine}"
+    try:
+        # JAX queues registrations until the backend starts, and a refusal would then abort that.
+        jax.devices("cpu")
+        register("probe", _PROBE, host_target())
+    except RuntimeError as error:
+        return f"this jaxlib could not register one: {error}"
+    return None

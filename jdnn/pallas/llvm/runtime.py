@@ -249,6 +249,6 @@ succeed:
 
 def runtime_ir() -> str:
     """LLVM IR that defines the functions, named `jdnn_*`, that a kernel's handler calls."""
-    major, minor = abi.version()
+    major, minor = abi.VERSION
     text = _RUNTIME.substitute(abi.CONSTANTS, major=major, minor=minor, MADV_HUGEPAGE=14)
     return abi.expand(text, abi.STRUCTS | {"Job": _JOB})

@@ -1,20 +1,38 @@
 """The processor that code is generated for."""
 
+import ctypes
 import dataclasses
 import functools
 import os
+from collections.abc import Iterable
 
 import llvmlite.binding as llvm
 
 ISA_VARIABLE = "JDNN_MAX_CPU_ISA"
 
-# A cap removes the first feature of the next level; LLVM then removes all that depend on it.
-_REMOVED_BY_CAP = {"sse4.2": ",-avx", "avx2": ",-avx512f", "avx512": ""}
+# The x86 features that each cap removes, by the start of their names.
+_PAST_AVX2 = ("avx512", "avx10", "amx", "evex")
+_PAST_SSE = (*_PAST_AVX2, "avx", "fma", "f16c", "xop", "vaes", "vpclmulqdq", "sha512", "sm3", "sm4")
+_REMOVED_BY_CAP = {"sse4.2": _PAST_SSE, "avx2": _PAST_AVX2, "avx512": ()}
+
+# The ARM64 extensions that kernels gain from, each with its entry and bit in Linux's auxiliary
+# vector. SVE is not among them: kernels are scheduled for NEON's 128 bits.
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_ARM_CAPABILITIES = {
+    "lse": (_AT_HWCAP, 8),
+    "rdm": (_AT_HWCAP, 12),
+    "dotprod": (_AT_HWCAP, 20),
+    "i8mm": (_AT_HWCAP2, 13),
+    "bf16": (_AT_HWCAP2, 14),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """An LLVM target, with the facts about its vector unit that kernels size their tiles by."""
+    """An LLVM target, with the facts about its vector unit that kernels choose schedules by.
+
+    Every operation works on every target. The facts say which are single instructions.
+    """
 
     triple: str
     cpu: str
@@ -23,6 +41,14 @@ class Target:
     registers: int
     converts_float16: bool
     counts_bits: bool
+
+    def has(self, *features: str) -> bool:
+        """Whether all of these LLVM features are listed as present."""
+        return {f"+{name}" for name in features} <= set(self.features.split(","))
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
 
     def machine(self) -> llvm.TargetMachine:
         _initialize()
@@ -36,20 +62,45 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
+def x86_target(triple: str, cpu: str, present: Iterable[str], absent: Iterable[str] = ()) -> Target:
+    """An x86-64 processor. `absent` turns off features that the name `cpu` would imply."""
+    present = sorted(present)
+    features = ",".join([*(f"+{name}" for name in present), *(f"-{n}" for n in sorted(absent))])
+    if "avx512f" in present:
+        counts_bits = "avx512vpopcntdq" in present
+        return Target(triple, cpu, features + ",-prefer-256-bit", 64, 32, True, counts_bits)
+    vector_bytes = 32 if "avx" in present else 16
+    return Target(triple, cpu, features, vector_bytes, 16, "f16c" in present, counts_bits=False)
+
+
+def arm_target(triple: str, present: Iterable[str], cpu: str = "generic") -> Target:
+    """An ARM64 processor. The generic one implies nothing past ARMv8.0 and NEON."""
+    features = ",".join(f"+{name}" for name in ("neon", *present))
+    return Target(triple, cpu, features, 16, 32, converts_float16=True, counts_bits=True)
+
+
+def _arm_features_on_linux() -> list[str]:
+    """Asks Linux, since a virtual machine may mask extensions that the processor's name implies.
+
+    LLVM's own list is read from /proc/cpuinfo, and covers only a few of them.
+    """
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return [name for name, (entry, bit) in _ARM_CAPABILITIES.items() if getauxval(entry) >> bit & 1]
+
+
 @functools.cache
 def host_target(cap: str | None = None) -> Target:
     """This processor, using no x86 extension past `cap`, which defaults to `JDNN_MAX_CPU_ISA`."""
     cap = (cap or os.environ.get(ISA_VARIABLE) or "avx512").lower()
     if cap not in _REMOVED_BY_CAP:
         raise ValueError(f"{ISA_VARIABLE} is {cap!r}, but must be one of {list(_REMOVED_BY_CAP)}")
-    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    if not triple.startswith("x86_64"):
-        return Target(triple, cpu, "", 16, 32, converts_float16=True, counts_bits=True)
-    present = llvm.get_host_cpu_features()
-    features = present.flatten() + _REMOVED_BY_CAP[cap]
-    if cap == "avx512" and present.get("avx512f"):
-        counts_bits = bool(present.get("avx512vpopcntdq"))
-        return Target(triple, cpu, features + ",-prefer-256-bit", 64, 32, True, counts_bits)
-    if cap != "sse4.2" and present.get("avx"):
-        return Target(triple, cpu, features, 32, 16, bool(present.get("f16c")), counts_bits=False)
-    return Target(triple, cpu, features, 16, 16, converts_float16=False, counts_bits=False)
+    triple = llvm.get_process_triple()
+    if triple.startswith("x86_64"):
+        known, removed = llvm.get_host_cpu_features(), _REMOVED_BY_CAP[cap]
+        present = {name for name in known if known[name] and not name.startswith(removed)}
+        return x86_target(triple, llvm.get_host_cpu_name(), present, known.keys() - present)
+    if "linux" in triple:
+        return arm_target(triple, _arm_features_on_linux())
+    # Every ARM64 Mac has what the M1 has.
+    return arm_target(triple, ["lse", "rdm", "dotprod"], cpu="apple-m1")
