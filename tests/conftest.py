@@ -1,5 +1,4 @@
-import re
-
+import hypothesis
 import jax
 import pytest
 
@@ -8,17 +7,21 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 # Most of the suite's time is XLA's code generation. This leaves its rewrites, and jdnn's kernels,
-# as they are. `make stress` and the benchmarks run with everything on.
+# as they are. Tests that take the fixture `optimised` run with everything on.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
-_SLOW = r"gpu\]|on_the_gpu|other_machines|aarch64|second_order.*xla|half_types|against_guard"
+hypothesis.settings.register_profile("jdnn", derandomize=True, deadline=None, max_examples=25)
+hypothesis.settings.load_profile("jdnn")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if re.search(_SLOW, item.name) and "values_and_gradients" not in item.name:
-            item.add_marker(pytest.mark.slow)
+@pytest.fixture(scope="module")
+def optimised():
+    """XLA's optimisations as users have them. JAX's caches do not tell the two settings apart."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

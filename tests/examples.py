@@ -1,4 +1,7 @@
-"""One small call of each operator in each of its main modes, for tests of the shared rules."""
+"""One small call of each operator in each of its main modes.
+
+Every test in tests/rules runs over `EXAMPLES`, so a line there covers a new operator.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +12,7 @@ import pytest
 
 import jdnn
 from tests import reference
-from tests.support import ROUTES, normal, random_boxes
+from tests.support import ROUTES, normal, random_boxes, route_marks
 
 # For each array: its axes that move to become channels-first, and whether it has the batch axis.
 MAP, FILTERS, BOXES, PLAIN, BATCHED = "map", "filters", "boxes", "plain", "batched"
@@ -23,15 +26,27 @@ def channels_first(array, kind):
 
 @dataclasses.dataclass
 class Example:
+    """A call in jdnn and in the reference, its arrays, and which of them have gradients.
+
+    A `variant` runs the same form as another example, so the costliest tests take it on the
+    default route alone. With `ties`, rounding x to a half type makes its gradient ambiguous.
+    """
+
     call: Callable
     reference: Callable
     arrays: list
     kinds: list
     wrt: tuple = ()
     has_layout: bool = True
+    has_gpu_kernels: bool = True
+    variant: bool = False
+    ties: bool = False
 
     def on(self, route, **options):
         return partial(self.call, implementation=route, **options)
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
 
 
 def _both(name, arrays, kinds, wrt=(), **options):
@@ -63,6 +78,11 @@ def _attention(module, value, locations, weights, **options):
     return module.deform_attention(value, [(3, 4), (2, 2)], locations, weights, **options)
 
 
+def _grid_sample(**options):
+    arrays = [normal(4, 5, 6, 11), 0.7 * normal(4, 3, 4, 2)]
+    return _both("grid_sample", arrays, [MAP, BATCHED], (0, 1), **options)
+
+
 def _binarize(x, threshold, layout="channels_last", **options):
     return jdnn.binarize(x, threshold, axis=-1 if layout == "channels_last" else 1, **options)
 
@@ -73,12 +93,12 @@ def random_bytes(*shape):
 
 EXAMPLES = {
     "deform_conv": _deform_conv(3, 38, 3),
-    "deform_conv depthwise": _deform_conv(1, 6, 2),
-    "roi_align": _roi("roi_align", (0, 1), sampling_ratio=2, aligned=True),
+    "deform_conv depthwise": _deform_conv(1, 6, 2).but(variant=True),
+    "roi_align": _roi("roi_align", (0, 1), sampling_ratio=2, aligned=True).but(variant=True),
     "roi_align adaptive": _roi("roi_align", (0, 1)),
     "roi_align max": _roi("roi_align", (0, 1), reduce="max", aligned=True),
-    "roi_pool max": _roi("roi_pool", (0,)),
-    "roi_pool bilinear": _roi("roi_pool", (0, 1), fraction=9, method="bilinear"),
+    "roi_pool max": _roi("roi_pool", (0,)).but(ties=True),
+    "roi_pool bilinear": _roi("roi_pool", (0, 1), fraction=9, method="bilinear").but(variant=True),
     "conv_transpose": _both(
         "conv_transpose",
         [normal(4, 3, 4, 6), normal(3, 4, 19, 6), normal(38)],
@@ -87,11 +107,12 @@ EXAMPLES = {
         stride=2,
         padding=1,
         groups=2,
+    ).but(has_gpu_kernels=False),
+    "resample": _both("resample", [normal(4, 5, 7, 11)], [MAP], [0], size=(8, 4)).but(
+        has_gpu_kernels=False
     ),
-    "resample": _both("resample", [normal(4, 5, 7, 11)], [MAP], [0], size=(8, 4)),
-    "grid_sample": _both(
-        "grid_sample", [normal(4, 5, 6, 11), 0.7 * normal(4, 3, 4, 2)], [MAP, BATCHED], (0, 1)
-    ),
+    "grid_sample": _grid_sample().but(variant=True),
+    "grid_sample cubic": _grid_sample(method="cubic"),
     "deform_attention": Example(
         partial(_attention, jdnn),
         partial(_attention, reference),
@@ -105,6 +126,7 @@ EXAMPLES = {
         lambda x, threshold: reference.pack(reference.f64(x) > reference.f64(threshold)),
         [normal(4, 3, 5, 43), normal(43)],
         [MAP, PLAIN],
+        has_gpu_kernels=False,
     ),
     "binary_conv": _both(
         "binary_conv",
@@ -112,9 +134,8 @@ EXAMPLES = {
         [MAP, FILTERS],
         channels=37,
         padding=1,
-    ),
+    ).but(has_gpu_kernels=False),
 }
-WITHOUT_GPU_KERNELS = ("conv_transpose", "resample", "binarize", "binary_conv")
 
 
 def over_examples(keep=lambda name, example: True):
@@ -122,16 +143,31 @@ def over_examples(keep=lambda name, example: True):
     return pytest.mark.parametrize("example", chosen.values(), ids=chosen.keys())
 
 
-def over_routes(keep=lambda name, example: True):
-    """Every example on every route that it has."""
+def over_routes(keep=lambda name, example: True, *, slow=("gpu",), variants=True):
+    """Every example on every route that it has. Without `variants`, those take the CPU's alone."""
     cases = [
-        pytest.param(example, route, id=f"{name}-{route_name}")
+        pytest.param(example, ROUTES[route], id=f"{name}-{route}", marks=route_marks(route, slow))
         for name, example in EXAMPLES.items()
-        for route_name, route in ROUTES.items()
-        if keep(name, example) and not (route_name == "gpu" and name in WITHOUT_GPU_KERNELS)
+        for route in ROUTES
+        if keep(name, example)
+        and (route != "gpu" or example.has_gpu_kernels)
+        and (route == "cpu" or variants or not example.variant)
     ]
     return pytest.mark.parametrize(("example", "route"), cases)
 
 
 every_example = over_examples()
 differentiable_examples = over_examples(lambda name, example: example.wrt)
+
+
+def attention_on(module, **options):
+    def call(value, locations, weights):
+        return module.deform_attention(
+            value, [(5, 4), (2, 3), (1, 2)], locations, weights, **options
+        )
+
+    return call
+
+
+# Several tiles of samples, which end inside a query and inside a vector.
+ATTENTION = [normal(1, 28, 6, 3), 0.5 + 0.4 * normal(1, 11, 6, 3, 3, 2), normal(1, 11, 6, 3, 3)]

@@ -13,10 +13,9 @@ import jax
 import numpy as np
 
 import jdnn
-from tests.examples import MAP, channels_first
-from tests.guarded import GuardedCpu
+from tests.examples import FILTERS, MAP, channels_first
 from tests.random_calls import DTYPES, Chooser, Data, random_call
-from tests.support import CPU_MACHINES, HOST, TOLERANCE, moving
+from tests.support import CPU_MACHINES, HOST, TOLERANCE, GuardedCpu, moving
 
 MACHINES = [GuardedCpu(HOST, threads=3), "pallas", CPU_MACHINES["sse4.2"], CPU_MACHINES["wide"]]
 
@@ -41,11 +40,28 @@ def assert_same(got, expected, tolerance):
     np.testing.assert_allclose(got[finite], expected[finite], rtol=0, atol=tolerance * scale)
 
 
+def taps_that_meet_nan(x, weight, *, stride, dilation, padding, output_padding, groups):
+    """Which of conv_transpose's weights meet an x that is not finite: at an output that is kept,
+    and at one that padding cuts off."""
+    spoiled, low, high = ~np.isfinite(x.astype(np.float64)).all(0), *np.transpose(padding)
+    pixels, kernel = np.moveaxis(np.indices(x.shape[1:-1]), 0, -1), weight.shape[:-2]
+    last = np.subtract(x.shape[1:-1], 1) * stride + np.subtract(kernel, 1) * dilation
+    kept, cut = np.zeros((2, *weight.shape), bool)
+    for tap in np.ndindex(kernel):
+        at = pixels * stride + np.multiply(tap, dilation)
+        inside = ((at >= low) & (at <= last - high + output_padding)).all(-1)
+        kept[tap], cut[tap] = spoiled[inside].any(0), spoiled[~inside].any(0)
+    return kept, cut
+
+
 def check_program(seed, draws, machine=None):
     call, choose = random_call(seed), Chooser([seed, 1])
     dtype, layout = choose(*DTYPES), choose("channels_last", "channels_first", "blocked")
     layout = layout if call.kinds[0] == MAP else "channels_last"
     options = {} if layout == "channels_last" else {"layout": "channels_first"}
+
+    def place(array, kind):
+        return channels_first(array, kind) if options else array
 
     def on(route):
         def function(x, *others):
@@ -68,15 +84,20 @@ def check_program(seed, draws, machine=None):
     with x64_on_all_threads(dtype == np.float64):
         for draw in range(draws):
             data = Data([seed, draw], dtype, hostile=draw > 0)
-            arrays = call.draw(data)
-            if options:
-                arrays = list(map(channels_first, arrays, call.kinds))
+            drawn = call.draw(data)
+            arrays = list(map(place, drawn, call.kinds))
             cotangent = data.finite(*jax.eval_shape(function, *arrays).shape)
             got, expected = compiled(arrays, cotangent), plain(arrays, cotangent)
             if call.name == "conv_transpose":
-                # XLA's form also multiplies x by the zero cotangent of outputs that padding cuts
-                # off, so a NaN in x can reach more of the weight's gradient there.
-                got[2] = np.where(np.isfinite(expected[2]), got[2], expected[2])
+                # By docs/rules.md, on the XLA route a NaN in x also reaches the weight gradient
+                # of taps that padding cuts off. The kernel's is there as if x were finite.
+                kept, cut = (
+                    place(taps, FILTERS) for taps in taps_that_meet_nan(*drawn[:2], **call.options)
+                )
+                assert np.isnan(np.asarray(expected[2])[cut]).all(), f"seed {seed}, draw {draw}"
+                finite = np.where(np.isfinite(arrays[0]), arrays[0], dtype(0))
+                unharmed = plain([finite, *arrays[1:]], cotangent)[2]
+                expected[2] = np.where(cut & ~kept, unharmed, expected[2])
             for k, pair in enumerate(zip(got, expected, strict=True)):
                 try:
                     assert_same(*pair, TOLERANCE[np.dtype(dtype).name] if call.wrt else 0)

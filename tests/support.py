@@ -1,6 +1,7 @@
-"""Routes to test on, random data, and comparisons."""
+"""Routes to test on, random data, and comparisons. Tests reach jdnn's private names from here."""
 
 import dataclasses
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,10 +12,12 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 
+from jdnn.ops.resample import _stencil as resample_stencil  # noqa: F401
 from jdnn.pallas import llvm
 from jdnn.pallas.cpu.machine import Cpu
 from jdnn.pallas.gpu.machine import Gpu
 from jdnn.pallas.machine import unvarying
+from tests.guarded import GuardedCpu  # noqa: F401
 
 
 class InterpretedCpu(Cpu):
@@ -64,15 +67,33 @@ GPU = (
     if ON_GPU
     else InterpretedGpu(gathered_points=8, channels=8, points=16, features=16, depth=16)
 )
+HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton backend")
 ROUTES = {"xla": "xla", "gpu": GPU} | ({} if ON_GPU else {"cpu": "pallas"})
+
+
+def route_marks(name, slow=("gpu",)):
+    return [needs_triton] * (name == "gpu") + [pytest.mark.slow] * (name in slow)
+
+
 # For the operators that have GPU kernels.
-all_routes = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES.keys())
+all_routes = pytest.mark.parametrize(
+    "route", [pytest.param(ROUTES[name], id=name, marks=route_marks(name)) for name in ROUTES]
+)
 
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+# Pixel (row, column) holds 10·row + column.
+RAMP = (10 * np.arange(6)[:, None] + np.arange(6)).astype(np.float32)[None, ..., None]
+
+
+def boxes(*rows):
+    return np.float32(rows)
 
 
 def random_boxes(count, images, height, width, *, seed=0, margin=3):
@@ -116,11 +137,16 @@ def moving(function, arrays, wrt):
 
 
 def assert_matches_reference(function, reference, arrays, wrt=(), dtype=None):
-    """Values against the reference, and each gradient against its central difference."""
+    """The values, and the gradients for the arguments listed."""
     if not wrt:
         return assert_close(function(*arrays), reference(*arrays), dtype)
     y, cotangent, gradients = step(function, arrays, wrt)
     assert_close(y, reference(*arrays), dtype)
+    assert_gradients_match(gradients, cotangent, reference, arrays, wrt, dtype)
+
+
+def assert_gradients_match(gradients, cotangent, reference, arrays, wrt, dtype=None):
+    """Each against the reference's central difference, along a random direction."""
     for k, gradient in zip(wrt, gradients, strict=True):
         assert (gradient.shape, gradient.dtype) == (arrays[k].shape, arrays[k].dtype)
         direction = normal(*gradient.shape, seed=k + 1, dtype=np.float64)
@@ -132,6 +158,24 @@ def assert_matches_reference(function, reference, arrays, wrt=(), dtype=None):
         expected = (slope * np.asarray(cotangent).astype(np.float64)).sum()
         limit = max(TOLERANCE[np.dtype(dtype or gradient.dtype).name], 1e-7)
         assert abs(terms.sum() - expected) <= 4 * limit * np.linalg.norm(terms) + 1e-6, k
+
+
+def assert_exact_in_bfloat16(function, reference, arrays):
+    """For data so coarse that no product or float32 sum rounds: each result is rounded once.
+
+    The gradients are held to those in float32, and those to the reference.
+    """
+
+    def results(dtype):
+        y, pull_back = jax.vjp(function, *(array.astype(dtype) for array in arrays))
+        return y, *pull_back(jnp.asarray(cotangent, dtype))
+
+    expected = reference(*arrays)
+    cotangent = np.sign(normal(*expected.shape))
+    half, (_, *gradients) = (jax.jit(results, static_argnums=0)(t) for t in (jnp.bfloat16, "f"))
+    assert_gradients_match(gradients, cotangent, reference, arrays, range(len(arrays)))
+    for got, wanted in zip(half, [expected, *gradients], strict=True):
+        np.testing.assert_array_equal(got, wanted.astype(jnp.bfloat16), strict=True)
 
 
 def run_python(code, *args, timeout=300, **variables):

@@ -1,7 +1,9 @@
 """ONNX's conformance cases, which the onnx package generates when their modules are imported."""
 
 import importlib
+import itertools
 import math
+from functools import partial
 
 import numpy as np
 import onnx
@@ -26,14 +28,20 @@ def deform_conv(options, x, weight, offset, bias=None, mask=None, *, offset_grou
 
 
 def roi_align(options, x, corners, index, *, coordinate_transformation_mode, mode="avg", **rest):
-    return jdnn.roi_align(
-        x,
-        np.c_[index, corners],
-        (rest.pop("output_height"), rest.pop("output_width")),
+    align = partial(
+        jdnn.roi_align,
+        rois=np.c_[index, corners],
+        output_size=(rest.pop("output_height"), rest.pop("output_width")),
         aligned=coordinate_transformation_mode == "half_pixel",
-        reduce="mean" if mode == "avg" else mode,
         **rest | options,
     )
+    if mode == "avg":
+        return align(x)
+    # ONNX takes the largest of a sample's four weighted corners, and jdnn their sum. A sample has
+    # one corner of each parity of row and column, so a map with one parity left gives that corner.
+    rows, columns = np.indices(x.shape[2:]) % 2
+    parities = ((rows == i) & (columns == j) for i, j in itertools.product(range(2), repeat=2))
+    return np.max([align(np.where(kept, x, 0), reduce="max") for kept in parities], axis=0)
 
 
 def conv_transpose(options, x, weight, *, group=1, output_padding=0, output_shape=None, **rest):
@@ -99,8 +107,4 @@ def test_conformance(case, route):
     y = PORTS[node.op_type][0](
         {"layout": "channels_first", "implementation": route}, *inputs, **attributes
     )
-    if case.name == "test_roialign_mode_max":
-        # ONNX takes the largest of a sample's four weighted corners, and jdnn their sum.
-        assert (expected <= y + 1e-4).all() and (y <= 4 * expected).all()
-    else:
-        np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)
+    np.testing.assert_allclose(y, expected, rtol=case.rtol, atol=case.atol)

@@ -14,8 +14,8 @@ from jax._src.pallas.triton.lowering import _new_ir_context
 from triton.backends.compiler import GPUTarget
 
 import jdnn
+from tests.pallas.gpu.cuda import TRITON, lower_for_cuda
 from tests.support import moving
-from tests.test_gpu_lowering import TRITON, lower_for_cuda
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 # Bytes a thread. The smaller tiles that avoid these lose their 16-byte loads in bfloat16.

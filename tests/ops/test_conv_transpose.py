@@ -1,14 +1,18 @@
-import re
 from functools import partial
 
-import jax
 import numpy as np
 import pytest
 from jax import lax
 
 import jdnn
 from tests import reference
-from tests.support import assert_close, assert_matches_reference, both_routes, normal, step
+from tests.support import (
+    assert_close,
+    assert_exact_in_bfloat16,
+    assert_matches_reference,
+    both_routes,
+    normal,
+)
 
 
 @both_routes
@@ -52,30 +56,6 @@ def test_a_nan_reaches_only_the_outputs_of_its_own_taps(route):
     np.testing.assert_array_equal(y.ravel(), [7, 7, 7, 5, np.nan, np.nan, np.nan, 5, 7, 7, 7])
 
 
-def lowered_step(stride, route):
-    def loss(x, weight):
-        return (jdnn.conv_transpose(x, weight, stride=stride, implementation=route) ** 2).sum()
-
-    return jax.jit(jax.grad(loss, (0, 1))).lower(
-        normal(1, 6, 6, 64), normal(2 * stride, 2 * stride, 64, 64)
-    )
-
-
-@both_routes
-def test_the_program_does_not_grow_with_the_stride(route):
-    small, large = (
-        len(re.findall(r"stablehlo\.", lowered_step(s, route).as_text())) for s in (2, 16)
-    )
-    assert large <= small + 8
-
-
-def test_the_xla_form_multiplies_no_inserted_zeros():
-    text = lowered_step(4, "xla").as_text()
-    assert "convolution" not in text
-    useful = 3 * 2 * (6 * 6) * (8 * 8) * 64 * 64
-    assert lowered_step(4, "xla").cost_analysis()["flops"] < 1.1 * useful
-
-
 @pytest.mark.parametrize(("tag", "groups"), [("OIhw8i8o", 1), ("IOhw4o4i", 2), ("gOIhw16i16o", 2)])
 def test_blocked_weights_name_this_output_o(tag, groups):
     x, weight = normal(1, 3, 3, 6), normal(2, 2, 5, 6)
@@ -101,14 +81,11 @@ def test_no_input_channels_leave_the_bias():
     assert y.tolist() == [[[3, 4], [3, 4]]]
 
 
-@pytest.mark.parametrize("inputs", [1, 2])
-def test_the_xla_form_sums_over_fewer_than_seven_axes(inputs):
-    """With more, jaxlib 0.10.2 crashed in the gradient of this depthwise case."""
-    options = {"stride": (4, 4, 2), "dilation": (3, 2, 2), "groups": 5, "output_padding": (2, 3, 1)}
-    options["padding"] = (3, 2), (1, 1), (0, 1)
-    arrays = [normal(2, 4, 2, 4, 5 * inputs), normal(2, 3, 4, 1, 5 * inputs), normal(5)]
-    call = partial(jdnn.conv_transpose, implementation="xla", **options)
-    text = jax.jit(lambda *arrays: step(call, arrays, range(3))).lower(*arrays).as_text()
-    sums = " ".join(re.findall(r"stablehlo\.(?:reduce|dot_general).*", text))
-    assert 0 < max(shape.count("x") for shape in re.findall(r"tensor<([\dx]*)f32>", sums)) < 7
-    assert_matches_reference(call, partial(reference.conv_transpose, **options), arrays, range(3))
+@both_routes
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(70, 37, 1), (5, 3, 2), (1, 1, 19)])
+def test_bfloat16_sums_in_float32_and_rounds_once(inputs, outputs, groups, route):
+    shapes = (2, 5, 6, groups * inputs), (3, 4, outputs, groups * inputs), (groups * outputs,)
+    options = {"stride": 2, "padding": 1, "groups": groups}
+    call = partial(jdnn.conv_transpose, implementation=route, **options)
+    arrays = [np.round(8 * normal(*shape)) for shape in shapes]
+    assert_exact_in_bfloat16(call, partial(reference.conv_transpose, **options), arrays)

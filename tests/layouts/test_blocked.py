@@ -1,13 +1,14 @@
-"""Blocked layouts, and bias_add."""
+import math
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jdnn
-from tests.support import assert_close, normal
+from tests.support import normal
 
 # Each tag's element offset as oneDNN defines it, for the logical shape given.
 OFFSETS = {
@@ -94,47 +95,19 @@ def test_padding_lanes_stay_zero_after_post_ops():
     assert jdnn.resample(x, 2, post_ops=steps).data[0, 0, 0].tolist() == [5, 5, 5, 0, 0, 0, 0, 0]
 
 
-def test_the_bit_functions_take_blocked_arrays():
-    x = normal(1, 3, 11)
-    blocked = jdnn.to_blocked(x, "nCw4c")
-    np.testing.assert_array_equal(
-        jdnn.from_blocked(jdnn.unpack_bits(jdnn.binarize(blocked), 11)), x > 0
-    )
-    chex.assert_trees_all_equal(jdnn.sign_ste(blocked), jdnn.to_blocked(np.sign(x), "nCw4c"))
+def test_blocked_arrays_take_a_symbolic_batch():
+    def function(x):
+        return jdnn.from_blocked(jdnn.bias_add(jdnn.to_blocked(x, "nCw8c"), np.ones(3)))
+
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 2, 3"), np.float32)
+    assert jax.export.export(jax.jit(function))(like).call(np.ones((5, 2, 3), "f")).sum() == 60
 
 
-@pytest.mark.parametrize("tag", ["nCw4c", "nChw8c", "nCdhw16c"])
-def test_bias_add(tag):
-    x, bias = normal(2, *[3] * (tag.index("w") - 1), 5), normal(5)
-    expected = x + bias
-    assert_close(jdnn.bias_add(x, bias), expected)
-    assert_close(
-        jdnn.bias_add(np.moveaxis(x, -1, 1), bias, layout="channels_first"),
-        np.moveaxis(expected, -1, 1),
-    )
-    blocked = jdnn.to_blocked(x, tag)
-    assert_close(jdnn.bias_add(blocked, bias).data, jdnn.to_blocked(expected, tag).data)
-    gradient = jax.grad(lambda bias: jdnn.bias_add(blocked, bias).data.sum())(bias)
-    assert gradient.tolist() == [x.size / 5] * 5
-
-
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
-@pytest.mark.parametrize("layout", ["channels_last", "channels_first", "blocked"])
-def test_the_bias_gradient_over_ten_million_positions(layout, dtype):
-    """A serial float32 sum of these would be off by several percent."""
-    values = np.array([0.1, 0.7, 1.3]).astype(dtype)
-
-    @jax.jit
-    def gradient(cotangent):
-        options = {} if layout == "blocked" else {"layout": layout}
-        _, pull_back = jax.vjp(lambda bias: jdnn.bias_add(cotangent, bias, **options), jnp.zeros(3))
-        return pull_back(cotangent)[0]
-
-    cotangent = jnp.tile(values, (10, 1000, 1000, 1))
-    if layout != "channels_last":
-        cotangent = (
-            jdnn.to_blocked(cotangent, "nChw4c")
-            if layout == "blocked"
-            else jnp.moveaxis(cotangent, -1, 1)
-        )
-    np.testing.assert_allclose(gradient(cotangent), 1e7 * values.astype(np.float64), rtol=1e-5)
+@given(tag=st.sampled_from(list(OFFSETS)), data=st.data())
+def test_any_sizes_are_padded_with_zeros_and_come_back(tag, data):
+    shape = data.draw(st.tuples(*(st.integers(1, 2 * size) for size in OFFSETS[tag][0])))
+    x = np.arange(1, math.prod(shape) + 1, dtype=np.int32).reshape(shape)
+    blocked = jdnn.to_blocked(x, tag, layout="channels_first")
+    assert np.count_nonzero(np.asarray(blocked.data)) == x.size
+    reopened = jdnn.Blocked(np.ravel(blocked.data), tag, shape)
+    np.testing.assert_array_equal(jdnn.from_blocked(reopened, layout="channels_first"), x)

@@ -6,11 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import jdnn
-from jdnn.ops.resample import _stencil
 from tests import reference
-from tests.support import assert_close, assert_matches_reference, both_routes, normal
+from tests.support import (
+    assert_close,
+    assert_matches_reference,
+    both_routes,
+    normal,
+    resample_stencil,
+)
 
 
 def row(values, *args, **options):
@@ -31,11 +38,22 @@ def test_known_values(route):
     ]
 
 
-def test_nearest_is_the_integer_formula_at_every_small_size_and_on_long_axes():
-    for size, output in [*itertools.product(range(1, 49), repeat=2), (8191, 8190), (48000, 44100)]:
-        options = "half_pixel", "nearest", "half_up", False, -0.75, False
-        pixels = _stencil(size, output, Fraction(output, size), *options).pixels[:, 0]
-        np.testing.assert_array_equal(pixels, (2 * np.arange(output) + 1) * size // (2 * output))
+def assert_nearest_is_the_integer_formula(size, output):
+    options = "half_pixel", "nearest", "half_up", False, -0.75, False
+    pixels = resample_stencil(size, output, Fraction(output, size), *options).pixels[:, 0]
+    np.testing.assert_array_equal(pixels, (2 * np.arange(output) + 1) * size // (2 * output))
+
+
+def test_nearest_at_every_small_size():
+    for size, output in itertools.product(range(1, 49), repeat=2):
+        assert_nearest_is_the_integer_formula(size, output)
+
+
+@example(8191, 8190)
+@example(48000, 44100)
+@given(st.integers(1, 2**31 - 2), st.integers(1, 5000))
+def test_nearest_on_long_axes(size, output):
+    assert_nearest_is_the_integer_formula(size, output)
 
 
 def test_a_scale_gives_the_size_and_is_the_ratio():

@@ -8,12 +8,15 @@ import pytest
 
 import jdnn
 from tests import reference, stress
+from tests.examples import EXAMPLES
 from tests.random_calls import MAKERS, Data, random_call
-from tests.support import GPU, assert_matches_reference, cpu_only
+from tests.support import GPU, assert_matches_reference, cpu_only, needs_triton
+
+WITH_GPU_KERNELS = {name.split()[0] for name in EXAMPLES if EXAMPLES[name].has_gpu_kernels}
 
 
-def seeds(count, first=0):
-    chosen = range(first, first + count * len(MAKERS))
+def seeds(count, first=0, keep=lambda name: True):
+    chosen = [s for s in range(first, first + count * len(MAKERS)) if keep(random_call(s).name)]
     return pytest.mark.parametrize(
         "seed", chosen, ids=lambda seed: f"{random_call(seed).name}-{seed}"
     )
@@ -22,16 +25,19 @@ def seeds(count, first=0):
 @seeds(4)
 def test_against_the_reference(seed):
     call = random_call(seed)
-    assert_matches_reference(call.on(jdnn), call.on(reference), call.draw(Data(seed)))
+    assert_matches_reference(call.on(jdnn), call.on(reference), call.draw(Data(seed)), call.wrt)
 
 
+@pytest.mark.slow
 @cpu_only
 @seeds(1, first=900)
 def test_hostile_data_against_guard_pages(seed):
     stress.check_program(seed, draws=10, machine=stress.MACHINES[0])
 
 
-@pytest.mark.parametrize("seed", [seed for seed in range(9) if seed not in (3, 4, 7, 8)])
+@pytest.mark.slow
+@needs_triton
+@seeds(1, keep=lambda name: name in WITH_GPU_KERNELS)
 def test_hostile_data_on_the_gpu_kernels(seed):
     stress.check_program(seed, draws=6, machine=GPU)
 

@@ -7,7 +7,14 @@ import pytest
 
 import jdnn
 from tests import reference
-from tests.support import all_routes, assert_close, assert_matches_reference, both_routes, normal
+from tests.support import (
+    all_routes,
+    assert_close,
+    assert_exact_in_bfloat16,
+    assert_matches_reference,
+    both_routes,
+    normal,
+)
 
 
 def shift_row(row, dx, route, dtype=np.float32, **options):
@@ -113,3 +120,13 @@ def test_a_batch_whose_columns_would_pass_32_bits():
     x, offset = (jnp.tile(normal(1, 360, 360, c), (32, 1, 1, 1)).at[-1].mul(2) for c in (64, 18))
     call = partial(jdnn.deform_conv, weight=normal(3, 3, 64, 64), padding=1)
     np.testing.assert_array_equal(call(x, offset)[-1:], call(x[-1:], offset[-1:]))
+
+
+@both_routes
+@pytest.mark.parametrize(("channels", "inputs", "outputs"), [(70, 70, 37), (19, 1, 19)])
+def test_bfloat16_sums_in_float32_and_rounds_once(channels, inputs, outputs, route):
+    """Signs sampled at half pixels need few bits, so bfloat16 holds every sample exactly."""
+    x, weight = np.sign(normal(1, 5, 6, channels)), np.sign(normal(3, 3, inputs, outputs))
+    arrays = [x, np.round(normal(1, 5, 6, 18)) + 0.5, weight]
+    call = partial(jdnn.deform_conv, padding=1, implementation=route)
+    assert_exact_in_bfloat16(call, partial(reference.deform_conv, padding=1), arrays)

@@ -1,0 +1,35 @@
+"""The kernel that counts bits with lookup tables."""
+
+import numpy as np
+import pytest
+
+import jdnn
+from tests import reference
+from tests.examples import random_bytes
+from tests.support import CPU_MACHINES, GuardedCpu, cpu_only
+
+# No x86 processor counts a vector's bits in SSE4.2, so these take the lookup tables.
+TABLES = CPU_MACHINES["sse4.2"]
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups", "pad_value"),
+    [(3, 24, 1, 0), (37, 70, 2, 1), (64, 129, 1, -1), (130, 300, 1, 0)],
+)
+def test_counts_from_tables(inputs, outputs, groups, pad_value):
+    x = random_bytes(3, 11, 7, -(-inputs * groups // 8))
+    weight = random_bytes(3, 2, -(-inputs // 8), outputs * groups)
+    options = {"channels": inputs * groups, "groups": groups, "pad_value": pad_value, "padding": 1}
+    expected = reference.binary_conv(x, weight, **options)
+    for machine in (None, GuardedCpu(TABLES.target, threads=3)):
+        y = jdnn.binary_conv(x, weight, implementation=machine, **options)
+        np.testing.assert_array_equal(y, expected)
+
+
+@cpu_only
+@pytest.mark.parametrize("channels", [2**16 - 1, 2**16])
+def test_no_count_overflows_when_every_bit_differs(channels):
+    x, weight = np.zeros((1, 9, 2**13), np.uint8), np.full((1, 2**13, 32), 255, np.uint8)
+    y = jdnn.binary_conv(x, weight, channels=channels, implementation=TABLES)
+    np.testing.assert_array_equal(y, np.full((1, 9, 32), -channels))

@@ -1,0 +1,42 @@
+import re
+
+import jax
+import pytest
+
+from tests.examples import EXAMPLES
+from tests.pallas.gpu.cuda import TRITON, lower_for_cuda
+from tests.support import assert_close, cpu_only, needs_triton
+
+
+@cpu_only
+@pytest.mark.parametrize("name", ["deform_conv", "grid_sample", "deform_attention"])
+def test_shared_gradients_take_one_call(name):
+    example = EXAMPLES[name]
+    gradients = jax.jit(jax.grad(lambda *arrays: example.call(*arrays).sum(), example.wrt))
+    text = gradients.lower(*example.arrays).compile().as_text()
+    assert len(re.findall(r'target="jdnn_\w+_back_', text)) == 1
+
+
+def test_with_jit_disabled():
+    example = EXAMPLES["resample"]
+    with jax.disable_jit():
+        assert_close(example.call(*example.arrays), example.reference(*example.arrays))
+
+
+@needs_triton
+def test_the_route_is_chosen_when_lowering():
+    example = EXAMPLES["grid_sample"]
+    function = jax.jit(example.on("pallas"))
+    assert TRITON in lower_for_cuda(function, *example.arrays).as_text()
+    assert_close(function(*example.arrays), example.reference(*example.arrays))
+
+
+@pytest.mark.parametrize("name", ["deform_conv", "conv_transpose"])
+def test_precision_reaches_the_xla_product(name):
+    def inside_a_block(*arrays):
+        with jax.default_matmul_precision("tensorfloat32"):
+            return EXAMPLES[name].call(*arrays)
+
+    text = lower_for_cuda(inside_a_block, *EXAMPLES[name].arrays).as_text()
+    assert "precision = [HIGH, HIGH]" in text
+    assert "HIGHEST" not in text

@@ -1,0 +1,16 @@
+import jax
+import numpy as np
+
+from tests.examples import every_example
+from tests.support import assert_close, moving
+
+
+@every_example
+def test_vmap_of_each_argument_and_of_all(example):
+    """The rule is the same on every route: it only reshapes a contraction's operands."""
+    count = len(example.arrays)
+    for mapped in dict.fromkeys([*((k,) for k in range(count)), tuple(range(count))]):
+        other = [a[::-1] if k in mapped else a for k, a in enumerate(example.arrays)]
+        stacks = [np.stack([example.arrays[k], other[k]], axis=1) for k in mapped]
+        got = jax.vmap(moving(example.call, example.arrays, mapped), in_axes=1)(*stacks)
+        assert_close(got, np.stack([example.call(*example.arrays), example.call(*other)]))
