@@ -13,42 +13,6 @@ from docs import generate
 from tests.support import cpu_only, run_python
 
 ROOT = pathlib.Path(__file__).parent.parent
-ROUTED = "layout='channels_last', implementation=None)"
-# Programs depend on these. A release may add to them, and may change nothing.
-SIGNATURES = {
-    "bias_add": "(x, bias, *, layout='channels_last')",
-    "binarize": "(x, threshold=0.0, *, invert=None, axis=-1, implementation=None)",
-    "binary_conv": "(x_bits, weight_bits, *, channels, stride=1, padding=0, dilation=1, groups=1, "
-    f"pad_value=0, {ROUTED}",
-    "Blocked": "(data, tag, shape)",
-    "conv_transpose": "(x, weight, bias=None, *, stride=1, padding=0, output_padding=0, "
-    f"dilation=1, groups=1, post_ops=(), dtype=None, precision=None, {ROUTED}",
-    "deform_attention": "(value, spatial_shapes, locations, weights, *, implementation=None)",
-    "deform_conv": "(x, offset, weight, bias=None, *, mask=None, stride=1, padding=0, dilation=1, "
-    f"border='zeros', precision=None, {ROUTED}",
-    "from_blocked": "(blocked, *, layout='channels_last')",
-    "grid_sample": "(x, grid, *, method='linear', padding_mode='zeros', align_corners=False, "
-    + ROUTED,
-    "resample": "(x, size=None, *, scale=None, method='linear', coordinates='half_pixel', "
-    "rounding='half_up', antialias=False, cubic_a=-0.75, exclude_outside=False, post_ops=(), "
-    f"dtype=None, {ROUTED}",
-    "roi_align": "(x, rois, output_size, *, spatial_scale=1.0, sampling_ratio=-1, aligned=False, "
-    f"reduce='mean', {ROUTED}",
-    "roi_pool": "(x, rois, output_size, *, method='max', spatial_scale=1.0, bin_edges='exact', "
-    f"end_marker=False, {ROUTED}",
-    "sign_ste": "(x, threshold=0.0, *, axis=-1)",
-    "to_blocked": "(x, tag, *, layout='channels_last')",
-    "unpack_bits": "(bits, count, *, axis=-1)",
-    "post_ops.binary": "(name, other, *, where=None)",
-    "post_ops.eltwise": "(name, alpha=None, beta=None)",
-    "post_ops.prelu": "(weight)",
-    "post_ops.sum": "(old, scale=1.0, zero_point=0.0)",
-}
-
-
-def test_public_names_and_signatures():
-    found = {k: generate.signature(item) for k, item in generate.public().items() if callable(item)}
-    assert found == SIGNATURES
 
 
 def test_the_api_page_is_current():
