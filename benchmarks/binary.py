@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jdnn
-from benchmarks.peers import functional, openvino_runner, torch_runner
+from benchmarks.peers import functional, openvino_binary_conv, torch_runner
 from benchmarks.workload import ACTIVATION, FILTERS, PLAIN, Case, Workload, normal
 
 
@@ -29,26 +29,12 @@ def binary_conv(n: int, h: int, w: int, c: int, o: int, peer: str = "float") -> 
     x, weight = np.sign(normal(n, c, h, w)), np.sign(normal(o, c, 3, 3))
     bits = [np.packbits(array > 0, 1, "little") for array in (x, weight)]
 
-    def graph(opset: Any, x: Any) -> Any:
-        import openvino
-
-        # OpenVINO takes no packed input, so its time includes this packing. With scalar limits
-        # it corrupts memory on channels-last data.
-        low, high = np.zeros((1, c, 1, 1), np.float32), np.ones((1, c, 1, 1), np.float32)
-        signs = opset.fake_quantize(x, low, low, low, high, 2)
-        packed = openvino.Tensor(openvino.Type.u1, list(weight.shape))
-        packed.data[:] = np.packbits(weight.ravel() > 0, bitorder="little")
-        ones = [1, 1]
-        filters = openvino.op.Constant(packed)
-        return opset.binary_convolution(
-            signs, filters, ones, ones, ones, ones, "xnor-popcount", 0.0
-        )
-
     floats = partial(torch_runner, lambda x, w: functional().conv2d(x, w, padding=1), (x, weight))
     peers = {
         "float": [("PyTorch float", partial(floats, channels_last=last)) for last in (False, True)],
         "binary": [
-            ("OpenVINO", partial(openvino_runner, graph, [x], channels_last=k)) for k in ([], [0])
+            ("OpenVINO", partial(openvino_binary_conv, x, weight, 1, channels_last=k))
+            for k in ([], [0])
         ],
     }
     call = partial(jdnn.binary_conv, channels=c, padding=1)

@@ -53,6 +53,20 @@ def torch_runner(
     return run
 
 
+def torch_attention(value: Any, shapes: Any, locations: Any, weights: Any) -> Any:
+    """Deformable attention as it is written without a custom kernel: a grid_sample per level."""
+    shapes = [(int(h), int(w)) for h, w in shapes]
+    images, _, heads, depth = value.shape
+    maps = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in shapes], dim=-1)
+    grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).unbind(2)
+    scales = weights.transpose(1, 2).flatten(0, 1).unbind(2)
+    total = 0
+    for level, shape, grid, scale in zip(maps, shapes, grids, scales, strict=True):
+        samples = functional().grid_sample(level.unflatten(-1, shape), grid, align_corners=False)
+        total = total + (samples * scale[:, None]).sum(-1)
+    return total.reshape(images, heads * depth, -1).transpose(1, 2)
+
+
 def openvino_runner(
     build: Callable[..., Any], arrays: Sequence[np.ndarray], *, channels_last: Sequence[int] = ()
 ) -> Runner:
@@ -85,6 +99,32 @@ def openvino_runner(
         return [np.moveaxis(y, -1, 1) if channels_last else y]
 
     return run
+
+
+def openvino_binary_conv(
+    x: np.ndarray,
+    weight: np.ndarray,
+    padding: int = 0,
+    pad_value: int = 0,
+    threshold: float | np.ndarray = 0,
+    channels_last: Sequence[int] = (),
+) -> Runner:
+    """Convolves the signs of two float arrays. OpenVINO takes no packed input, so it packs x."""
+    import openvino as ov
+
+    def graph(opset: Any, x: Any) -> Any:
+        # With scalar limits it corrupts memory on channels-last data.
+        zero = np.zeros((1, weight.shape[1], 1, 1), np.float32)
+        limit = zero + np.float32(threshold).reshape(-1, 1, 1)
+        signs = opset.fake_quantize(x, limit, limit, zero, zero + 1, 2)
+        packed = ov.Tensor(ov.Type.u1, list(weight.shape))
+        packed.data[:] = np.packbits(weight.ravel() > 0, bitorder="little")
+        ones, pads = [1, 1], [padding] * 2
+        return opset.binary_convolution(
+            signs, ov.op.Constant(packed), ones, pads, pads, ones, "xnor-popcount", float(pad_value)
+        )
+
+    return openvino_runner(graph, [x], channels_last=channels_last)
 
 
 def onnx_runner(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jdnn
-from benchmarks.peers import functional, onnx_runner, openvino_runner
+from benchmarks.peers import functional, onnx_runner, openvino_runner, torch_attention
 from benchmarks.workload import ACTIVATION, PLAIN, Case, Workload, normal
 
 LEVELS = ((100, 152), (50, 76), (25, 38), (13, 19))
@@ -37,19 +37,6 @@ def grid_sample(n: int, h: int, w: int, c: int) -> Workload:
         # A position within rounding of a whole pixel can take the slope of either side.
         tolerance=1e-2,
     )
-
-
-def torch_attention(value: Any, shapes: Any, locations: Any, weights: Any) -> Any:
-    """Deformable attention as it is written without a custom kernel: a grid_sample per level."""
-    images, _, heads, depth = value.shape
-    maps = value.permute(0, 2, 3, 1).flatten(0, 1).split([h * w for h, w in shapes], dim=-1)
-    grids = (2 * locations - 1).transpose(1, 2).flatten(0, 1).unbind(2)
-    scales = weights.transpose(1, 2).flatten(0, 1).unbind(2)
-    total = 0
-    for level, shape, grid, scale in zip(maps, shapes, grids, scales, strict=True):
-        samples = functional().grid_sample(level.unflatten(-1, shape), grid, align_corners=False)
-        total = total + (samples * scale[:, None]).sum(-1)
-    return total.reshape(images, heads * depth, -1).transpose(1, 2)
 
 
 def deform_attention(queries: int, n: int = 1) -> Workload:

@@ -1,0 +1,106 @@
+"""oneDNN's own primitives."""
+
+import platform
+
+import numpy as np
+import pytest
+
+import jdnn
+from tests.peers.page import Each, Section, assert_one_neighbour, ramp, resizes
+from tests.support import assert_close, normal, step
+
+if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+    pytest.skip("oneDNN's wheel is for x86-64 Linux", allow_module_level=True)
+
+from tests.peers import onednn
+
+FIRST = {"layout": "channels_first"}
+section = Section("oneDNN", vars(onednn), channels_first=True)
+
+
+@section.recipes("deconvolution")
+def test_deconvolution_recipes(row):
+    x, w = normal(2, 5, 4, 6), normal(11, 5, 3, 4)
+    integers = {"x8": np.int8(8 * x), "w8": np.int8(8 * w), "k": 0.25, "z": 3}
+    blocked = {"buffer": onednn.to_buffer(w, "OIhw8i8o"), "dims": w.shape}
+    row.check(x=x, w=w, b=normal(11), s=Each(2, 3), p=1, d=1, **integers, **blocked)
+
+
+@section.recipes("resampling")
+@resizes
+def test_resampling_recipe(row, before, size, scale):
+    row.check(x=normal(2, 3, *before), size=size, method=Each("nearest", "linear"))
+
+
+# α and β for the algorithms that take them.
+ELTWISE = {"relu": (0.1, 0), "elu": (0.7, 0), "swish": (1.3, 0), "soft_relu": (1.3, 0)}
+ELTWISE |= dict.fromkeys(["linear", "clip", "clip_v2", "hardsigmoid", "hardswish"], (0.2, 0.6))
+ELTWISE |= {"pow": (0.5, 2)}
+ELTWISE |= dict.fromkeys(
+    "abs exp gelu_erf gelu_tanh log logistic mish round sqrt square tanh".split(), (0, 0)
+)
+BINARY = "add sub mul div min max ge gt le lt eq ne".split()
+
+
+@section.recipes("append_")
+def test_post_op_recipes(row):
+    x, w, old = normal(2, 5, 4, 6), normal(3, 5, 2, 2) / 2, normal(2, 3, 5, 7)
+    given = {"other": normal(1, 3, 1, 7), "weight": normal(3), "old": old, "scale": 0.5}
+    names = {"append_eltwise": ELTWISE, "append_binary": BINARY}
+    for name in names.get(row.their_call.split("(")[0], [None]):
+        print(name)
+        alpha, beta = ELTWISE.get(name, (0, 0))
+        given |= {"name": name, "alpha": alpha, "beta": beta}
+        ours = jdnn.conv_transpose(x, w.swapaxes(0, 1), post_ops=[row.ours(**given)], **FIRST)
+        assert_close(ours, onednn.deconvolution(x, w, post_op=row.theirs(**given), old=old))
+
+
+@section.recipes("`memory(")
+@pytest.mark.parametrize(
+    ("tag", "dims"),
+    [
+        ("nCw4c", (2, 5, 3)),
+        ("nChw8c", (2, 11, 3, 4)),
+        ("nCdhw16c", (2, 19, 2, 3, 4)),
+        ("OIhw4i16o4i", (19, 21, 3, 2)),
+        ("gOIhw16i16o", (2, 19, 5, 3, 2)),
+    ],
+)
+def test_memory_recipe(row, tag, dims):
+    buffer = onednn.to_buffer(normal(*dims), tag)
+    row.check(np.testing.assert_array_equal, buffer=buffer, tag=tag, dims=dims)
+    np.testing.assert_array_equal(jdnn.to_blocked(normal(*dims), tag, **FIRST).data.ravel(), buffer)
+
+
+@pytest.mark.parametrize("method", ["nearest", "linear"])
+@resizes
+def test_resampling_gradient(method, before, size, scale):
+    x = normal(2, 3, *before)
+    _, cotangent, (ours,) = step(lambda x: jdnn.resample(x, size, method=method, **FIRST), [x], [0])
+    assert_close(ours, onednn.resampling_gradient(np.asarray(cotangent), x.shape, method))
+
+
+@section.pins("8191 to 8190")
+def test_nearest_ties():
+    given = {"x": ramp(8191, **FIRST), "size": (1, 8190), "method": "nearest"}
+    assert_one_neighbour(section.row("resampling"), **given)
+
+
+@section.pins("2147483520")
+def test_conversion_to_int32():
+    x = np.float32([3e9, np.nan]).reshape(1, 1, 2)
+    ours = jdnn.resample(x, 2, method="nearest", dtype="int32", **FIRST)
+    assert ours.ravel().tolist() == [2147483647, 0]
+    assert onednn.resampling(x, [2], "nearest", "int32")[0, 0, 0] == 2147483520
+
+
+@section.pins("summed in float32")
+@pytest.mark.parametrize(("channels", "tolerance"), [(1024, 0), (8192, 1e-5)])
+def test_long_int8_sums(channels, tolerance):
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(64, 128, (4, channels, 1, 1), np.int8) for _ in range(2))
+    # Without VNNI, oneDNN halves signed inputs' weights; unsigned inputs below 128 are exact.
+    theirs = onednn.deconvolution(x.astype(np.uint8), w, dtype="int32")
+    assert (theirs.max() > 2**24) == bool(tolerance)
+    ours = jdnn.conv_transpose(x, w.swapaxes(0, 1), dtype="int32", **FIRST)
+    np.testing.assert_allclose(ours, theirs, rtol=tolerance)

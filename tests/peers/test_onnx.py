@@ -1,0 +1,119 @@
+"""ONNX's operators, as ONNX Runtime runs them."""
+
+from functools import partial
+
+import numpy as np
+
+import jdnn
+from benchmarks.peers import onnx_runner
+from tests.peers.data import rois_of_all_sizes
+from tests.peers.page import Each, Section, assert_one_neighbour, assert_row, ramp, resizes
+from tests.support import assert_close, normal
+
+PADS = {"top": 1, "left": 0, "bottom": 2, "right": 1}
+
+
+def run(operator, opset, *inputs, **attributes):
+    return onnx_runner(operator, inputs, opset=opset, **attributes)()[0]
+
+
+def resize(x, scales=None, sizes=None, **attributes):
+    scales = None if scales is None else np.float32([1, 1, *np.broadcast_to(scales, 2)])
+    if "keep_aspect_ratio_policy" in attributes:
+        return run("Resize", 19, x, None, None, np.array(sizes), axes=[2, 3], **attributes)
+    sizes = None if sizes is None else np.array([*x.shape[:2], *sizes])
+    return run("Resize", 19, x, None, scales, sizes, **attributes)
+
+
+OPSETS = {"DeformConv": 19, "RoiAlign": 16, "MaxRoiPool": 16, "ConvTranspose": 19, "GridSample": 20}
+names = {name: partial(run, name, opset) for name, opset in OPSETS.items()} | {"Resize": resize}
+section = Section("ONNX", names, channels_first=True)
+
+
+@section.recipes("DeformConv")
+def test_deform_conv_recipe(row):
+    offset, mask = 2 * normal(2, 18, 8, 8), normal(2, 9, 8, 8)
+    row.check(
+        x=normal(2, 4, 7, 9), w=normal(6, 4, 3, 3), b=normal(6), offset=offset, mask=mask, **PADS
+    )
+
+
+@section.recipes("RoiAlign")
+def test_roi_align_recipes(row):
+    rois = rois_of_all_sizes(30, 40)
+    for opset in (10, 15) if "opsets 10 to 15" in row.text else (16,):
+        row.check(
+            RoiAlign=partial(run, "RoiAlign", opset),
+            x=normal(2, 3, 15, 20),
+            boxes=rois[:, 1:],
+            index=rois[:, 0].astype(np.int64),
+            h=3,
+            w=7,
+            options=Each({}, {"spatial_scale": 0.5, "sampling_ratio": 2}),
+        )
+
+
+@section.recipes("MaxRoiPool")
+def test_roi_pool_recipe(row):
+    # 57 pixels in 7 bins is where float32 edges differ from exact ones.
+    rois = np.r_[rois_of_all_sizes(30, 140), np.float32([[0, 0, 0, 112, 8]])]
+    row.check(x=normal(2, 3, 15, 70), rois=rois, size=[3, 7], options={"spatial_scale": 0.5})
+
+
+@section.recipes("ConvTranspose")
+def test_conv_transpose_recipes(row):
+    x, w, full, cut = normal(2, 4, 5, 6), normal(4, 3, 3, 4), np.array([11, 19]), [1, 2]
+    shape = (full - cut).tolist()
+    row.check(x=x, w=w, b=normal(6), s=[2, 3], g=2, shape=shape, cut=cut, **PADS)
+
+
+@section.recipes("GridSample")
+def test_grid_sample_recipe(row):
+    row.check(
+        x=normal(2, 3, 6, 7),
+        grid=normal(2, 9, 4, 2),
+        mode=Each("nearest", "linear", "cubic"),
+        options=Each({}, {"padding_mode": "border", "align_corners": True}),
+    )
+
+
+@section.recipes("Resize")
+@resizes
+def test_resize_recipes(row, before, size, scale):
+    def compare(ours, theirs):
+        # The one column that the page excepts, and test_nearest_ties checks.
+        tie = [3] if "floor" in row.text and (before[1], size[1]) == (13, 7) else []
+        assert_close(np.delete(ours, tie, -1), np.delete(theirs, tie, -1))
+
+    row.check(
+        compare,
+        x=normal(2, 3, *before),
+        size=size,
+        s=min(np.divide(size, before).tolist()) if "keep_aspect" in row.text else scale,
+        r=Each("floor", "ceil"),
+        c=Each("half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
+        a=-0.6,
+        options=Each({}, {"antialias": True, "exclude_outside": True}),
+    )
+
+
+@section.pins("has no equal")
+def test_roi_align_takes_the_largest_corner():
+    x, boxes = np.ones((1, 1, 4, 4), np.float32), np.float32([[1, 1, 3, 3]])
+    assert run("RoiAlign", 16, x, boxes, np.array([0]), mode="max", sampling_ratio=1) == 0.25
+    options = {"aligned": True, "reduce": "max", "sampling_ratio": 1, "layout": "channels_first"}
+    assert jdnn.roi_align(x, np.c_[0, boxes], 1, **options) == 1
+
+
+@section.pins("ignores `scales`")
+def test_scales_are_ignored_if_no_size_changes():
+    x = ramp(10, "channels_first")
+    assert_row(resize(x, scales=1.05, mode="linear"), range(10))
+    assert_row(jdnn.resample(x, scale=1.05, layout="channels_first"), [0, 0.93, 1.88])
+
+
+@section.pins("takes the neighbour")
+def test_nearest_ties():
+    assert_one_neighbour(
+        section.row("floor, ceil"), x=ramp(13, "channels_first"), size=(1, 7), r="floor"
+    )

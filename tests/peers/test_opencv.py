@@ -1,0 +1,56 @@
+"""OpenCV's `resize` and `remap`."""
+
+import cv2
+import numpy as np
+import pytest
+
+import jdnn
+from tests.peers.data import pixels
+from tests.peers.page import (
+    Section,
+    assert_close_or_within_one,
+    assert_one_neighbour,
+    assert_row,
+    ramp,
+    resizes,
+)
+from tests.support import normal
+
+section = Section("OpenCV", {"cv2": cv2})
+
+
+@section.recipes("cv2.resize")
+@section.pins("by up to 1")
+@resizes
+def test_resize_recipes(row, before, size, scale):
+    for image in (normal(*before, 3), pixels(*before, 3)):
+        given = {"image": image, "x": image[None], "h": size[0], "w": size[1], "s": scale}
+        row.check(assert_close_or_within_one, **given)
+
+
+@section.recipes("cv2.remap")
+def test_remap_recipe(row):
+    image, xy = normal(6, 7, 3), 3 + 3 * normal(9, 4, 2)
+    row.check(assert_close_or_within_one, image=image, x=image[None], xy=xy, h=6, w=7)
+
+
+@section.pins("ignores `fx`")
+def test_scales_are_ignored_if_no_size_changes():
+    row, given = section.row("fx=s"), {"image": ramp(10)[0], "x": ramp(10), "s": 1.04}
+    assert_row(row.theirs(**given), range(10))
+    assert_row(row.ours(**given), [0, 0.94, 1.9])
+
+
+@section.pins("takes the neighbour")
+@pytest.mark.parametrize(
+    ("flag", "before", "after"), [("INTER_NEAREST)", 14, 18), ("INTER_NEAREST_EXACT", 4, 6)]
+)
+def test_nearest_ties(flag, before, after):
+    assert_one_neighbour(section.row(flag), image=ramp(before)[0], x=ramp(before), h=1, w=after)
+
+
+@section.pins("INTER_AREA")
+def test_area_is_not_antialiased_linear():
+    image = np.float32([0, 0, 0, 9, 0, 0, 0, 0, 9]).reshape(1, 9, 1)
+    assert_row(cv2.resize(image, (3, 1), interpolation=cv2.INTER_AREA), [0, 3, 3])
+    assert_row(jdnn.resample(image[None], (1, 3), antialias=True), [1, 2, 3])

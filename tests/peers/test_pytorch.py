@@ -1,0 +1,266 @@
+"""PyTorch and torchvision: the page's recipes, and gradients on seeded random shapes."""
+
+import ctypes
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision.ops
+
+import jdnn
+from benchmarks.peers import to_numpy, torch_attention, torch_runner
+from tests import random_calls
+from tests.peers.data import draw, rois_of_all_sizes, upright
+from tests.peers.page import Each, Section, assert_one_neighbour, assert_row, ramp, resizes
+from tests.random_calls import Chooser, Data
+from tests.support import assert_close, normal, step
+
+seeds = pytest.mark.parametrize("seed", range(5))
+FIRST = {"layout": "channels_first"}
+
+
+def to_torch(value):
+    if isinstance(value, dict):
+        return {name: to_torch(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(to_torch, value))
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
+names = vars(F) | vars(torchvision.ops) | {"ms_deform_attn_core_pytorch": torch_attention}
+section = Section("PyTorch", names, channels_first=True, to_peer=to_torch)
+
+
+@section.recipes("deform_conv2d")
+def test_deform_conv_recipe(row):
+    options = {"stride": 2, "padding": (1, 2), "dilation": (1, 2), "mask": normal(2, 18, 4, 5)}
+    x, offset = normal(2, 4, 7, 9), normal(2, 36, 4, 5)
+    row.check(x=x, offset=offset, w=normal(6, 2, 3, 3), b=normal(6), options=options)
+
+
+@section.recipes("roi_")
+@pytest.mark.parametrize("listed", [False, True], ids=["array", "list"])
+def test_roi_recipes(row, listed):
+    rois = rois_of_all_sizes(30, 40)
+    rois = [rois[rois[:, 0] == image, 1:] for image in (0, 1)] if listed else rois
+    options = Each({}, {"spatial_scale": 0.5, "sampling_ratio": 2, "aligned": True})
+    row.check(x=normal(2, 3, 15, 20), rois=rois, size=(3, 7), s=0.5, options=options)
+
+
+@section.recipes("conv_transpose2d")
+def test_conv_transpose_recipe(row):
+    options = {"stride": (2, 3), "padding": 1, "output_padding": 1, "dilation": 2, "groups": 2}
+    row.check(x=normal(2, 4, 5, 6), w=normal(4, 3, 3, 2), b=normal(6), options=options)
+
+
+@section.recipes("grid_sample")
+@pytest.mark.filterwarnings("ignore:Default grid_sample")
+def test_grid_sample_recipes(row):
+    row.check(
+        x=normal(2, 3, 6, 7),
+        labels=2**24 + np.arange(84, dtype=np.int32).reshape(2, 1, 6, 7),
+        grid=normal(2, 9, 4, 2),
+        mode=Each("nearest", "bilinear", "bicubic"),
+        options=Each({}, {"padding_mode": "reflection", "align_corners": True}),
+    )
+
+
+@section.recipes("interpolate")
+@resizes
+def test_interpolate_recipes(row, before, size, scale):
+    row.check(x=normal(2, 3, *before), size=size, s=scale, mode=Each("bilinear", "bicubic"))
+
+
+@pytest.mark.parametrize(("mode", "size"), [("linear", (9,)), ("trilinear", (9, 3, 6))])
+def test_interpolate_recipe_in_other_ranks(mode, size):
+    section.row("trilinear").check(x=normal(2, 3, *[6] * len(size)), size=size, mode=mode)
+
+
+@section.recipes("ms_deform_attn")
+@pytest.mark.parametrize("container", [list, torch.tensor], ids=["list", "tensor"])
+def test_deform_attention_recipe(row, container):
+    row.check(
+        value=normal(2, 26, 2, 4),
+        shapes=container([(4, 5), (2, 3)]),
+        locations=0.5 + 0.4 * normal(2, 7, 2, 2, 3, 2),
+        weights=normal(2, 7, 2, 2, 3),
+    )
+
+
+@section.pins("whose size stays")
+def test_scale_is_ignored_where_the_size_stays():
+    x = ramp(10, **FIRST)[0]
+    theirs = F.interpolate(to_torch(x), scale_factor=1.05, mode="linear")
+    assert_row(theirs, range(10))
+    assert_row(jdnn.resample(x, scale=1.05, **FIRST), [0, 0.93, 1.88])
+    assert_close(jdnn.resample(x, 10, **FIRST), theirs)
+
+
+@section.pins("exactly doubles")
+def test_nearest_ignores_the_scale_where_the_size_doubles():
+    x, row = ramp(9, **FIRST), section.row('mode="nearest")')
+    theirs = F.interpolate(to_torch(x), scale_factor=2.1)
+    assert_row(theirs, [0, 0, 1, 1])
+    options = {"method": "nearest", "coordinates": "asymmetric", "rounding": "floor"}
+    assert_row(jdnn.resample(x, scale=2.1, **options, **FIRST), [0, 0, 0, 1])
+    assert_close(row.ours(x=x, size=(2, 18)), theirs)
+
+
+@section.pins("has no equal")
+def test_antialias_with_aligned_corners():
+    x = ramp(9, **FIRST)
+    theirs = F.interpolate(to_torch(x), (1, 3), mode="bilinear", antialias=True, align_corners=True)
+    assert_row(theirs, [1.89, 5.39, 7.44])
+    options = {"antialias": True, "exclude_outside": True, "coordinates": "align_corners"}
+    assert_row(jdnn.resample(x, (1, 3), **options, **FIRST), [0.67, 4, 7.33])
+
+
+@section.pins("64/49")
+def test_a_scale_that_rounds_down():
+    x = ramp(49, **FIRST)[0]
+    assert F.interpolate(to_torch(x), scale_factor=64 / 49, mode="linear").shape[-1] == 63
+    assert jdnn.resample(x, scale=64 / 49, **FIRST).shape[-1] == 63
+    exact = jdnn.resample(x, scale=Fraction(64, 49), **FIRST)
+    assert_close(exact, F.interpolate(to_torch(x), 64, mode="linear"))
+
+
+@section.pins("26 to 22")
+@pytest.mark.parametrize(
+    ("mode", "before", "after"), [("nearest", 26, 22), ("nearest-exact", 4, 41)]
+)
+def test_nearest_ties(mode, before, after):
+    assert_one_neighbour(section.row(f'mode="{mode}")'), x=ramp(before, **FIRST), size=(1, after))
+
+
+@section.pins("skips NaN")
+def test_max_pooling_of_nan():
+    x, rois = np.float32([1, np.nan, 2]).reshape(1, 1, 1, 3), np.float32([[0, 0, 0, 2, 0]])
+    row, given = section.row("roi_pool"), {"x": x, "rois": rois, "size": 1, "s": 1.0}
+    assert row.theirs(**given).item() == 2 and np.isnan(row.ours(**given).item())
+
+
+def assert_matches_torch(ours, theirs, arrays, wrt):
+    y, cotangent, gradients = step(ours, arrays, wrt)
+    expected = torch_runner(theirs, arrays, gradients=wrt, cotangent=np.asarray(cotangent))()
+    for got, want in zip([y, *gradients], map(to_numpy, expected), strict=True):
+        # PyTorch's own rounding can leave a speck where the exact gradient is 0.
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-10 * max(np.abs(want).max(), 1))
+
+
+@seeds
+def test_deform_conv_and_its_gradients(seed, x64):
+    options, arrays = draw(random_calls.deform_conv, seed, np.float64)
+    (top, bottom), (left, right) = options["padding"]
+    steps = {key: options[key] for key in ("stride", "dilation")}
+
+    def theirs(x, offset, weight, bias, mask):
+        padded = F.pad(x, (left, right, top, bottom))
+        return torchvision.ops.deform_conv2d(padded, offset, weight, bias, mask=mask, **steps)
+
+    def ours(*arrays):
+        return jdnn.deform_conv(
+            *arrays[:4], mask=arrays[4], padding=options["padding"], **steps, **FIRST
+        )
+
+    assert_matches_torch(ours, theirs, arrays, range(5))
+
+
+@seeds
+def test_roi_align_and_its_gradients(seed, x64):
+    options, (x, rois) = draw(random_calls.roi_align, seed, np.float64)
+    del options["reduce"]
+    ours, theirs = (
+        partial(jdnn.roi_align, **options, **FIRST),
+        partial(torchvision.ops.roi_align, **options),
+    )
+    assert_matches_torch(ours, theirs, [x, upright(rois)], [0])
+
+
+@seeds
+def test_roi_pool_and_its_gradients(seed):
+    choose = Chooser(seed)
+    x = np.round(Data(seed).finite(2, choose.channels(), 130, 70))  # Full of ties.
+    rois = np.float32([[choose(0, 1), *choose.between(-40, 280, 4)] for _ in range(40)])
+    options = {"output_size": (7, choose.between(1, 7)), "spatial_scale": 0.5}
+    y, cotangent, (gradient,) = step(
+        partial(jdnn.roi_pool, bin_edges="float32", **options, **FIRST), [x, rois], [0]
+    )
+    theirs = partial(torchvision.ops.roi_pool, **options)
+    expected = torch_runner(theirs, [x, rois], gradients=[0], cotangent=np.asarray(cotangent))()
+    np.testing.assert_array_equal(y, expected[0])
+    assert_close(gradient, expected[1])
+
+
+@seeds
+@pytest.mark.parametrize("route", [None, "xla"])
+def test_conv_transpose_and_its_gradients(seed, route, x64):
+    options, arrays = draw(random_calls.conv_transpose, seed, np.float64)
+    options["padding"] = [low for low, _ in options["padding"]]
+    theirs = partial(getattr(F, f"conv_transpose{arrays[0].ndim - 2}d"), **options)
+    assert_matches_torch(
+        partial(jdnn.conv_transpose, implementation=route, **options, **FIRST),
+        theirs,
+        arrays,
+        range(3),
+    )
+
+
+ANTIALIASED = {"antialias": True, "exclude_outside": True, "cubic_a": -0.5}
+# PyTorch's rank and options, and jdnn's.
+INTERPOLATE = [
+    (
+        1,
+        {"mode": "nearest"},
+        {"method": "nearest", "coordinates": "asymmetric", "rounding": "floor"},
+    ),
+    (3, {"mode": "nearest-exact"}, {"method": "nearest"}),
+    (1, {"mode": "linear"}, {}),
+    (2, {"mode": "bilinear", "align_corners": True}, {"coordinates": "align_corners"}),
+    (3, {"mode": "trilinear"}, {}),
+    (2, {"mode": "bicubic"}, {"method": "cubic"}),
+    (2, {"mode": "bilinear", "antialias": True}, ANTIALIASED),
+    (2, {"mode": "bicubic", "antialias": True}, {"method": "cubic", **ANTIALIASED}),
+]
+
+
+@pytest.mark.parametrize("scale", [None, 0.4])
+@pytest.mark.parametrize(("rank", "theirs", "ours"), INTERPOLATE)
+def test_resample_and_its_gradients(rank, theirs, ours, scale, x64):
+    choose = Chooser([rank, len(str(theirs))])
+    x = Data(rank, np.float64).finite(2, 3, *choose.between(5, 13, rank))
+    size = None if scale else choose.between(2, 19, rank)
+    ours = partial(jdnn.resample, size=size, scale=scale, **ours, **FIRST)
+    assert_matches_torch(
+        ours, partial(F.interpolate, size=size, scale_factor=scale, **theirs), [x], [0]
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_grid_sample_and_its_gradients(seed, x64):
+    options, arrays = draw(random_calls.grid_sample, seed, np.float64)
+    ours = partial(jdnn.grid_sample, **options, **FIRST)
+    mode = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}[options.pop("method")]
+    assert_matches_torch(ours, partial(F.grid_sample, mode=mode, **options), arrays, range(2))
+
+
+@seeds
+def test_deform_attention_and_its_gradients(seed, x64):
+    options, arrays = draw(random_calls.deform_attention, seed, np.float64)
+    ours, theirs = (
+        lambda value, *rest, f=f: f(value, options["spatial_shapes"], *rest)
+        for f in (jdnn.deform_attention, torch_attention)
+    )
+    assert_matches_torch(ours, theirs, arrays, range(3))
+
+
+def test_a_buffer_that_onednn_wrote():
+    """PyTorch hands out the address of weights that oneDNN has reordered for its own kernels."""
+    weight = torch.arange(32 * 48 * 9, dtype=torch.float32).reshape(32, 48, 3, 3)
+    reordered = torch._C._nn.mkldnn_reorder_conv2d_weight(weight.to_mkldnn())
+    written = ctypes.string_at(torch.ops.mkldnn.data_ptr(reordered), weight.nbytes)
+    tags = [f"OIhw{n}i{n}o" for n in (4, 8, 16)] + [f"Ohwi{n}o" for n in (8, 16, 32)]
+    opened = (jdnn.Blocked(np.frombuffer(written, np.float32), tag, weight.shape) for tag in tags)
+    assert sum(np.array_equal(jdnn.from_blocked(b, **FIRST), weight) for b in opened) == 1
