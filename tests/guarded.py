@@ -82,29 +82,33 @@ def run_guarded(handler, arrays, results, at_end):
     return [np.array(output) for output in outputs]
 
 
+def guarded_call(kernel, results, grid, target, args):
+    """The kernel as a function of NumPy arrays like `args`. A stray access is fatal.
+
+    It runs twice, once for each edge of its buffers. What differs between the two depends on
+    garbage or on the order of the grid, and becomes NaN or -1.
+    """
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(RUNTIME), target.machine())
+    code = jit.emit(kernel_ir(kernel, results, grid, target, args), target)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    dtypes = [arg.dtype for arg in args]
+
+    def call(*arrays):
+        assert [array.dtype for array in arrays] == dtypes
+        handler = ctypes.CFUNCTYPE(POINTER, POINTER)(engine.get_function_address(jit.HANDLER))
+        first, second = (run_guarded(handler, arrays, results, at_end) for at_end in (False, True))
+        return list(map(_where_equal, first, second))
+
+    return call
+
+
 class GuardedCpu(Cpu):
-    """Runs each kernel twice, once for each edge of its buffers. A stray access is fatal."""
+    """Runs every kernel through `guarded_call`."""
 
     def compile(self, kernel, results, grid, name):
         def call(*args):
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(RUNTIME), self.target.machine())
-            code = jit.emit(kernel_ir(kernel, results, grid, self.target, args), self.target)
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-
-            dtypes = [arg.dtype for arg in args]
-
-            def on_host(*arrays):
-                assert [array.dtype for array in arrays] == dtypes
-                handler = ctypes.CFUNCTYPE(POINTER, POINTER)(
-                    engine.get_function_address(jit.HANDLER)
-                )
-                first, second = (
-                    run_guarded(handler, arrays, results, at_end) for at_end in (False, True)
-                )
-                # What differs depends on garbage or on the order of the grid; it becomes NaN or -1.
-                return list(map(_where_equal, first, second))
-
+            on_host = guarded_call(kernel, results, grid, self.target, args)
             return jax.pure_callback(on_host, results, *args)
 
         return call

@@ -9,11 +9,11 @@ from jax.experimental import pallas as pl
 from llvmlite import ir
 
 from jdnn.pallas.llvm import jit
-from jdnn.pallas.llvm.arithmetic import I32, Arithmetic, unsupported
-from jdnn.pallas.llvm.lowering import CACHE_LINE, I64, Lowering
+from jdnn.pallas.llvm.builder import I1, I32, I64, POINTER, VOID, Builder, scalar, unsupported
+from jdnn.pallas.llvm.lowering import Lowering
+from jdnn.pallas.llvm.rules.memory import CACHE_LINE
 from jdnn.pallas.llvm.target import Target
 
-I1, _POINTER, _VOID = ir.IntType(1), ir.PointerType(), ir.VoidType()
 _HUGE_PAGES_FROM = 4 << 20
 
 
@@ -57,37 +57,38 @@ def kernel_ir(
         return ir.Function(module, ir.FunctionType(result, parameters), name)
 
     # `noalias` constrains only memory that is written, and XLA gives each result its own.
-    body = function("body", _VOID, I64, *[_POINTER] * (1 + ref_count))
+    body = function("body", VOID, I64, *[POINTER] * (1 + ref_count))
     index, scratch, *refs = body.args
     for pointer in (scratch, *refs):
         pointer.add_attribute("noalias")
-    builder = Arithmetic(body.append_basic_block())
+    builder = Builder(body.append_basic_block(), target)
     ids = [
         builder.urem(builder.udiv(index, I64(math.prod(grid[axis + 1 :]))), I64(size))
         for axis, size in enumerate(grid)
     ]
-    lowering = Lowering(builder, target, scratch, [builder.trunc(id_, I32) for id_ in ids])
-    lowering.run(jaxpr, refs)
+    program_ids = [scalar(builder.trunc(id_, I32)) for id_ in ids]
+    lowering = Lowering(builder, scalar(scratch), grid, program_ids)
+    lowering.run(jaxpr, list(map(scalar, refs)))
     builder.ret_void()
 
-    point = function("point", _VOID, _POINTER, _POINTER, I64)
+    point = function("point", VOID, POINTER, POINTER, I64)
     frame, scratch, index = point.args
-    builder = Arithmetic(point.append_basic_block())
+    builder = Builder(point.append_basic_block(), target)
     buffers = []
     for side, count in (("argument", len(args)), ("result", ref_count - len(args))):
-        find = function(f"jdnn_{side}", _POINTER, _POINTER, I64)
+        find = function(f"jdnn_{side}", POINTER, POINTER, I64)
         buffers += [builder.call(find, [frame, I64(n)]) for n in range(count)]
     builder.call(body, [index, scratch, *buffers])
     builder.ret_void()
     body.linkage = point.linkage = "internal"
 
-    launch = function("jdnn_launch", _POINTER, _POINTER, _POINTER, I64, I64)
-    handler = function(jit.HANDLER, _POINTER, _POINTER)
-    builder = Arithmetic(handler.append_basic_block())
+    launch = function("jdnn_launch", POINTER, POINTER, POINTER, I64, I64)
+    handler = function(jit.HANDLER, POINTER, POINTER)
+    builder = Builder(handler.append_basic_block(), target)
     (frame,) = handler.args
-    with builder.if_then(builder.call(function("jdnn_answer_query", I1, _POINTER), [frame])):
-        builder.ret(_POINTER(None))
-    advise = function("jdnn_advise", _VOID, _POINTER, I64, I64)
+    with builder.if_then(builder.call(function("jdnn_answer_query", I1, POINTER), [frame])):
+        builder.ret(POINTER(None))
+    advise = function("jdnn_advise", VOID, POINTER, I64, I64)
     for n, result in enumerate(jax.tree.leaves(out_shape)):
         size = result.size * result.dtype.itemsize
         if size >= _HUGE_PAGES_FROM and "linux" in target.triple:

@@ -50,6 +50,20 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_mask_registers(self) -> bool:
+        """Whether a masked load or store of any type costs no more than a plain one."""
+        return self.has("avx512bw", "avx512vl")
+
+    @property
+    def gathers(self) -> bool:
+        """Whether one instruction loads a register's lanes from as many addresses."""
+        return self.has("avx2")
+
+    def masks_loads(self, itemsize: int) -> bool:
+        """Whether one instruction loads some lanes of this many bytes, and skips the others."""
+        return self.has_mask_registers or (self.has("avx") and itemsize >= 4)
+
     def machine(self) -> llvm.TargetMachine:
         _initialize()
         target = llvm.Target.from_triple(self.triple)

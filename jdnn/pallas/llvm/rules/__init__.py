@@ -1,0 +1,5 @@
+"""The lowering rules. Importing this package fills `lowering.RULES`."""
+
+from jdnn.pallas.llvm.rules import arithmetic, control, conversions, instructions, lanes, memory
+
+__all__ = ["arithmetic", "control", "conversions", "instructions", "lanes", "memory"]

@@ -1,0 +1,252 @@
+"""Rules for refs, which become pointers. No index can take an access outside its ref."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Protocol, cast
+
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.extend.core import DropVar, JaxprEqn
+from llvmlite import ir
+
+from jdnn.pallas.llvm import access
+from jdnn.pallas.llvm.builder import (
+    I8,
+    I32,
+    I64,
+    VOID,
+    Aval,
+    Builder,
+    Value,
+    each_part,
+    element_type,
+    scalar,
+    shaped_like,
+    unsupported,
+)
+from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
+from jdnn.pallas.llvm.rules.control import switch
+from jdnn.pallas.llvm.rules.conversions import convert
+
+CACHE_LINE = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _MaskedRun(Value):
+    """Consecutive indices from `start`. The parts say which are live; all those are in range."""
+
+    start: ir.Value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Neighbour(Value):
+    """Indices of element `place` of runs of `count`. The parts say where the runs start."""
+
+    place: int
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Index:
+    """A traced index, as a leaf of Pallas's indexer tree."""
+
+    value: Value
+    aval: Aval
+
+
+class _Indexer(Protocol):
+    """What Pallas makes of the subscript in `ref[...]` or `ref.at[...]`."""
+
+    indices: tuple[int | _Index | pl.Slice, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _View:
+    """A strided window of a ref. Strides count elements."""
+
+    address: ir.Value
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def dense(cls, address: ir.Value, dtype: np.dtype, shape: tuple[int, ...]) -> "_View":
+        return cls(address, dtype, shape, pl.strides_from_shape(shape))
+
+    def contiguous(self) -> access.Span:
+        dense = zip(self.shape, self.strides, pl.strides_from_shape(self.shape), strict=True)
+        if any(size > 1 and stride != expected for size, stride, expected in dense):
+            raise unsupported("a slice that is not contiguous in its ref")
+        return access.Span(self.address, self.dtype, math.prod(self.shape))
+
+
+@lowers("run_scoped")
+def _run_scoped(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    jaxpr, buffers = eqn.params["jaxpr"], []
+    for ref in map(aval_of, [*jaxpr.constvars, *jaxpr.invars][len(operands) :]):
+        start = I64(lowering.scratch_bytes)
+        buffers.append(
+            scalar(lowering.builder.gep(lowering.scratch.only, [start], source_etype=I8))
+        )
+        size = math.prod(ref.shape) * ref.dtype.itemsize
+        lowering.scratch_bytes += pl.cdiv(size, CACHE_LINE) * CACHE_LINE
+    return lowering.run(jaxpr, operands + buffers)
+
+
+@lowers("get")
+def _get(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    builder = lowering.builder
+    view, vectors = _locate(builder, eqn, operands, skip=1)
+    if not vectors:
+        return [access.load(builder, view.contiguous(), is_scalar=not view.shape)]
+    span, index = view.contiguous(), vectors[0].value
+    if isinstance(index, _MaskedRun):
+        return [_load_run(builder, span, index)]
+    if isinstance(index, _Neighbour):
+        return [access.gather(builder, span, index, index.place, index.count)]
+    return [access.gather(builder, span, _flat_indices(builder, view, vectors))]
+
+
+@lowers("swap")
+def _swap(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    builder, new = lowering.builder, operands[1]
+    view, vectors = _locate(builder, eqn, operands, skip=2)
+    span = view.contiguous()
+    if vectors:
+        if not isinstance(run := vectors[0].value, _MaskedRun):
+            raise unsupported("a store at a vector of indices")
+        _store_run(builder, span, run, new)
+        return [new]  # `intrinsics.store` drops the result.
+    dropped = isinstance(eqn.outvars[0], DropVar)
+    old = new if dropped else access.load(builder, span, is_scalar=not view.shape)
+    access.store(builder, span, new)
+    return [old]
+
+
+@lowers("jdnn_masked_run")
+def _masked_run(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    start, live = operands
+    return [_MaskedRun(live.parts, live.lanes, start=lowering.builder.sext(start.only, I64))]
+
+
+@lowers("jdnn_neighbours")
+def _neighbours(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    (starts,), count = operands, eqn.params["count"]
+    return [_Neighbour(starts.parts, starts.lanes, place=k, count=count) for k in range(count)]
+
+
+@lowers("jdnn_prefetch")
+def _prefetch(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    """The operand is a load that nothing else uses, so only its address remains."""
+    (address,) = operands[0].only.operands
+    for_reading, all_levels, of_data = I32(0), I32(3), I32(1)
+    lowering.builder.call_named("llvm.prefetch.p0", VOID, address, for_reading, all_levels, of_data)
+    return []
+
+
+def _load_run(builder: Builder, span: access.Span, run: _MaskedRun) -> Value:
+    """Dead lanes are arbitrary. With no masked load, a run inside the ref is read whole."""
+    window = span.window(builder, run.start, run.lanes)
+    if builder.target.masks_loads(span.dtype.itemsize) or run.lanes > span.size:
+        return access.load_masked(builder, window, run)
+
+    def load(sticks_out: int) -> list[Value]:
+        return [
+            access.load_masked(builder, window, run) if sticks_out else access.load(builder, window)
+        ]
+
+    sticks_out = builder.icmp_unsigned(">", run.start, I64(span.size - run.lanes))
+    return switch(builder, sticks_out, 2, load)[0]
+
+
+def _store_run(builder: Builder, span: access.Span, run: _MaskedRun, value: Value) -> None:
+    """With no fast masked store, only a partial run is written lane by lane."""
+    window = span.window(builder, run.start, run.lanes)
+    if builder.target.has_mask_registers:
+        return access.store_masked(builder, window, value, run)
+    (live,) = builder.split(builder.fill_padding(run, 1), pl.next_power_of_2(run.lanes))
+    with builder.if_else(builder.intrinsic("vector.reduce.and", live.type.element, live)) as cases:
+        with cases[0]:
+            access.store(builder, window, value)
+        with cases[1]:
+            access.store_masked(builder, window, value, run)
+
+
+def _locate(
+    builder: Builder, eqn: JaxprEqn, operands: list[Value], skip: int
+) -> tuple[_View, list[_Index]]:
+    """The view that an access reaches, and the vectors of indices, if any, that it ends with."""
+    ref = aval_of(eqn.invars[0])
+    if ref.dtype.kind == "b" or 0 in ref.shape:
+        raise unsupported(f"a boolean or empty ref, here {ref}")
+    view = _View.dense(operands[0].only, ref.dtype, ref.shape)
+    leaves = [_Index(x, aval_of(var)) for x, var in zip(operands, eqn.invars, strict=True)][skip:]
+    transforms = eqn.params["tree"].unflatten(leaves)
+    for transform in transforms:
+        if type(transform).__name__ == "ReshapeTransform":
+            view = _View.dense(view.contiguous().address, view.dtype, transform.shape)
+        elif not hasattr(transform, "indices"):
+            raise unsupported(f"the view {transform} of a ref")
+        elif vectors := [i for i in transform.indices if isinstance(i, _Index) and i.aval.shape]:
+            if len(vectors) < len(view.shape) or transform is not transforms[-1]:
+                raise unsupported("a vector of indices together with a slice")
+            return view, vectors
+        else:
+            view = _narrow(builder, view, transform)
+    return view, []
+
+
+def _narrow(builder: Builder, view: _View, indexer: _Indexer) -> _View:
+    offset, shape, strides = I64(0), [], []
+    for size, stride, index in zip(view.shape, view.strides, indexer.indices, strict=True):
+        start, length = index, 1
+        if isinstance(index, pl.Slice):
+            if index.stride != 1 or not isinstance(index.size, int) or not 0 < index.size <= size:
+                raise unsupported(
+                    "a slice that is strided, empty, or of a dynamic or excess length"
+                )
+            start, length = cast(int | _Index, index.start), index.size
+            shape.append(length)
+            strides.append(stride)
+        if isinstance(start, _Index):
+            first = _clamp(builder, start.value.only, start.aval.dtype, size, length, I64)
+        else:
+            number = cast(int, start)
+            first = I64(int(np.clip(number + size * (number < 0), 0, size - length)))
+        offset = builder.add(offset, builder.mul(first, I64(stride)))
+    element = element_type(view.dtype)
+    address = builder.gep(view.address, [offset], inbounds=True, source_etype=element)
+    return _View(address, view.dtype, tuple(shape), tuple(strides))
+
+
+def _flat_indices(builder: Builder, view: _View, vectors: Sequence[_Index]) -> Value:
+    """Gathers are fastest at 32-bit indices, so those are used wherever they suffice."""
+    fits = math.prod(view.shape) < 2**31 and all(v.aval.dtype.itemsize <= 4 for v in vectors)
+    element = I32 if fits else I64
+
+    def flatten(*parts: ir.Value) -> ir.Value:
+        total = shaped_like(parts[0], element)(0)
+        for part, vector, size, stride in zip(
+            parts, vectors, view.shape, view.strides, strict=True
+        ):
+            index = _clamp(builder, part, vector.aval.dtype, size, 1, element)
+            total = builder.add(total, builder.mul(index, index.type(stride)))
+        return total
+
+    return each_part(flatten, *(vector.value for vector in vectors))
+
+
+def _clamp(
+    builder: Builder, index: ir.Value, dtype: np.dtype, size: int, length: int, element: ir.Type
+) -> ir.Value:
+    """The interpreter's rule: a negative index counts from the end, then all are clamped.
+
+    LLVM removes what it can prove idle, as for loop counters. Unsigned indices cost least.
+    """
+    start = convert(builder, index, dtype, np.dtype(f"int{element.width}"))
+    kind = start.type
+    if dtype.kind == "i":
+        wrapped = builder.intrinsic("smax", kind, builder.add(start, kind(size)), kind(0))
+        start = builder.select(builder.icmp_signed("<", start, kind(0)), wrapped, start)
+    return builder.intrinsic("umin", kind, start, kind(size - length))
