@@ -1,112 +1,156 @@
-"""Prints the tables of docs/performance.md. Progress goes to standard error."""
+"""Prints the tables of docs/performance.md. Progress goes to standard error.
+
+python -m benchmarks --runs 3               everything, as medians of three runs
+python -m benchmarks RAFT uint8 --quick     some layers' times and ratios
+python -m benchmarks roi --quick --tables threads growth
+"""
 
 import argparse
 import importlib.metadata
-from collections.abc import Callable
+import re
+import statistics
 
-from benchmarks import binary, decoding, detection, sampling
-from benchmarks.measure import (
-    BUILTIN,
-    CHANNELS_FIRST,
-    JDNN,
-    XLA,
-    JaxRunner,
-    Result,
-    alternate,
-    machine_rates,
-    measure,
-)
-from benchmarks.tables import milliseconds, progress, table
-from benchmarks.workload import Case, Workload
-from jdnn.pallas.cpu.machine import Cpu
+from benchmarks import limits, machine
+from benchmarks.layers import GROWTH, LAYERS, POST_OPS, Layer
+from benchmarks.race import BUILTIN, JDNN, MANY_THREADS, XLA, Field, Result, race
+from benchmarks.tables import at_least, at_most, milliseconds, progress, table
 
-FAMILIES = detection, decoding, binary, sampling
-LIBRARIES = ("jax", "torch", "torchvision", "openvino", "onnxruntime")
+TABLES = "ratios", "details", "threads", "post-ops", "growth", "long-axis"
+LIBRARIES = "jax torch torchvision openvino onnxruntime opencv-python-headless pillow".split()
+
+# Each layer's result for each pass.
+Results = dict[Layer, dict[str, Result]]
 
 
-def ratio_cells(result: Result, goal: float) -> list[str]:
-    ours, peers = result.timings[JDNN].seconds, sorted(result.peers.items(), key=lambda p: p[1])
-    ratio = peers[0][1] / ours
-    return [
-        milliseconds(ours),
-        ", ".join(f"{name} {milliseconds(seconds)}" for name, seconds in peers),
-        f"**{ratio:.2f}x**" if ratio < 10 else f"**{ratio:.1f}x**",
-        f"{goal:g}x" + ("" if ratio >= goal else ", missed"),
-    ]
+def ratio_row(layer: Layer, kind: str, result: Result) -> list[str]:
+    times = {name: milliseconds(timing.seconds) for name, timing in result.medians.items()}
+    peers = ", ".join(f"{name} {times[name]}" for name in result.peers)
+    goal = layer.goal if kind == "forward" else 1
+    verdict = at_least(result.ratio, goal) if peers else ["", ""]
+    return [layer.name, kind, times[JDNN], peers, *verdict]
 
 
-def detail_cells(result: Result) -> list[str]:
-    ours, others = result.timings[JDNN], map(result.timings.get, (CHANNELS_FIRST, XLA, BUILTIN))
-    return [
-        *(milliseconds(timing.seconds) if timing else "" for timing in others),
-        f"{result.first_call:.1f}",
-        f"{result.temporary_bytes / 1e6:.1f}",
-        f"{ours.faults:.0f}",
-        f"{ours.seconds / result.floor:.1f}",
-    ]
-
-
-def compare(cases: list[Case], brief: bool) -> None:
-    ratios, details = [], []
-    for number, case in enumerate(cases, 1):
-        work = case.make()
-        for kind, goal in [("forward", case.forward), ("step", case.step)][
-            : 1 + bool(work.gradients)
-        ]:
-            result = measure(work, step=kind == "step", brief=brief)
-            ratios.append([case.name, kind, *ratio_cells(result, goal)])
-            details.append([case.name, kind, *detail_cells(result)])
-            progress(f"[{number}/{len(cases)}] {'; '.join(ratios[-1])}")
-    table("Workload | Pass | jdnn, ms | Peers, ms | Ratio | Goal", ratios)
+def print_ratios(results: Results) -> None:
     table(
-        "Workload | Pass | Channels-first, ms | XLA route, ms | JAX's own, ms | First call, s"
-        " | Temporary MB | Page faults | Time / floor",
-        details,
+        "Layer | Pass | jdnn, ms | Peers, ms | Ratio | Goal",
+        [ratio_row(layer, *item) for layer, passes in results.items() for item in passes.items()],
     )
 
 
-def growth(name: str, make: Callable[[int], Workload], base: int) -> list[str]:
-    progress(f"growth of {name}")
-    works, cells = {"small": make(base), "large": make(10 * base)}, [name]
-    for step in (False, True):
-        if step and not works["small"].gradients:
-            return [*cells, "", ""]
-        runners = {size: JaxRunner(work, work.call, step) for size, work in works.items()}
-        memory = {k: r.temporary_bytes() + sum(y.nbytes for y in r()) for k, r in runners.items()}
-        timings = alternate(list(runners.items()))
-        cells.append(f"{timings['large'].seconds / timings['small'].seconds:.1f}x")
-        cells.append(f"{memory['large'] / memory['small']:.1f}x")
-    return cells
+def print_slow_gradients(results: Results) -> None:
+    rows = []
+    for layer, passes in results.items():
+        if layer.step_limit and len(passes) == 2:
+            forward, step = ([run[JDNN].seconds for run in r.runs] for r in passes.values())
+            ratio = statistics.median(s / f for s, f in zip(step, forward, strict=True))
+            times = (milliseconds(statistics.median(seconds)) for seconds in (forward, step))
+            rows.append([layer.name, *times, *at_most(ratio, layer.step_limit)])
+    table("Layer | Forward, ms | Step, ms | Step / forward | Limit", rows)
+
+
+def print_threads(results: Results) -> None:
+    rows, names = [], (JDNN, MANY_THREADS)
+    for layer, passes in results.items():
+        for kind, result in passes.items():
+            if MANY_THREADS in result.medians:
+                pairs = [[run[name].processor_seconds for name in names] for run in result.runs]
+                ratio = statistics.median(many / own for own, many in pairs)
+                times = (milliseconds(result.medians[name].processor_seconds) for name in names)
+                rows.append([layer.name, kind, *times, *at_most(ratio, 1.25)])
+    table(f"Layer | Pass | Processor ms | Planned for {MANY_THREADS} | Ratio | Limit", rows)
+
+
+def print_details(results: Results, others: list[str]) -> None:
+    rows, (flops, bandwidth) = [], machine.rates()
+    for layer, passes in results.items():
+        for kind, result in passes.items():
+            timings = result.medians
+            floor = max(result.flops / flops, result.moved_bytes / bandwidth)
+            rows.append(
+                [
+                    layer.name,
+                    kind,
+                    *(milliseconds(timings[k].seconds) if k in timings else "" for k in others),
+                    f"{result.first_call:.1f}",
+                    f"{result.temporary_bytes / 1e6:.1f}",
+                    f"{timings[JDNN].faults:.0f}",
+                    f"{timings[JDNN].seconds / floor:.1f}",
+                ]
+            )
+    headings = "".join(f"{name}, ms | " for name in others)
+    table(
+        f"Layer | Pass | {headings}First call, s | Temporary MB | Page faults | Time / floor", rows
+    )
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("patterns", nargs="*", help="regular expressions that choose layers by name, in any case")
+    add("--list", action="store_true", help="print the chosen layers' names")
+    add("--runs", type=int, default=1, help="report medians over this many runs")
+    add("--quick", action="store_true", help="print only the ratios, unless --tables says more")
+    add("--tables", nargs="+", choices=TABLES, help="the tables to print; by default all")
+    add("--pass", dest="only", choices=("forward", "step"), help="time only this pass")
+    add("--no-peers", action="store_true", help="time only jdnn")
+    add("--xla", action="store_true", help="also time the XLA route and JAX's own functions")
+    options = parser.parse_args()
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+
+    def chosen(name: str) -> bool:
+        return any(re.search(pattern, name, re.I) for pattern in options.patterns or [""])
+
+    options.layers = [layer for layer in LAYERS if chosen(layer.name)]
+    options.growth = {name: make for name, make in GROWTH.items() if chosen(name)}
+    options.long_axis = chosen("resample, long axis")
+    if not (options.layers or options.growth or options.long_axis):
+        parser.error("no layer's name matches; --list prints them")
+    quick = ["ratios", "details"] if options.xla else ["ratios"]
+    options.tables = set(options.tables or (quick if options.quick else TABLES))
+    options.passes = [options.only] if options.only else ["forward", "step"]
+    return options
+
+
+def race_layers(options: argparse.Namespace) -> Results:
+    results, tables = {}, options.tables
+    for layer in options.layers:
+        threads = "threads" in tables and (layer.many_threads or bool(options.patterns))
+        if threads or tables & {"ratios", "details"}:
+            work = layer.make()
+            passes = [kind for kind in options.passes if kind == "forward" or work.gradients]
+            field = Field("ratios" in tables and not options.no_peers, options.xla, threads)
+            results[layer] = race(work, passes, field, options.runs)
+            for item in results[layer].items():
+                progress("; ".join(filter(None, ratio_row(layer, *item))))
+    return results
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "only", nargs="*", help="run the workloads whose names contain any of these"
-    )
-    parser.add_argument("--brief", action="store_true", help="only jdnn's default and the peers")
-    parser.add_argument("--base", type=int, default=1, help="start growth at this multiple")
-    options = parser.parse_args()
+    options = parse()
+    if options.list:
+        return print(*(layer.name for layer in options.layers), sep="\n")
+    if not options.quick:
+        versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES)
+        print(f"{machine.description()}\n{versions}.")
 
-    def chosen(name: str) -> bool:
-        return not options.only or any(part in name for part in options.only)
-
-    cpu, (flops, bandwidth) = Cpu.host(), machine_rates()
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES)
-    print(
-        f"{cpu.threads} threads of {cpu.target.cpu} with {8 * cpu.target.vector_bytes}-bit vectors:"
-        f" {flops / 1e9:.0f} GFLOP/s in a product, {bandwidth / 1e9:.0f} GB/s in a copy.\n"
-        f"{versions}."
-    )
-    compare(
-        [case for family in FAMILIES for case in family.CASES if chosen(case.name)], options.brief
-    )
-    if not options.brief:
-        makers = [item for family in FAMILIES for item in family.GROWTH.items() if chosen(item[0])]
-        table(
-            "Grown 10x | Forward time | Forward memory | Step time | Step memory",
-            [growth(*item, options.base) for item in makers],
-        )
+    results = race_layers(options)
+    if "ratios" in options.tables:
+        print_ratios(results)
+        print_slow_gradients(results)
+    print_threads(results)
+    if "details" in options.tables:
+        print_details(results, [XLA, BUILTIN] if options.xla else [])
+    if "post-ops" in options.tables and POST_OPS in options.layers:
+        limits.post_ops(options.runs)
+    if "growth" in options.tables:
+        limits.growth(options.growth, options.passes, options.runs)
+    if "long-axis" in options.tables and options.long_axis:
+        limits.long_axis()
 
 
 if __name__ == "__main__":

@@ -20,8 +20,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import binary, decoding, detection, sampling
-from benchmarks.measure import JaxRunner, alternate, cotangent
+from benchmarks import binary, convolution, detection, resampling, sampling
+from benchmarks.contenders import JaxRunner, cotangent
+from benchmarks.measure import alternate
 from benchmarks.peers import Runner, torch_runner
 from benchmarks.tables import milliseconds, progress, table
 from benchmarks.workload import PLAIN, Workload
@@ -40,20 +41,20 @@ def workloads(full: bool) -> dict[str, tuple[Callable[[], Workload], bool]]:
     n, side, c, boxes = (16, 128, 256, 8192) if full else (1, 34, 4, 3)
     maps, half = (n, side, side, c), (n, side // 2, side // 2, c)
     return {
-        "deform_conv": (partial(detection.deform_conv, *half, c), True),
+        "deform_conv": (partial(convolution.deform_conv, half, c), True),
         "roi_align": (partial(detection.roi_align, maps, boxes), True),
         "roi_align adaptive": (partial(detection.roi_align, maps, boxes, ratio=0), True),
         "roi_pool max": (partial(detection.roi_pool, maps, boxes, "max"), True),
         "roi_pool bilinear": (partial(detection.roi_pool, maps, boxes, "bilinear"), True),
-        "grid_sample": (partial(sampling.grid_sample, *maps), True),
+        "grid_sample": (partial(sampling.grid_sample, maps), True),
         "deform_attention": (
             partial(sampling.deform_attention, sampling.PIXELS if full else 2),
             True,
         ),
-        "conv_transpose": (partial(decoding.conv_transpose, half, c // 2, 4, 2, 1), False),
-        "resample": (partial(decoding.resample, half, (side, side)), False),
-        "binarize": (partial(binary.binarize, *maps), False),
-        "binary_conv": (partial(binary.binary_conv, *half, c), False),
+        "conv_transpose": (partial(convolution.conv_transpose, half, c // 2, 4, 2, 1), False),
+        "resample": (partial(resampling.resample, half, (side, side)), False),
+        "binarize": (partial(binary.binarize, maps), False),
+        "binary_conv": (partial(binary.binary_conv, half, c), False),
     }
 
 

@@ -1,9 +1,12 @@
 """Runs a function in each peer library, on channels-first NumPy arrays."""
 
+import dataclasses
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 Runner = Callable[[], list[Any]]
@@ -16,6 +19,20 @@ def functional() -> Any:
 
 def vision() -> Any:
     return importlib.import_module("torchvision.ops")
+
+
+def opencv() -> Any:
+    return importlib.import_module("cv2")
+
+
+@functools.cache
+def load_torch() -> None:
+    """PyTorch imports much of itself on first use, which must not count as a call's time."""
+    import torch
+
+    x = torch.ones(1, 1, 2, 2, requires_grad=True)
+    y = vision().roi_align(x, torch.zeros(1, 5), 1)
+    torch.autograd.grad(y, x, torch.ones_like(y))
 
 
 def torch_runner(
@@ -88,6 +105,7 @@ def openvino_runner(
     result = build(opset, *nodes)
     if channels_last:
         result = opset.transpose(result, [0, *range(2, len(result.shape)), 1])
+    in_bfloat16 = result.get_element_type() == ov.Type.bf16  # It hands the bits over as float16.
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     request = ov.Core().compile_model(ov.Model([result], parameters), "CPU", settings)
     request = request.create_infer_request()
@@ -96,6 +114,7 @@ def openvino_runner(
 
     def run() -> list[Any]:
         y = request.infer(share_outputs=True)[0]
+        y = y.view(jnp.bfloat16) if in_bfloat16 else y
         return [np.moveaxis(y, -1, 1) if channels_last else y]
 
     return run
@@ -162,6 +181,35 @@ def onnx_runner(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda: session.run(None, feed)
+
+
+@dataclasses.dataclass
+class _Images:
+    """A library's images, which become one channels-first array only when they are checked."""
+
+    images: list[Any]
+    batch: int
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        planes = np.stack([np.moveaxis(np.atleast_3d(image), -1, 0) for image in self.images])
+        return planes.reshape(self.batch, -1, *planes.shape[2:])
+
+
+def image_runner(
+    function: Callable[[Any, int], Any],
+    x: np.ndarray,
+    *,
+    interleaved: bool,
+    load: Callable[[np.ndarray], Any] = np.ascontiguousarray,
+) -> Runner:
+    """For OpenCV and Pillow, which have no batches: calls `function(image, n)` on each image n.
+
+    An image is `interleaved`, as [H, W, C], or else passed a channel at a time. `load` makes the
+    library's own image beforehand.
+    """
+    parts = np.moveaxis(x, 1, -1)[:, None] if interleaved else x
+    images = [(load(image), n) for n, part in enumerate(parts) for image in part]
+    return lambda: [_Images([function(*image) for image in images], len(x))]
 
 
 def to_numpy(value: Any) -> np.ndarray:

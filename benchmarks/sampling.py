@@ -1,39 +1,64 @@
 """Workloads for grid_sample and deformable attention."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import jdnn
-from benchmarks.peers import functional, onnx_runner, openvino_runner, torch_attention
-from benchmarks.workload import ACTIVATION, PLAIN, Case, Workload, normal
+from benchmarks.peers import functional, onnx_runner, opencv, openvino_runner, torch_attention
+from benchmarks.workload import ACTIVATION, PLAIN, Peer, Workload, normal, opencv_peers, uniform
 
 LEVELS = ((100, 152), (50, 76), (25, 38), (13, 19))
 PIXELS = sum(height * width for height, width in LEVELS)
 
-
-def uniform(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).random(shape, dtype=np.float32)
+# Each of these three gives the positions to read in n maps of these sizes, in pixels, x first.
 
 
-def grid_sample(n: int, h: int, w: int, c: int) -> Workload:
-    """The grid's points are uniformly random, which is the hardest case for the caches."""
-    x, grid = normal(n, c, h, w), 2 * uniform(n, h, w, 2) - 1
+def scattered(n: int, sizes: list[int]) -> np.ndarray:
+    """Uniformly random, which is the hardest case for the caches."""
+    return uniform(n, *sizes, len(sizes)) * np.float32(sizes[::-1]) - 0.5
+
+
+def flow(n: int, sizes: list[int]) -> np.ndarray:
+    """Each pixel moves by a smooth field of up to 8 pixels, and by noise of sigma 0.5."""
+    pixels = np.stack(np.indices(sizes, np.float32)[::-1], -1)
+    return pixels + 8 * np.sin(np.roll(pixels, 1, -1) / 20) + normal(n, *sizes, len(sizes)) / 2
+
+
+def windows(n: int, sizes: list[int]) -> np.ndarray:
+    """9x9 points a pixel apart, around a random centre. As in RAFT, x varies along the rows."""
+    steps = np.stack(np.indices((9, 9), np.float32), -1) - 4
+    return uniform(n, 1, 1, 2) * np.float32(sizes[::-1]) + steps
+
+
+def grid_sample(
+    shape: tuple[int, ...], positions: Callable[[int, list[int]], np.ndarray] = scattered
+) -> Workload:
+    n, *sizes, c = shape
+    x, pixels = normal(n, c, *sizes), positions(n, sizes)
+    grid = (2 * pixels + 1) / np.float32(sizes[::-1]) - 1
 
     def graph(opset: Any, x: Any, grid: Any) -> Any:
         return opset.grid_sample(x, grid, {"align_corners": False, "mode": "bilinear"})
 
+    def remap(image: np.ndarray, n: int) -> np.ndarray:
+        cv2 = opencv()
+        return cv2.remap(image, pixels[n], None, cv2.INTER_LINEAR)
+
+    peers = [Peer("ONNX Runtime", partial(onnx_runner, "GridSample", (x, grid), opset=20))]
+    if len(sizes) == 2:
+        peers += [Peer("OpenVINO", partial(openvino_runner, graph, (x, grid)))]
+        # With any other number of channels, it rounds positions to 1/32 of a pixel.
+        peers += opencv_peers(remap, x, interleaves=(3, 4))
     return Workload(
         (x, grid),
         (ACTIVATION, PLAIN),
         jdnn.grid_sample,
         gradients=range(2),
         torch=lambda x, grid: functional().grid_sample(x, grid, align_corners=False),
-        peers=[
-            ("OpenVINO", partial(openvino_runner, graph, (x, grid))),
-            ("ONNX Runtime", partial(onnx_runner, "GridSample", (x, grid), opset=20)),
-        ],
+        peers=peers,
         # A position within rounding of a whole pixel can take the slope of either side.
         tolerance=1e-2,
     )
@@ -59,19 +84,7 @@ def deform_attention(queries: int, n: int = 1) -> Workload:
         call,
         gradients=range(3),
         torch=lambda value, *rest: torch_attention(value, LEVELS, *rest),
+        torch_has_channels_last=False,
         result_kind=PLAIN,
         tolerance=1e-2,
     )
-
-
-CASES = [
-    Case("grid_sample 2x128x128x64", partial(grid_sample, 2, 128, 128, 64), 3, 5),
-    Case("grid_sample 2x101x131x96", partial(grid_sample, 2, 101, 131, 96), 3, 5),
-    Case("deform_attention, 300 queries", partial(deform_attention, 300), 5, 5),
-    Case("deform_attention, a query per pixel", partial(deform_attention, PIXELS), 5, 5),
-]
-
-GROWTH = {
-    "grid_sample, batch": lambda k: grid_sample(2 * k, 128, 128, 64),
-    "deform_attention, queries": lambda k: deform_attention(2000 * k),
-}

@@ -34,6 +34,15 @@ def test_remap_recipe(row):
     row.check(assert_close_or_within_one, image=image, x=image[None], xy=xy, h=6, w=7)
 
 
+@section.pins("1/32 of a pixel")
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 5])
+def test_remap_rounds_positions(channels):
+    row, image, xy = section.row("cv2.remap"), normal(6, 7, channels), 3 + 3 * normal(9, 4, 2)
+    read = xy if channels in (1, 3, 4) else np.round(32 * xy) / 32
+    ours = np.asarray(row.ours(x=image[None], xy=read, h=6, w=7))
+    assert_close_or_within_one(ours, row.theirs(image=image, xy=xy))
+
+
 @section.pins("ignores `fx`")
 def test_scales_are_ignored_if_no_size_changes():
     row, given = section.row("fx=s"), {"image": ramp(10)[0], "x": ramp(10), "s": 1.04}

@@ -1,0 +1,213 @@
+"""The layers that are timed, each from a real model. Shapes are N x H x W x C."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.binary import binarize, binary_conv
+from benchmarks.convolution import conv_transpose, deform_conv
+from benchmarks.detection import roi_align, roi_pool
+from benchmarks.resampling import resample, resample_with_post_ops
+from benchmarks.sampling import PIXELS, deform_attention, flow, grid_sample, windows
+from benchmarks.workload import Workload
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A named workload, whose data is made only when it runs."""
+
+    name: str
+    make: Callable[[], Workload]
+    # The ratio to reach over the fastest peer's forward pass. A step's is always 1.
+    goal: float = 1
+    # The most forward passes that a step may cost.
+    step_limit: float | None = None
+    # Whether its step is also timed with a schedule for many threads.
+    many_threads: bool = False
+
+
+def channels_first(work: Workload) -> Workload:
+    return dataclasses.replace(work, channels_first=True)
+
+
+POST_OPS = Layer(
+    "resample, post-ops: FPN 1x64x64x256, 2x, sum, relu, to bfloat16",
+    lambda: resample_with_post_ops((1, 64, 64, 256), (128, 128)),
+)
+
+# A name is "operator, kind: model and shape", so that a pattern can choose any of the three.
+LAYERS = [
+    Layer("resample: DeepLab 1x64x64x256, 2x", lambda: resample((1, 64, 64, 256), (128, 128))),
+    Layer(
+        "resample: YOLOv5 1x40x40x256, nearest 2x",
+        lambda: resample((1, 40, 40, 256), (80, 80), "nearest"),
+    ),
+    Layer(
+        "resample: 3D U-Net 1x16x32x32x32, 2x", lambda: resample((1, 16, 32, 32, 32), (32, 64, 64))
+    ),
+    Layer(
+        "resample, odd channels: Swin 2x56x56x96, 2x",
+        lambda: resample((2, 56, 56, 96), (112, 112)),
+        goal=1.5,
+        many_threads=True,
+    ),
+    Layer(
+        "resample, odd channels: SegFormer logits 1x128x128x150, 4x",
+        lambda: resample((1, 128, 128, 150), (512, 512)),
+        goal=1.5,
+    ),
+    Layer(
+        "resample, odd channels: Cityscapes logits 1x128x256x19, 8x",
+        lambda: resample((1, 128, 256, 19), (1024, 2048)),
+        goal=1.5,
+    ),
+    Layer(
+        "resample, few channels: MiDaS depth 2x384x384x1 to 720x1280",
+        lambda: resample((2, 384, 384, 1), (720, 1280)),
+        goal=1.5,
+        many_threads=True,
+    ),
+    Layer(
+        "resample, few channels: SR3 8x64x64x3, bicubic 4x",
+        lambda: resample((8, 64, 64, 3), (256, 256), "cubic"),
+        goal=1.5,
+    ),
+    Layer(
+        "resample, few channels: nnU-Net 1x64x64x64x1, trilinear 2x",
+        lambda: resample((1, 64, 64, 64, 1), (128, 128, 128)),
+        goal=1.5,
+    ),
+    Layer(
+        "resample, uint8: video frame 1080p to 540x960",
+        lambda: resample((1, 1080, 1920, 3), (540, 960), dtype=np.uint8),
+        goal=1.1,
+    ),
+    Layer(
+        "resample, uint8: Faster R-CNN input 375x500 to 600x800",
+        lambda: resample((1, 375, 500, 3), (600, 800), dtype=np.uint8),
+        goal=1.1,
+    ),
+    Layer(
+        "resample, uint8: DeiT input 600x800 to 256x341, antialiased cubic",
+        lambda: resample((1, 600, 800, 3), (256, 341), "cubic", np.uint8, antialias=True),
+        goal=1.5,
+    ),
+    Layer(
+        "resample, channels-first: YOLOv5 1x80x80x128, linear 2x",
+        lambda: channels_first(resample((1, 80, 80, 128), (160, 160))),
+        goal=1.3,
+    ),
+    POST_OPS,
+    Layer(
+        "grid_sample: EG3D planes 2x128x128x64, scattered", lambda: grid_sample((2, 128, 128, 64))
+    ),
+    Layer(
+        "grid_sample, few channels: FlowNet2 warp 1x436x1024x3",
+        lambda: grid_sample((1, 436, 1024, 3), flow),
+        goal=1.5,
+        many_threads=True,
+    ),
+    Layer(
+        "grid_sample, few channels: RAFT lookup 7040x55x128x1 at 9x9",
+        lambda: grid_sample((7040, 55, 128, 1), windows),
+        goal=1.5,
+    ),
+    Layer(
+        "grid_sample, few channels: VoxelMorph 1x96x96x96x1",
+        lambda: grid_sample((1, 96, 96, 96, 1), flow),
+        goal=1.5,
+    ),
+    Layer(
+        "grid_sample, channels-first: BasicVSR 1x180x320x64",
+        lambda: channels_first(grid_sample((1, 180, 320, 64), flow)),
+        goal=1.5,
+        many_threads=True,
+    ),
+    Layer(
+        "roi_align: Mask R-CNN box head 1x100x152x256, 512 boxes",
+        lambda: roi_align((1, 100, 152, 256), 512),
+        many_threads=True,
+    ),
+    Layer(
+        "roi_align: Mask R-CNN mask head 1x100x152x256, 100 boxes, 14x14 adaptive",
+        lambda: roi_align((1, 100, 152, 256), 100, bins=14, ratio=0, sides=(4, 90)),
+    ),
+    Layer(
+        "roi_align, few channels: R-CNN crops 1x480x640x3, 100 boxes, 56x56 adaptive",
+        lambda: roi_align((1, 480, 640, 3), 100, bins=56, ratio=0, sides=(32, 400)),
+    ),
+    Layer(
+        "roi_align, channels-first: Faster R-CNN 1x50x76x256, 1,000 boxes",
+        lambda: channels_first(roi_align((1, 50, 76, 256), 1000)),
+        goal=8,
+    ),
+    Layer(
+        "roi_align, slow gradients: Mask R-CNN box head 1x100x152x256, 512 boxes, max",
+        lambda: roi_align((1, 100, 152, 256), 512, reduce="max"),
+        step_limit=4,
+        many_threads=True,
+    ),
+    Layer(
+        "roi_pool, slow gradients: Fast R-CNN 1x38x50x512, 300 boxes, max",
+        lambda: roi_pool((1, 38, 50, 512), 300),
+        step_limit=3,
+        many_threads=True,
+    ),
+    Layer(
+        "roi_pool: Faster R-CNN 1x38x50x512, 300 boxes, bilinear",
+        lambda: roi_pool((1, 38, 50, 512), 300, "bilinear"),
+    ),
+    Layer("deform_attention: Deformable DETR decoder, 300 queries", lambda: deform_attention(300)),
+    Layer(
+        "deform_attention, slow gradients: Deformable DETR encoder, a query per pixel",
+        lambda: deform_attention(PIXELS),
+        step_limit=3.5,
+        many_threads=True,
+    ),
+    Layer(
+        "deform_conv: CenterNet 1x64x64x128 to 128",
+        lambda: deform_conv((1, 64, 64, 128), 128),
+        many_threads=True,
+    ),
+    Layer("deform_conv: DCNv2 1x50x76x256 to 256", lambda: deform_conv((1, 50, 76, 256), 256)),
+    Layer(
+        "deform_conv: InternImage 1x28x28x128, depthwise",
+        lambda: deform_conv((1, 28, 28, 128), 128, groups=128),
+    ),
+    Layer(
+        "deform_conv: CenterNet 1x64x64x128 to 64, bfloat16",
+        lambda: deform_conv((1, 64, 64, 128), 64, dtype=jnp.bfloat16),
+    ),
+    Layer(
+        "conv_transpose: DCGAN 8x32x32x256 to 128, 4x4",
+        lambda: conv_transpose((8, 32, 32, 256), 128, taps=4, stride=2, padding=1),
+    ),
+    Layer(
+        "conv_transpose: 3D U-Net 1x16x16x16x128 to 64, 2x2x2",
+        lambda: conv_transpose((1, 16, 16, 16, 128), 64, taps=2, stride=2),
+    ),
+    Layer(
+        "conv_transpose: HiFi-GAN 1x2048x256 to 128, kernel 16",
+        lambda: conv_transpose((1, 2048, 256), 128, taps=16, stride=8),
+    ),
+    Layer(
+        "conv_transpose: CenterNet 8x32x32x128, depthwise 4x4",
+        lambda: conv_transpose((8, 32, 32, 128), 128, taps=4, stride=2, padding=1, groups=128),
+    ),
+    Layer("binarize: BinaryDenseNet 8x56x56x256", lambda: binarize((8, 56, 56, 256))),
+    Layer("binary_conv: QuickNet 4x28x28x256 to 256", lambda: binary_conv((4, 28, 28, 256), 256)),
+]
+
+# Each makes its workload at a given multiple of the size. The samplers wait on memory, so they
+# start from arrays of 40 MB or more, which exceed the cache. The convolutions do not, and need not.
+GROWTH: dict[str, Callable[[int], Workload]] = {
+    "resample, pixels": lambda k: resample((1, 160 * k, 64, 256), (320 * k, 128)),
+    "grid_sample, batch": lambda k: grid_sample((8 * k, 180, 320, 16), flow),
+    "roi_align, boxes": lambda k: roi_align((1, 100, 152, 256), 800 * k),
+    "roi_pool, boxes": lambda k: roi_pool((1, 38, 50, 512), 400 * k),
+    "deform_attention, queries": lambda k: deform_attention(8000 * k),
+    "deform_conv, pixels": lambda k: deform_conv((1, 64 * k, 64, 64), 64),
+    "conv_transpose, batch": lambda k: conv_transpose((k, 32, 32, 256), 128, 4, 2, 1),
+}
