@@ -16,7 +16,6 @@ from jdnn.pallas.llvm.builder import (
     VOID,
     Builder,
     Value,
-    each_part,
     element_type,
     scalar,
     shaped_like,
@@ -95,38 +94,45 @@ def store_masked(builder: Builder, span: Span, value: Value, live: Value) -> Non
         builder.intrinsic("masked.store", VOID, part, span.at(builder, lanes.start), align, mask)
 
 
-def gather(builder: Builder, span: Span, starts: Value, place: int = 0, count: int = 1) -> Value:
-    """`span[starts + place]`, where `count` elements from each start lie in the span.
+def gather(builder: Builder, span: Span, starts: Value, count: int = 1) -> list[Value]:
+    """`span[starts + k]` for each k below `count`. Up to 8 bytes of neighbours are read at once."""
+    step = 8 // span.dtype.itemsize if span.size * span.dtype.itemsize >= 8 else 1
+    by_part = [
+        [
+            element
+            for skipped in range(0, count, step)
+            for element in _gather_run(builder, span, part, range(count)[skipped:][:step])
+        ]
+        for part in starts.parts
+    ]
+    return [Value(parts, starts.lanes) for parts in zip(*by_part, strict=True)]
 
-    Neighbours are read together, as words of up to 8 bytes. Each of them emits its word's gather,
-    and LLVM merges those. A word that would pass the span's end is read early, and shifted.
-    """
-    itemsize, element = span.dtype.itemsize, element_type(span.dtype)
-    skipped = place - place % (8 // itemsize)
-    wanted = min(count - skipped, 8 // itemsize)
-    per_word = max(pl.next_power_of_2(wanted), 4 // itemsize if builder.target.gathers else 1)
-    if per_word > span.size:
-        skipped, wanted, per_word = place, 1, 1
-    word = element if per_word == 1 else ir.IntType(8 * itemsize * per_word)
 
-    def gather_part(start: ir.Value) -> ir.Value:
-        kind = start.type
-        first = read_at = builder.add(start, kind(skipped))
-        if per_word > wanted:
-            read_at = builder.intrinsic("umin", kind, first, kind(span.size - per_word))
-        words = _gather_words(builder, span, read_at, word)
-        if per_word == 1:
-            return words
-        if itemsize == 4:  # One shuffle of two registers is cheaper than narrowing each.
-            pairs = builder.bitcast(words, ir.VectorType(element, 2 * kind.count))
-            return builder.take([pairs], 2 * np.arange(kind.count) + place - skipped)
-        early = builder.mul(builder.sub(first, read_at), kind(8 * itemsize))
-        resize = builder.zext if word.width > kind.element.width else builder.trunc
-        words = builder.lshr(words, resize(early, words.type))
-        words = builder.lshr(words, words.type(8 * itemsize * (place - skipped)))
-        return builder.trunc(words, shaped_like(start, element))
-
-    return each_part(gather_part, starts)
+def _gather_run(builder: Builder, span: Span, starts: ir.Value, run: range) -> list[ir.Value]:
+    """Reads a word for each lane. One that would pass the span's end is read early and shifted."""
+    itemsize, element, kind = span.dtype.itemsize, element_type(span.dtype), starts.type
+    first = read_at = builder.add(starts, kind(run.start))
+    # A word as wide as an index stays in the index's lane, and x86 gathers nothing narrower.
+    widens = span.size * itemsize >= 4 and (builder.target.gathers or len(run) > 1)
+    per_word = max(pl.next_power_of_2(len(run)), 4 // itemsize if widens else 1)
+    if per_word == 1:
+        return [_gather_words(builder, span, first, element)]
+    if per_word > len(run):
+        read_at = builder.intrinsic("umin", kind, first, kind(span.size - per_word))
+    bits = 8 * itemsize
+    words = _gather_words(builder, span, read_at, ir.IntType(bits * per_word))
+    if itemsize == 4:  # One shuffle of two registers is cheaper than narrowing each.
+        pairs = builder.bitcast(words, ir.VectorType(element, 2 * kind.count))
+        return [builder.take([pairs], 2 * np.arange(kind.count) + k) for k in range(2)]
+    early = builder.mul(builder.sub(first, read_at), kind(bits))
+    resize = builder.zext if bits * per_word > kind.element.width else builder.trunc
+    words = builder.lshr(words, resize(early, words.type))
+    halves = [words]
+    if bits * per_word == 64:
+        pairs = builder.bitcast(words, ir.VectorType(I32, 2 * kind.count))
+        halves = [builder.take([pairs], 2 * np.arange(kind.count) + k) for k in range(2)]
+    shifted = [builder.lshr(half, half.type(by)) for half in halves for by in range(0, 32, bits)]
+    return [builder.trunc(each, shaped_like(starts, element)) for each in shifted[: len(run)]]
 
 
 def _gather_words(builder: Builder, span: Span, indices: ir.Value, word: ir.Type) -> ir.Value:
@@ -140,8 +146,24 @@ def _gather_words(builder: Builder, span: Span, indices: ir.Value, word: ir.Type
             "masked.gather", kind, addresses, I32(align), every_lane, kind(None)
         )
     words = kind(None)
-    for lane in map(I32, range(kind.count)):
-        index = builder.zext(builder.extract_element(indices, lane), I64)
+    for lane, index in enumerate(_scalars(builder, indices)):
         address = builder.gep(span.address, [index], source_etype=stride)
-        words = builder.insert_element(words, builder.load(address, typ=word, align=align), lane)
+        loaded = builder.load(address, typ=word, align=align)
+        words = builder.insert_element(words, loaded, I32(lane))
     return words
+
+
+def _scalars(builder: Builder, indices: ir.Value) -> Iterator[ir.Value]:
+    """Each lane as an int64. Extraction is what limits a gather, so it takes two lanes at once."""
+    count = indices.type.count
+    if count == 1 or indices.type.element == I64:
+        yield from (
+            builder.zext(builder.extract_element(indices, I32(k)), I64) for k in range(count)
+        )
+        return
+    # Without the freezes, LLVM would go back to extracting each lane.
+    pairs = builder.freeze(builder.bitcast(indices, ir.VectorType(I64, count // 2)))
+    for k in range(count // 2):
+        pair = builder.freeze(builder.extract_element(pairs, I32(k)))
+        yield builder.and_(pair, I64(2**32 - 1))
+        yield builder.lshr(pair, I64(32))

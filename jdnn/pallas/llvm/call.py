@@ -1,8 +1,8 @@
 """`pallas_call`, compiled."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax.experimental import pallas as pl
@@ -16,8 +16,11 @@ from jdnn.pallas.llvm.target import Target
 
 _HUGE_PAGES_FROM = 4 << 20
 
+# Any pytree of shapes and types.
+Results = TypeVar("Results")
 
-def unvarying(results: Any) -> Any:
+
+def unvarying(results: Results) -> Results:
     """Inside `shard_map`, `pallas_call` needs to be told that results vary over no mesh axis."""
     nowhere = jax.sharding.ManualAxisType()
     return jax.tree.map(
@@ -26,7 +29,12 @@ def unvarying(results: Any) -> Any:
 
 
 def compiled_call(
-    kernel: Callable[..., None], out_shape: Any, *, grid: tuple[int, ...], target: Target, name: str
+    kernel: Callable[..., None],
+    out_shape: Results,
+    *,
+    grid: tuple[int, ...],
+    target: Target,
+    name: str,
 ) -> Callable[..., Any]:
     """Like `pl.pallas_call` with whole-array refs, but the grid's points run at once, natively.
 
@@ -36,13 +44,18 @@ def compiled_call(
 
     def call(*args: jax.Array) -> Any:
         symbol = jit.register(name, kernel_ir(kernel, out_shape, grid, target, args), target)
-        return jax.ffi.ffi_call(symbol, out_shape)(*args)
+        shapes, tree = jax.tree.flatten(out_shape)
+        return tree.unflatten(jax.ffi.ffi_call(symbol, shapes)(*args))
 
     return call
 
 
 def kernel_ir(
-    kernel: Callable[..., None], out_shape: Any, grid: tuple[int, ...], target: Target, args: Any
+    kernel: Callable[..., None],
+    out_shape: Results,
+    grid: tuple[int, ...],
+    target: Target,
+    args: Sequence[jax.Array],
 ) -> str:
     """A module whose handler passes the kernel's `point` function to the runtime."""
     shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]

@@ -142,14 +142,12 @@ def prefetch(ref: Ref, *index: ArrayLike) -> None:
     """Starts to bring the cache line of the element `ref[*index]` into the nearest cache."""
     element = ref[index]
     _require(element.ndim == 0, "index must select one element", element)
-    _fetch(element)
+    _prefetch(element)
 
 
+@functools.partial(_primitive, kept=True)
 def _prefetch(element: Array) -> list[Array]:
     return []
-
-
-_fetch = _primitive(_prefetch, kept=True)
 
 
 # Lanes
@@ -283,6 +281,8 @@ def dot_add(total: Array, a: Array, b: Array) -> Array:
 
 @_primitive
 def _dot_add(total: Array, a: Array, b: Array) -> list[Array]:
+    if a.dtype == np.int16:
+        return [total + jnp.add(*deinterleave(a.astype(jnp.int32) * b.astype(jnp.int32), 2))]
     (a_even, a_odd), (b_even, b_odd) = _widen_pairs(a), _widen_pairs(b)
     if a.dtype.itemsize == 1:
         return [dot_add(dot_add(total, a_even, b_even), a_odd, b_odd)]
@@ -315,7 +315,7 @@ def _dot_pairs(pixels: Array, weights: Array) -> list[Array]:
 
 
 def multiply_q15(a: Array, b: Array) -> Array:
-    """(a·b + 2¹⁴) >> 15 in int16 lanes: `pmulhrsw` or `sqrdmulh`. Both must not be -32768."""
+    """(a·b + 2¹⁴) >> 15 in int16 lanes: `pmulhrsw` or `sqrdmulh`. They may not both be -32768."""
     a, b = jnp.broadcast_arrays(a, b)
     _require(a.ndim == 1 and a.dtype == b.dtype == np.int16, "a and b must be int16 vectors", a, b)
     return _multiply_q15(a, b)[0]

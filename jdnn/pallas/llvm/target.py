@@ -41,6 +41,8 @@ class Target:
     registers: int
     converts_float16: bool
     counts_bits: bool
+    # Whether a gather instruction beats a load for each lane.
+    gathers: bool = False
 
     def has(self, *features: str) -> bool:
         """Whether all of these LLVM features are listed as present."""
@@ -54,11 +56,6 @@ class Target:
     def has_mask_registers(self) -> bool:
         """Whether a masked load or store of any type costs no more than a plain one."""
         return self.has("avx512bw", "avx512vl")
-
-    @property
-    def gathers(self) -> bool:
-        """Whether one instruction loads a register's lanes from as many addresses."""
-        return self.has("avx2")
 
     def masks_loads(self, itemsize: int) -> bool:
         """Whether one instruction loads some lanes of this many bytes, and skips the others."""
@@ -80,11 +77,14 @@ def x86_target(triple: str, cpu: str, present: Iterable[str], absent: Iterable[s
     """An x86-64 processor. `absent` turns off features that the name `cpu` would imply."""
     present = sorted(present)
     features = ",".join([*(f"+{name}" for name in present), *(f"-{n}" for n in sorted(absent))])
+    # Gathers are microcoded on AMD, which alone has SSE4a. Intel's were slowed by the microcode
+    # that mends Downfall, up to the generation that brought AVX-VNNI.
+    gathers = "avxvnni" in present and "sse4a" not in present
     if "avx512f" in present:
-        counts_bits = "avx512vpopcntdq" in present
-        return Target(triple, cpu, features + ",-prefer-256-bit", 64, 32, True, counts_bits)
+        features, counts_bits = features + ",-prefer-256-bit", "avx512vpopcntdq" in present
+        return Target(triple, cpu, features, 64, 32, True, counts_bits, gathers)
     vector_bytes = 32 if "avx" in present else 16
-    return Target(triple, cpu, features, vector_bytes, 16, "f16c" in present, counts_bits=False)
+    return Target(triple, cpu, features, vector_bytes, 16, "f16c" in present, False, gathers)
 
 
 def arm_target(triple: str, present: Iterable[str], cpu: str = "generic") -> Target:

@@ -1,5 +1,7 @@
 """Targets to compile a kernel for, and ways to run it."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -25,6 +27,7 @@ _AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"
 _ICE_LAKE = *_AVX512, "avx512vbmi", "avx512vnni", "avx512vpopcntdq"
 SSE, AVX2 = _x86("nehalem", "ssse3"), _x86("skylake", *_AVX2)
 AVX512, ICE_LAKE = _x86("skylake-avx512", *_AVX512), _x86("icelake-server", *_ICE_LAKE)
+SAPPHIRE_RAPIDS = _x86("sapphirerapids", *_ICE_LAKE, "avxvnni")
 ZEN4 = _x86("znver4", *_ICE_LAKE, "avx512bf16")
 ARM = arm_target("aarch64-unknown-linux-gnu", [])
 ARM_V86 = arm_target("aarch64-unknown-linux-gnu", ["dotprod", "i8mm", "bf16"])
@@ -32,11 +35,14 @@ ARM_V86 = arm_target("aarch64-unknown-linux-gnu", ["dotprod", "i8mm", "bf16"])
 # An x86 host runs each of its levels, and only compiles for ARM64. An ARM64 host runs both its own
 # code and the baseline's.
 _TARGETS = {cap: llvm.host_target(cap) for cap in CAPS} if HOST.is_x86 else {"host": HOST}
-every_target = pytest.mark.parametrize(
-    "target",
-    [*_TARGETS.values(), ARM if HOST.is_x86 else arm_target(HOST.triple, [])],
-    ids=[*_TARGETS, "armv8"],
-)
+_TARGETS["armv8"] = ARM if HOST.is_x86 else arm_target(HOST.triple, [])
+_GATHERING = {
+    f"{name}-{way}": dataclasses.replace(target, gathers=way == "gathers")
+    for name, target in _TARGETS.items()
+    for way in (("loads", "gathers") if target.has("avx2") else ("loads",))
+}
+every_target = pytest.mark.parametrize("target", _TARGETS.values(), ids=_TARGETS)
+every_way_to_gather = pytest.mark.parametrize("target", _GATHERING.values(), ids=_GATHERING)
 
 
 def compiled(kernel, result, grid=(1,), target=HOST):

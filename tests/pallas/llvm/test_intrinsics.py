@@ -12,7 +12,14 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.llvm import intrinsics as simd
 from tests.pallas.llvm import harness
-from tests.pallas.llvm.harness import Shape, all_pairs, check, check_rows, every_target
+from tests.pallas.llvm.harness import (
+    Shape,
+    all_pairs,
+    check,
+    check_rows,
+    every_target,
+    every_way_to_gather,
+)
 
 BF16 = jnp.bfloat16
 HOSTILE = [-(2**31), -(2**31) + 3, -99, -5, -1, 2**30, 2**31 - 4, 2**31 - 1]
@@ -64,7 +71,7 @@ def test_a_masked_store_stays_inside_its_buffer(target):
     )
 
 
-@every_target
+@every_way_to_gather
 @pytest.mark.parametrize(
     ("dtype", "size", "counts"),
     [
@@ -72,6 +79,7 @@ def test_a_masked_store_stays_inside_its_buffer(target):
         (np.float16, 29, (1, 2, 5)),
         (np.uint8, 29, (1, 3, 6)),
         (np.uint8, 3, (1, 3)),
+        (np.uint8, 7, (2, 7)),
     ],
 )
 def test_gathers_clamp(dtype, size, counts, target):
@@ -90,7 +98,7 @@ def test_gathers_clamp(dtype, size, counts, target):
     check(kernel, [x, starts], expected, target, (2,))
 
 
-@every_target
+@every_way_to_gather
 def test_vectors_as_indices_of_a_ref(target):
     def kernel(x, rows, columns, out):
         out[pl.program_id(0)] = x[1, rows[pl.program_id(0)], columns[pl.program_id(0)]]
@@ -327,7 +335,7 @@ INSTRUCTIONS = {
     "dot int16": (
         _dot,
         "int32[16] int16[32] int16[32]",
-        {"SSE": "pmaddwd", "AVX512": "vpmaddwd.*zmm", "ZEN4": "vpdpwssd"},
+        {"SSE": "pmaddwd", "AVX512": "vpmaddwd.*zmm", "ZEN4": "vpdpwssd", "ARM": "smull|smlal"},
     ),
     "dot bytes": (
         _dot,
@@ -388,7 +396,7 @@ def test_neighbours_share_their_gathers_on_avx512(dtype, count, gathers):
             out[k] = vector
 
     args = Shape((99,), dtype), Shape((16,), np.int32)
-    text = harness.assembly(kernel, Shape((count, 16), dtype), args, harness.AVX512)
+    text = harness.assembly(kernel, Shape((count, 16), dtype), args, harness.SAPPHIRE_RAPIDS)
     assert len(re.findall("vp?gatherd", text)) == gathers
 
 

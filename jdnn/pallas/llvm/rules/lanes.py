@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend.core import JaxprEqn
+from llvmlite import ir
 
 from jdnn.pallas.llvm.builder import I32, Builder, Positions, Value, scalar, unsupported
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
@@ -60,7 +61,7 @@ def _move(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Valu
     return [_pick(builder, parts, np.reshape(lanes, aval_of(var).shape)) for lanes, var in results]
 
 
-def _pick(builder: Builder, parts: Sequence[object], positions: Positions) -> Value:
+def _pick(builder: Builder, parts: Sequence[ir.Value], positions: Positions) -> Value:
     if not positions.size:
         raise unsupported("an empty array")
     if positions.ndim and not positions.any():

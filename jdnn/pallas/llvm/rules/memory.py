@@ -1,6 +1,7 @@
 """Rules for refs, which become pointers. No index can take an access outside its ref."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Protocol, cast
@@ -41,10 +42,14 @@ class _MaskedRun(Value):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Neighbour(Value):
-    """Indices of element `place` of runs of `count`. The parts say where the runs start."""
+    """Indices of element `place` of runs of `count`. The parts say where the runs start.
+
+    The first of the neighbours to be read gathers them all, into the list `found` that they share.
+    """
 
     place: int
     count: int
+    found: list[Value]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,8 +109,9 @@ def _get(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value
     if isinstance(index, _MaskedRun):
         return [_load_run(builder, span, index)]
     if isinstance(index, _Neighbour):
-        return [access.gather(builder, span, index, index.place, index.count)]
-    return [access.gather(builder, span, _flat_indices(builder, view, vectors))]
+        index.found[:] = index.found or access.gather(builder, span, index, index.count)
+        return [index.found[index.place]]
+    return access.gather(builder, span, _flat_indices(builder, view, vectors))
 
 
 @lowers("swap")
@@ -133,7 +139,8 @@ def _masked_run(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> lis
 @lowers("jdnn_neighbours")
 def _neighbours(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     (starts,), count = operands, eqn.params["count"]
-    return [_Neighbour(starts.parts, starts.lanes, place=k, count=count) for k in range(count)]
+    neighbour = functools.partial(_Neighbour, starts.parts, starts.lanes, count=count, found=[])
+    return [neighbour(place=k) for k in range(count)]
 
 
 @lowers("jdnn_prefetch")
