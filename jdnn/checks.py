@@ -2,77 +2,89 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jdnn.dtypes import FLOATS
+from jdnn.typing import Layout, Shaped
 
-LAYOUTS = ("channels_last", "channels_first")
+LAYOUTS = get_args(Layout)
 # Kernels index each axis in 32 bits, and keep the largest index to mean "outside".
 INDEX_LIMIT = 2**31 - 2
 # Up to here a float32 coordinate still tells a pixel's halves apart.
 AXIS_LIMIT = 2**22
+_SAME_METHODS = ({"linear", "bilinear", "trilinear"}, {"cubic", "bicubic"})
 
 
 class ShapeError(ValueError):
     """An array's shape is wrong, perhaps only because `layout` is."""
 
 
-def choice(name: str, value: Any, allowed: Collection[Any]) -> None:
+def choice(name: str, value: object, allowed: Collection[object]) -> None:
     if not any(isinstance(value, type(option)) and value == option for option in allowed):
         raise ValueError(f"{name} is {value!r}, but must be one of {list(allowed)}")
 
 
-def flag(name: str, value: Any) -> None:
+def method(value: str, allowed: Collection[str]) -> str:
+    """The allowed name for an interpolation method, by whichever of its names it was given."""
+    names = next((same for same in _SAME_METHODS if value in same), ())
+    value = next((name for name in allowed if name in names), value)
+    choice("method", value, allowed)
+    return value
+
+
+def flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}, but must be True or False")
 
 
-def integer(name: str, value: Any, least: int | None = None) -> int:
+def integer(name: str, value: object, least: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} has the value {value!r}, but must be an integer")
-    if least is not None and value < least:
+    if least is not None and int(value) < least:
         raise ValueError(f"{name} has the value {value}, but must be at least {least}")
     count(name, abs(int(value)))
     return int(value)
 
 
-def number(name: str, value: Any) -> None:
+def number(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} has the value {value!r}, but must be a number")
     if not math.isfinite(value):
         raise ValueError(f"{name} has the value {value}, but must be finite")
 
 
-def count(what: str, size: Any) -> None:
+def count(what: str, size: object) -> None:
     """Something that kernels number in 32 bits."""
     at_most(what, size, INDEX_LIMIT)
 
 
-def one_per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+def one_per_axis(name: str, value: object, rank: int) -> tuple[Any, ...]:
     """Repeats a single value for every spatial axis."""
     values = value if isinstance(value, tuple) else (value,) * rank
     if len(values) != rank:
-        raise ValueError(f"{name} is {value}, but must have one entry for each of {rank} axes")
+        raise ShapeError(f"{name} is {value}, but must have one entry for each of {rank} axes")
     return values
 
 
-def integers(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+def integers(name: str, value: object, rank: int, least: int = 1) -> tuple[int, ...]:
     return tuple(integer(name, entry, least) for entry in one_per_axis(name, value, rank))
 
 
-def at_most(what: str, size: Any, limit: int) -> None:
+def at_most(what: str, size: object, limit: int) -> None:
     """Symbolic sizes, as in `jax.export`, cannot be checked."""
     if isinstance(size, int) and size > limit:
         raise ValueError(f"{what} is {size}, but jdnn's limit is {limit}")
 
 
-def shape(name: str, array: Any, fits: bool, needs: str) -> None:
+def shape(name: str, array: Shaped, fits: bool, needs: str) -> None:
     if not fits:
         raise ShapeError(f"{name} has shape {tuple(array.shape)}, but must {needs}")
 
@@ -85,7 +97,19 @@ def map_size(name: str, sizes: Sequence[int]) -> None:
     count(f"the number of pixels in {name}", math.prod(sizes))
 
 
-def array(name: str, value: Any) -> Array:
+def resolution(name: str, coordinates: Shaped, count: object, things: str) -> None:
+    """Warns if a float type has too few digits to number so many things."""
+    if coordinates.dtype in FLOATS and isinstance(count, int):
+        most = 2 ** (jnp.finfo(coordinates.dtype).nmant + 1)
+        if count - 1 > most:
+            warnings.warn(
+                f"{name} has type {coordinates.dtype}, which cannot tell {things} apart; "
+                "compute and pass it in a wider type",
+                stacklevel=2,
+            )
+
+
+def array(name: str, value: object) -> Array:
     if isinstance(value, Array):
         return value
     try:
@@ -94,17 +118,42 @@ def array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} is a {type(value).__name__}, but must be an array") from error
 
 
-def real(name: str, array: Array) -> Array:
+def traceable(name: str, value: object) -> object:
+    """An array, a Python float, or a pytree such as a `Blocked`. A list is read as an array."""
+
+    def is_leaf(node: object) -> bool:
+        return node is None or isinstance(node, list | tuple | dict)
+
+    def read(leaf: object) -> object:
+        return leaf if isinstance(leaf, float) else array(name, leaf)
+
+    return jax.tree.map(read, value, is_leaf=is_leaf)
+
+
+def real(name: str, value: object) -> Array:
     """Floats pass, and integers become float32."""
-    if array.dtype in FLOATS:
-        return array
-    if np.dtype(array.dtype).kind not in "iub":
+    x = array(name, value)
+    if x.dtype in FLOATS:
+        return x
+    if np.dtype(x.dtype).kind not in "iub":
         floats = ", ".join(dtype.name for dtype in FLOATS)
-        raise TypeError(f"{name} has type {array.dtype}, but must be an integer or one of {floats}")
-    return array.astype(jnp.float32)
+        raise TypeError(f"{name} has type {x.dtype}, but must be an integer or one of {floats}")
+    return x.astype(jnp.float32)
 
 
-def precision(value: Any) -> Any:
+def result_type(dtype: DTypeLike | None, default: np.dtype) -> np.dtype:
+    if dtype is None:
+        return default
+    try:
+        parsed = jax.dtypes.canonicalize_dtype(np.dtype(dtype))
+    except TypeError:
+        parsed = np.dtype(object)
+    if parsed not in FLOATS and parsed.kind not in "iu":
+        raise TypeError(f"dtype is {dtype!r}, but must be a float or integer type")
+    return parsed
+
+
+def precision(value: lax.PrecisionLike) -> lax.PrecisionLike:
     """Settles the default now: a `default_matmul_precision` block may end before lowering."""
     if value is None:
         return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]

@@ -1,1 +1,1 @@
-"""One file per operator: its arguments, its geometry and its definition."""
+"""One file per public operator: its arguments, and its definition as mathematics."""

@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jdnn import checks
-from jdnn.dtypes import sum_type
-from jdnn.layouts import Layout
-from jdnn.ops.axes import channels_last
-from jdnn.ops.operator import Tensor, operator
+from jdnn.dtypes import accumulator_type
+from jdnn.layouts import Tensor
+from jdnn.layouts.axes import channels_last
+from jdnn.ops._jit import ARRAY, operator
+from jdnn.typing import Layout
 
 
-@operator("x", "bias", batch_like=None)
+@operator(x=ARRAY, bias=ARRAY, batch_like=None)
 def bias_add(x: Tensor, bias: Tensor, *, layout: Layout = "channels_last") -> Array:
     """y[n, ..., c] = x[n, ..., c] + bias[c].
 
@@ -31,11 +32,11 @@ def bias_add(x: Tensor, bias: Tensor, *, layout: Layout = "channels_last") -> Ar
     """
     x = checks.real("x", x)
     bias = read_bias(bias, channels_last("x", x, layout, (1, 2, 3)).shape[-1])
-    sums = sum_type(x)
+    sums = accumulator_type(x)
     return add_bias(x.astype(sums), bias.astype(sums), layout).astype(x.dtype)
 
 
-def read_bias(bias: Array, channels: int) -> Array:
+def read_bias(bias: Tensor, channels: int) -> Array:
     checks.shape("bias", bias, bias.shape == (channels,), f"be ({channels},), one per channel")
     return checks.real("bias", bias)
 

@@ -1,27 +1,27 @@
 """Packing comparisons into bits, unpacking them, and the sign that trains such a network."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdnn import checks
-from jdnn.core.bits import PACK
-from jdnn.core.contract import contract
-from jdnn.core.derivatives import with_derivatives_of
-from jdnn.core.form import Implementation
-from jdnn.dtypes import sum_type
-from jdnn.ops.operator import Tensor, operator
-from jdnn.pallas.packing import byte_count, pack, unpack
+from jdnn import checks, forms
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry import options
+from jdnn.geometry.bits import byte_count, pack, unpack
+from jdnn.layouts import Tensor
+from jdnn.ops._jit import ARRAY, operator
+from jdnn.primitive.derivatives import with_derivatives_of
+from jdnn.primitive.rules import contract
+from jdnn.typing import Implementation, Result, Shaped
 
 
-@operator("x", "threshold", "invert")
+@operator(x=ARRAY, threshold=ARRAY, invert=ARRAY)
 def binarize(
     x: Tensor,
-    threshold: Tensor = 0.0,
+    threshold: Tensor | float = 0.0,
     *,
-    invert: Tensor = None,
+    invert: Tensor | bool | None = None,
     axis: int = -1,
     implementation: Implementation = None,
 ) -> Array:
@@ -48,13 +48,18 @@ def binarize(
     before, channels, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     # The first axis stays apart, so that it can be sharded.
     outer = before[0] if before else 1, math.prod(before[1:])
-    checks.count("the longest stretch of x's axes", max(outer[1], math.prod(after)))
-    arrays = {
-        "x": x.reshape(*outer, channels, math.prod(after)),
-        "threshold": _threshold(x, threshold, channels),
-    }
+    checks.count(
+        "the number of elements before or after x's channel axis", max(outer[1], math.prod(after))
+    )
     shape = *outer, byte_count(channels), math.prod(after)
-    bits = contract(PACK, shape, jnp.uint8, implementation, arrays)
+    bits = contract(
+        forms.BINARIZE,
+        options.NoOptions(),
+        implementation,
+        {"out": Result(shape, jnp.uint8)},
+        x=x.reshape(*outer, channels, math.prod(after)),
+        threshold=_threshold(x, threshold, channels),
+    )["out"]
     if invert is not None:
         flips = _per_channel("invert", invert, channels)
         if flips.dtype.kind not in "biu":
@@ -63,7 +68,7 @@ def binarize(
     return bits.reshape(*before, shape[2], *after)
 
 
-@operator("bits", batch_like=None)
+@operator(bits=ARRAY, batch_like=None)
 def unpack_bits(bits: Tensor, count: int, *, axis: int = -1) -> Array:
     """The reverse of `binarize`'s packing.
 
@@ -79,13 +84,14 @@ def unpack_bits(bits: Tensor, count: int, *, axis: int = -1) -> Array:
       >>> jdnn.unpack_bits(jnp.array([5], jnp.uint8), 3).tolist()
       [True, False, True]
     """
+    bits = checks.array("bits", bits)
     axis = _axis("bits", bits, axis)
     check_packed("bits", bits, bits.shape[axis], checks.integer("count", count, 0))
     return unpack(bits, count, axis)
 
 
-@operator("x", "threshold", batch_like=None)
-def sign_ste(x: Tensor, threshold: Tensor = 0.0, *, axis: int = -1) -> Array:
+@operator(x=ARRAY, threshold=ARRAY, batch_like=None)
+def sign_ste(x: Tensor, threshold: Tensor | float = 0.0, *, axis: int = -1) -> Array:
     """+1 where `binarize` gives 1, and -1 elsewhere, with a straight-through gradient.
 
     The derivative is that of x - threshold where |x - threshold| <= 1, and 0 elsewhere.
@@ -118,27 +124,27 @@ def sign_ste(x: Tensor, threshold: Tensor = 0.0, *, axis: int = -1) -> Array:
     return with_derivatives_of(ramp, sign)(x.astype(level.dtype), level).astype(x.dtype)
 
 
-def check_packed(name: str, bits: Any, length: int, channels: int) -> None:
+def check_packed(name: str, bits: Shaped, length: int, channels: int) -> None:
     if bits.dtype != jnp.uint8:
         raise TypeError(f"{name} has type {bits.dtype}, but must be uint8, as binarize gives")
     needed = byte_count(channels)
     checks.shape(name, bits, length == needed, f"have {needed} bytes for {channels} channels")
 
 
-def _axis(name: str, array: Array, axis: Any) -> int:
-    if not -array.ndim <= checks.integer("axis", axis) < array.ndim:
+def _axis(name: str, array: Shaped, axis: int) -> int:
+    if not -(rank := len(array.shape)) <= checks.integer("axis", axis) < rank:
         raise ValueError(f"axis is {axis}, but must be an axis of {name}, of shape {array.shape}")
-    return axis % array.ndim
+    return axis % rank
 
 
-def _per_channel(name: str, value: Any, channels: int) -> Array:
-    value = jnp.asarray(value)
-    checks.shape(name, value, value.shape in ((), (channels,)), f"be () or ({channels},)")
-    return jnp.broadcast_to(value, (channels,))
+def _per_channel(name: str, value: object, channels: int) -> Array:
+    array = checks.array(name, value)
+    checks.shape(name, array, array.shape in ((), (channels,)), f"be () or ({channels},)")
+    return jnp.broadcast_to(array, (channels,))
 
 
-def _threshold(x: Array, threshold: Any, channels: int) -> Array:
+def _threshold(x: Array, given: object, channels: int) -> Array:
     """In the type of the comparison. A Python number does not widen it to float64."""
-    threshold = jnp.asarray(threshold)
-    dtype = sum_type(x) if threshold.weak_type else sum_type(x, threshold)
+    threshold = checks.array("threshold", given)
+    dtype = accumulator_type(x) if threshold.weak_type else accumulator_type(x, threshold)
     return checks.real("threshold", _per_channel("threshold", threshold, channels)).astype(dtype)

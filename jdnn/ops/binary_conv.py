@@ -1,25 +1,24 @@
 """The convolution of signs, on packed bits."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdnn import checks
-from jdnn.core.bits import BINARY_CONV
-from jdnn.core.contract import contract
-from jdnn.core.form import Implementation
-from jdnn.layouts import Layout
-from jdnn.ops.axes import channels_last, filters_last, in_layout
+from jdnn import checks, forms
+from jdnn.geometry import options
+from jdnn.geometry.bits import pack, unpack, used_bits
+from jdnn.geometry.taps import OUTSIDE
+from jdnn.geometry.window import Padding, PerAxis, Window
+from jdnn.layouts import Tensor
+from jdnn.layouts.axes import channels_last, filters_last, in_layout
+from jdnn.ops._jit import ARRAY, WEIGHTS, operator
 from jdnn.ops.binarize import check_packed
-from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.window import Padding, PerAxis, Window
-from jdnn.pallas.packing import pack, unpack, used_bits
-from jdnn.pallas.taps import OUTSIDE
+from jdnn.primitive.rules import contract
+from jdnn.typing import Implementation, Layout, Result
 
 
-@operator("x_bits", "weight_bits", batch_like="x_bits")
+@operator(x_bits=ARRAY, weight_bits=WEIGHTS, batch_like="x_bits")
 def binary_conv(
     x_bits: Tensor,
     weight_bits: Tensor,
@@ -64,7 +63,7 @@ def binary_conv(
     """
     if isinstance(pad_value, bool) or pad_value not in (0, 1, -1):
         raise ValueError(f"pad_value is {pad_value!r}, but must be 0, 1 or -1")
-    x = channels_last("x_bits", x_bits, layout, (1, 2, 3))
+    x = channels_last("x_bits", checks.array("x_bits", x_bits), layout, (1, 2, 3))
     filters = filters_last("weight_bits", weight_bits, layout, x.ndim - 2)
     (images, *sizes, length), (*kernel, filter_length, features) = x.shape, filters.shape
     inputs, spare = divmod(
@@ -87,22 +86,21 @@ def binary_conv(
     x = x.reshape(*x.shape[:2], groups, filter_length)
     filters = filters.reshape(positions, filter_length, groups, features // groups)
     used = used_bits(inputs)
-    arrays = {
-        "x": x & used[None, None, None, :],
-        "filters": jnp.moveaxis(filters, 2, 0) & used[None, None, :, None],
-        "rows": _rows(window).reshape(points, positions),
-    }
-    options = {"bits": inputs, "pad_value": int(pad_value)}
     y = contract(
-        BINARY_CONV, (images, points, features), jnp.int32, implementation, arrays, **options
-    )
+        forms.BINARY_CONV,
+        options.BinaryConvOptions(inputs, int(pad_value)),
+        implementation,
+        {"out": Result((images, points, features), jnp.int32)},
+        x=x & used[None, None, None, :],
+        filters=jnp.moveaxis(filters, 2, 0) & used[None, None, :, None],
+        rows=_rows(window).reshape(points, positions),
+    )["out"]
     return in_layout(y.reshape(images, *window.output, features), layout)
 
 
 def _rows(window: Window) -> Array:
     """The pixel that each tap of each output reads, in the flattened map."""
-    row: Any = 0
-    inside: Any = True
+    row, inside = jnp.int32(0), jnp.bool_(True)
     for at, size in zip(window.taps(), window.sizes, strict=True):
         row, inside = row * size + at, inside & (at >= 0) & (at < size)
     return jnp.where(inside, row.astype(jnp.uint32), OUTSIDE)

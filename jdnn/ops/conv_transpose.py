@@ -2,31 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jdnn import checks
-from jdnn.chain import PostOp, finish, result_type
-from jdnn.core.contract import contract
-from jdnn.core.deconv import DECONV
-from jdnn.core.derivatives import with_derivatives_of
-from jdnn.core.form import Implementation
-from jdnn.dtypes import common_type, sum_type
-from jdnn.layouts import Blocked, Layout
-from jdnn.ops.axes import channels_last, filters_last, in_layout
+from jdnn import checks, forms
+from jdnn.dtypes import accumulator_type, common_type
+from jdnn.geometry import options
+from jdnn.geometry.polyphase import Axis
+from jdnn.geometry.window import Padding, PerAxis, explicit_padding, extent
+from jdnn.layouts import Blocked, Tensor
+from jdnn.layouts.axes import channels_last, filters_last, in_layout
+from jdnn.ops._jit import ARRAY, POST_OPS, WEIGHTS, operator
 from jdnn.ops.bias_add import add_bias, read_bias
-from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.window import Padding, PerAxis, explicit_padding, extent
-from jdnn.pallas.phases import Axis
+from jdnn.post_ops.chain import PostOp, finish
+from jdnn.primitive.derivatives import with_derivatives_of
+from jdnn.primitive.rules import contract
+from jdnn.typing import Implementation, Layout, Result
 
 
-@operator("x", "weight", "bias", "post_ops")
+@operator(x=ARRAY, weight=WEIGHTS, bias=ARRAY, post_ops=POST_OPS)
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor = None,
+    bias: Tensor | None = None,
     *,
     stride: PerAxis = 1,
     padding: Padding = 0,
@@ -34,7 +34,7 @@ def conv_transpose(
     dilation: PerAxis = 1,
     groups: int = 1,
     post_ops: Sequence[PostOp] = (),
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
@@ -49,7 +49,8 @@ def conv_transpose(
 
         (I - 1)·stride + (K - 1)·dilation + 1 - low - high + output_padding
 
-    No multiplication is spent on inserted zeros. Sums are at least float32.
+    No multiplication is spent on inserted zeros. Sums are at least float32, so integers are exact
+    only up to 2^24.
 
     Args:
       x: `[N, I..., IC]`.
@@ -90,12 +91,13 @@ def conv_transpose(
     shape = images, *(axis.output for axis in axes), groups * outputs
     checks.count("the number of pixels in x", images * math.prod(sizes))
     checks.count("the number of output pixels", math.prod(shape[:-1]))
-    shared, sums = common_type(maps, filters), sum_type(maps, filters)
+    shared, sums = common_type(maps, filters), accumulator_type(maps, filters)
     zeros = jnp.zeros(shape[-1], sums)
 
     def from_initial(x: Array, filters: Array, initial: Array) -> Array:
-        arrays = {"x": x, "filters": filters, "initial": initial}
-        return contract(DECONV, shape, sums, implementation, arrays, axes=axes, precision=precision)
+        static, wanted = options.ConvOptions(axes, precision), {"out": Result(shape, sums)}
+        operands = {"x": x, "filters": filters, "initial": initial}
+        return contract(forms.CONV_TRANSPOSE, static, implementation, wanted, **operands)["out"]
 
     def with_bias(x: Array, filters: Array, bias: Array) -> Array:
         return add_bias(from_initial(x, filters, jnp.zeros_like(bias)), bias)
@@ -106,7 +108,7 @@ def conv_transpose(
         lax.collapse(filters.astype(shared), 0, len(sizes)),
         zeros if bias is None else read_bias(bias, shape[-1]).astype(sums),
     )
-    return finish(in_layout(y, layout), post_ops, result_type(dtype, shared), layout)
+    return finish(in_layout(y, layout), post_ops, checks.result_type(dtype, shared), layout)
 
 
 def _read_filters(weight: Tensor, layout: Layout, rank: int, channels: int, groups: int) -> Array:
@@ -114,7 +116,7 @@ def _read_filters(weight: Tensor, layout: Layout, rank: int, channels: int, grou
     filters = checks.real("weight", filters_last("weight", weight, layout, rank))
     *kernel, inner, outer = filters.shape
     blocked = isinstance(weight, Blocked)
-    if blocked and "g" in weight.tag.lower():
+    if isinstance(weight, Blocked) and "g" in weight.tag.lower():
         checks.shape("weight", weight, groups in (1, weight.shape[0]), f"have {groups} groups")
         groups = weight.shape[0]
     checks.shape(
@@ -128,7 +130,12 @@ def _read_filters(weight: Tensor, layout: Layout, rank: int, channels: int, grou
 
 
 def _geometry(
-    sizes: list[int], kernel: list[int], stride: Any, padding: Any, extra: Any, dilation: Any
+    sizes: list[int],
+    kernel: list[int],
+    stride: PerAxis,
+    padding: Padding,
+    extra: PerAxis,
+    dilation: PerAxis,
 ) -> tuple[Axis, ...]:
     rank, axes = len(sizes), []
     strides = checks.integers("stride", stride, rank)

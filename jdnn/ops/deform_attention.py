@@ -3,22 +3,21 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdnn import checks
-from jdnn.core.contract import contract
-from jdnn.core.form import Implementation
-from jdnn.core.taps import GATHER
-from jdnn.dtypes import sum_type
-from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.sampling import any_nan, combine, linear_taps
-from jdnn.pallas.taps import Taps
+from jdnn import checks, forms
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry import options
+from jdnn.geometry.taps import Taps, any_nan, combine, linear_taps
+from jdnn.layouts import Tensor
+from jdnn.ops._jit import ARRAY, operator
+from jdnn.primitive.rules import contract
+from jdnn.typing import Implementation, Result, Shape, Shaped
 
 
-@operator("value", "locations", "weights", batch_like="value")
+@operator(value=ARRAY, locations=ARRAY, weights=ARRAY, batch_like="value")
 def deform_attention(
     value: Tensor,
     spatial_shapes: Sequence[Sequence[int]],
@@ -32,11 +31,12 @@ def deform_attention(
         y[n, q, (h, d)] = sum weights[n, q, h, l, k] · level_l(n, y·H_l - 0.5, x·W_l - 0.5, h, d)
 
     over levels l and points k, where (x, y) = locations[n, q, h, l, k]. A level is 0 outside its
-    map. The samples are never stored. Sums are at least float32.
+    map. The samples are never stored. Sums are at least float32, so integers are exact only up to
+    2^24.
 
     Args:
       value: `[N, S, heads, D]`: the levels, each flattened row by row, one after another.
-      spatial_shapes: Each level's (height, width). It is static.
+      spatial_shapes: Each level's (height, width), as a list or any library's array. It is static.
       locations: `[N, Q, heads, levels, points, 2]`: (x, y), with the map's outer edges at 0 and 1.
         A NaN makes that head's output NaN for that query.
       weights: `[N, Q, heads, levels, points]`, used as they are, with no softmax.
@@ -70,16 +70,18 @@ def deform_attention(
         first_row = of_level([0, *itertools.accumulate(pixels)])
         return combine(axes, sizes, weight, any_nan(location), first_row)
 
-    arrays = {
-        "x": lax.collapse(value, 2),
-        "coordinates": lax.collapse(locations, 3, 5).astype(sum_type(value, locations)),
-        "scale": lax.collapse(checks.real("weights", weights), 3).astype(sum_type(value)),
-    }
-    shape = images, queries, heads * value.shape[-1]
-    return contract(GATHER, shape, value.dtype, implementation, arrays, rule=rule)
+    return contract(
+        forms.GATHER,
+        options.GatherOptions(rule),
+        implementation,
+        {"out": Result((images, queries, heads * value.shape[-1]), value.dtype)},
+        x=lax.collapse(value, 2),
+        coordinates=lax.collapse(locations, 3, 5).astype(accumulator_type(value, locations)),
+        scale=lax.collapse(checks.real("weights", weights), 3).astype(accumulator_type(value)),
+    )["out"]
 
 
-def _read_shapes(shapes: Any) -> list[tuple[int, ...]]:
+def _read_shapes(shapes: object) -> list[tuple[int, ...]]:
     if not (isinstance(shapes, tuple) and shapes and all(isinstance(s, tuple) for s in shapes)):
         raise ValueError(
             f"spatial_shapes is {shapes!r}, but must list each level's (height, width)"
@@ -90,7 +92,7 @@ def _read_shapes(shapes: Any) -> list[tuple[int, ...]]:
     return pairs
 
 
-def _check_arrays(value: Array, locations: Array, weights: Array, shapes: list[Any]) -> None:
+def _check_arrays(value: Array, locations: Array, weights: Shaped, shapes: list[Shape]) -> None:
     size = sum(map(math.prod, shapes))
     fits = value.ndim == 4 and value.shape[1] == size
     checks.shape("value", value, fits, f"be [N, {size}, heads, D] for levels of {shapes}")
@@ -100,3 +102,5 @@ def _check_arrays(value: Array, locations: Array, weights: Array, shapes: list[A
     checks.shape("locations", locations, fits, f"be [{images}, Q, {heads}, {levels}, points, 2]")
     checks.shape("weights", weights, weights.shape == found[:-1], f"be {found[:-1]}")
     checks.count("the number of locations for one image", math.prod(found[1:-1]))
+    longest = max(map(max, shapes))
+    checks.resolution("locations", locations, longest, f"the {longest} pixels of a level")

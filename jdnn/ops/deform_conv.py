@@ -6,27 +6,27 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdnn import checks
-from jdnn.core.contract import contract
-from jdnn.core.form import Implementation
-from jdnn.core.taps import DEFORM
-from jdnn.dtypes import common_type, sum_type
-from jdnn.layouts import Layout
-from jdnn.ops.axes import channels_last, filters_last, in_layout
+from jdnn import checks, forms
+from jdnn.dtypes import accumulator_type, common_type
+from jdnn.geometry import options
+from jdnn.geometry.taps import FAR_OUTSIDE, any_nan, combine, linear_taps
+from jdnn.geometry.window import Padding, PerAxis, Window
+from jdnn.layouts import Tensor
+from jdnn.layouts.axes import channels_last, filters_last, in_layout
+from jdnn.ops._jit import ARRAY, WEIGHTS, operator
 from jdnn.ops.bias_add import add_bias, read_bias
-from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.sampling import FAR_OUTSIDE, any_nan, combine, linear_taps
-from jdnn.ops.window import Padding, PerAxis, Window
+from jdnn.primitive.rules import contract
+from jdnn.typing import Implementation, Layout, Result
 
 
-@operator("x", "offset", "weight", "bias", "mask")
+@operator(x=ARRAY, offset=ARRAY, weight=WEIGHTS, bias=ARRAY, mask=ARRAY)
 def deform_conv(
     x: Tensor,
     offset: Tensor,
     weight: Tensor,
-    bias: Tensor = None,
+    bias: Tensor | None = None,
     *,
-    mask: Tensor = None,
+    mask: Tensor | None = None,
     stride: PerAxis = 1,
     padding: Padding = 0,
     dilation: PerAxis = 1,
@@ -45,7 +45,8 @@ def deform_conv(
         y[n, i, j, o] = bias[o] + sum weight[a, b, c, o] · mask[n, i, j, q] · x(n, py, px, c)
 
     where x is interpolated bilinearly. The number of weight groups G and the number of offset
-    groups DG follow from the shapes, and are independent. Sums are at least float32.
+    groups DG follow from the shapes, and are independent. Sums are at least float32, so integers
+    are exact only up to 2^24.
 
     Args:
       x: `[N, H, W, C]`.
@@ -88,9 +89,9 @@ def deform_conv(
     window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
     shifts, scale = _read_offsets(offset, mask, layout, maps, window)
     offset_groups = shifts.shape[-2] // positions
-    dtype, sums = common_type(maps, filters), sum_type(maps, filters)
+    dtype, sums = common_type(maps, filters), accumulator_type(maps, filters)
 
-    shifts = lax.collapse(shifts, 1, -1).astype(sum_type(maps, filters, shifts))
+    shifts = lax.collapse(shifts, 1, -1).astype(accumulator_type(maps, filters, shifts))
     pairs = zip(window.taps(offset_groups), jnp.unstack(shifts, axis=-1), strict=True)
     moved = [origin[None].astype(shift.dtype) + shift for origin, shift in pairs]
     axes = [
@@ -100,23 +101,23 @@ def deform_conv(
     weights, rows = combine(axes, sizes, lax.collapse(scale, 1).astype(sums), any_nan(moved))
 
     by_group = filters.reshape(positions, inputs, groups, features // groups).swapaxes(1, 2)
-    arrays = {
-        "x": lax.collapse(maps, 1, 3).astype(dtype),
-        "rows": jnp.stack(rows, axis=1),
-        "weight": jnp.stack(weights, axis=1),
-        "filters": by_group.astype(dtype),
-    }
-    shape = images, math.prod(window.output), features
     y = contract(
-        DEFORM, shape, sums, implementation, arrays, groups=offset_groups, precision=precision
-    )
+        forms.DEFORM_CONV,
+        options.DeformConvOptions(offset_groups, precision),
+        implementation,
+        {"out": Result((images, math.prod(window.output), features), sums)},
+        x=lax.collapse(maps, 1, 3).astype(dtype),
+        rows=jnp.stack(rows, axis=1),
+        weight=jnp.stack(weights, axis=1),
+        filters=by_group.astype(dtype),
+    )["out"]
     if bias is not None:
         y = add_bias(y, read_bias(bias, features))
     return in_layout(y.astype(dtype).reshape(images, *window.output, features), layout)
 
 
 def _read_offsets(
-    offset: Array, mask: Array | None, layout: Layout, x: Array, window: Window
+    offset: Tensor, mask: Tensor | None, layout: Layout, x: Array, window: Window
 ) -> tuple[Array, Array]:
     """The offsets as [N, OH, OW, DG·KH·KW, 2], and a mask for each of them."""
     pixels, channels = (x.shape[0], *window.output), x.shape[-1]
@@ -127,6 +128,8 @@ def _read_offsets(
     per_pixel = f"have batch {pixels[0]}, the output's size {pixels[1:]} and"
     per_group = f"DG·{2 * positions} channels, where DG divides x's {channels} channels"
     checks.shape("offset", offset, fits, f"{per_pixel} {per_group}")
+    longest = max(window.sizes)
+    checks.resolution("offset", shifts, longest, f"the {longest} pixels of an axis of x")
     samples = *pixels, groups * positions
     checks.count("the number of offsets for one image", math.prod(samples[1:]))
     if mask is None:

@@ -4,31 +4,33 @@ import math
 from typing import Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from jdnn import checks
-from jdnn.core.contract import contract
-from jdnn.core.form import Implementation
-from jdnn.core.taps import GATHER
-from jdnn.dtypes import sum_type
-from jdnn.layouts import Layout
-from jdnn.ops.axes import channels_last, in_layout
-from jdnn.ops.cubic import cubic_far, cubic_near
-from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.sampling import FAR_OUTSIDE, any_nan, combine, linear_taps
-from jdnn.pallas.taps import Tap, Taps
+from jdnn import checks, forms
+from jdnn.dtypes import FLOATS, accumulator_type, convert
+from jdnn.geometry import options
+from jdnn.geometry.cubic import cubic_far, cubic_near
+from jdnn.geometry.taps import FAR_OUTSIDE, Tap, Taps, any_nan, combine, linear_taps
+from jdnn.layouts import Tensor
+from jdnn.layouts.axes import channels_last, in_layout
+from jdnn.ops._jit import ARRAY, operator
+from jdnn.primitive.rules import contract
+from jdnn.typing import Implementation, Layout, Result
 
 _CUBIC_A = -0.75
 
 
-@operator("x", "grid")
+@operator(x=ARRAY, grid=ARRAY)
 def grid_sample(
     x: Tensor,
     grid: Tensor,
     *,
-    method: Literal["nearest", "linear", "cubic"] = "linear",
+    method: Literal["nearest", "linear", "cubic", "bilinear", "trilinear", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
     align_corners: bool = False,
+    dtype: DTypeLike | None = None,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
 ) -> Array:
@@ -38,55 +40,76 @@ def grid_sample(
 
         p = (v + 1)·(n - 1)/2 with align_corners, and ((v + 1)·n - 1)/2 without.
 
-    Gradients reach x and the grid. Sums are at least float32.
+    Gradients reach x and the grid. Sums are at least float32, so interpolated integers are exact
+    only up to 2^24.
 
     Args:
       x: `[N, H, W, C]` or `[N, D, H, W, C]`.
       grid: `[N, OH, OW, 2]` of (x, y) or `[N, OD, OH, OW, 3]` of (x, y, z), in either layout.
         A NaN makes that point's outputs NaN.
-      method: "nearest" (halves go to even), "linear", or in 2-D "cubic".
+      method: "nearest" (halves go to even), "linear", or in 2-D "cubic". PyTorch's "bilinear"
+        and "bicubic" mean the same.
       padding_mode: What lies outside x: "zeros", its "border", or its "reflection". An infinite
         position has no reflection, and gives 0.
       align_corners: Whether -1 and 1 are the centres of the end pixels, not their outer edges.
+      dtype: The result's type; by default x's, or float32 for integers. Integers are rounded,
+        halves to even, and saturated. "nearest" copies integers to integers exactly.
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
     Returns:
-      `[N, OH, OW, C]` or `[N, OD, OH, OW, C]`, of x's type.
+      `[N, OH, OW, C]` or `[N, OD, OH, OW, C]`.
 
     Example:
       >>> x, centre = jnp.arange(4.0).reshape(1, 2, 2, 1), jnp.zeros((1, 1, 1, 2))
       >>> jdnn.grid_sample(x, centre).ravel().tolist()
       [1.5]
     """
-    checks.choice("method", method, ("nearest", "linear", "cubic"))
+    kind = checks.method(method, ("nearest", "linear", "cubic"))
     checks.choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     checks.flag("align_corners", align_corners)
-    maps = channels_last("x", checks.real("x", x), layout, (2, 3))
-    (images, *sizes, channels), rank, grid = maps.shape, x.ndim - 2, checks.real("grid", grid)
-    if method == "cubic" and rank == 3:
-        raise ValueError('method is "cubic", but must be "nearest" or "linear" when x is 3-D')
+    x, grid = checks.array("x", x), checks.real("grid", grid)
+    dtype = checks.result_type(dtype, checks.real("x", x).dtype)
+    maps = channels_last("x", x, layout, (2, 3))
+    (images, *sizes, channels), rank = maps.shape, x.ndim - 2
+    if kind == "cubic" and rank == 3:
+        raise ValueError(f'method is "{method}", but must be "nearest" or "linear" when x is 3-D')
     fits = grid.ndim == x.ndim and (grid.shape[0], grid.shape[-1]) == (images, rank)
     checks.shape("grid", grid, fits, f"have batch {images}, {rank} spatial axes, and {rank} last")
     checks.map_size("x", sizes)
+    # A grid's sign is one more digit.
+    checks.resolution("grid", grid, max(sizes) // 2 + 1, f"the {max(sizes)} pixels of an axis of x")
     points = math.prod(grid.shape[1:-1])
     checks.count("the number of points in grid", points)
 
     def rule(values: list[Array], scale: Array, _: Array) -> Taps:
         axes = [
-            _taps(value, size, method, padding_mode, align_corners)
+            _taps(value, size, kind, padding_mode, align_corners)
             for value, size in zip(reversed(values), sizes, strict=True)
         ]
         return combine(axes, sizes, scale, any_nan(values))
 
-    grid = lax.stop_gradient(grid) if method == "nearest" else grid
-    samples = images, points, 1, 1
-    arrays = {
-        "x": lax.collapse(maps, 1, -1),
-        "coordinates": grid.astype(sum_type(x, grid)).reshape(*samples, rank),
-        "scale": jnp.ones(samples, sum_type(x)),
-    }
-    y = contract(GATHER, (images, points, channels), maps.dtype, implementation, arrays, rule=rule)
+    def sample(maps: Array, dtype: np.dtype) -> Array:
+        samples, sums = (images, points, 1, 1), accumulator_type(maps)
+        coordinates = lax.stop_gradient(grid) if kind == "nearest" else grid
+        return contract(
+            forms.GATHER,
+            options.GatherOptions(rule),
+            implementation,
+            {"out": Result((images, points, maps.shape[-1]), dtype)},
+            x=lax.collapse(maps, 1, -1),
+            coordinates=coordinates.astype(accumulator_type(maps, grid)).reshape(*samples, rank),
+            scale=jnp.ones(samples, sums),
+        )["out"]
+
+    if kind == "nearest" and x.dtype.kind in "iu" and x.dtype.itemsize > 2 and dtype.kind in "iu":
+        # A float32 holds 16 bits exactly, so wide integers travel as several such digits.
+        digits = sample(maps.view(jnp.uint16).astype(jnp.float32), np.dtype(np.float32))
+        y = convert(digits, np.dtype(np.uint16)).view(x.dtype)
+    else:
+        maps = maps.astype(dtype) if dtype == np.float64 else checks.real("x", maps)
+        y = sample(maps, dtype if dtype in FLOATS else accumulator_type(maps))
+    y = convert(y, dtype)
     return in_layout(y.reshape(*grid.shape[:-1], channels), layout)
 
 
@@ -116,5 +139,5 @@ def _taps(value: Array, size: int, method: str, mode: str, aligned: bool) -> lis
     floor = jnp.floor(position)
     t = position - floor
     pieces = (cubic_far, 1 + t), (cubic_near, t), (cubic_near, 1 - t), (cubic_far, 2 - t)
-    weights = [piece(distance, _CUBIC_A) for piece, distance in pieces]
+    weights = [chunk(distance, _CUBIC_A) for chunk, distance in pieces]
     return [(pad(floor + k).astype(jnp.int32), weight) for k, weight in enumerate(weights, -1)]

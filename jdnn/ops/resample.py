@@ -1,48 +1,42 @@
 """Resampling, in every framework's convention."""
 
-import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jdnn import checks
-from jdnn.chain import PostOp, finish, result_type
-from jdnn.core.contract import contract
-from jdnn.core.form import Implementation
-from jdnn.core.stencils import STENCILS
-from jdnn.dtypes import FLOATS, sum_type
-from jdnn.layouts import Layout
-from jdnn.ops.axes import channels_last, in_layout
-from jdnn.ops.cubic import cubic_far, cubic_near
-from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.window import PerAxis
-from jdnn.pallas.stencil import Stencil
-
-Coordinates = Literal[
-    "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"
-]
-Rounding = Literal["half_up", "half_down", "floor", "ceil"]
+from jdnn import checks, forms
+from jdnn.dtypes import FLOATS, accumulator_type
+from jdnn.geometry import options
+from jdnn.geometry.resize import Coordinates, Filter, Rounding, stencil_for
+from jdnn.geometry.window import PerAxis
+from jdnn.layouts import Tensor
+from jdnn.layouts.axes import channels_last, in_layout
+from jdnn.ops._jit import ARRAY, POST_OPS, operator
+from jdnn.post_ops.chain import PostOp, finish
+from jdnn.primitive.rules import contract
+from jdnn.typing import Implementation, Layout, Result
 
 
-@operator("x", "post_ops")
+@operator(x=ARRAY, post_ops=POST_OPS)
 def resample(
     x: Tensor,
     size: PerAxis | None = None,
     *,
     scale: float | Sequence[float] | None = None,
-    method: Literal["nearest", "linear", "cubic"] = "linear",
+    method: Literal["nearest", "linear", "cubic", "bilinear", "trilinear", "bicubic"] = "linear",
     coordinates: Coordinates = "half_pixel",
     rounding: Rounding = "half_up",
     antialias: bool = False,
     cubic_a: float = -0.75,
     exclude_outside: bool = False,
     post_ops: Sequence[PostOp] = (),
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
 ) -> Array:
@@ -60,13 +54,15 @@ def resample(
     | asymmetric | o/r |
 
     Positions are worked out in exact integers. A pixel of weight 0 is not read, so a NaN reaches
-    only the outputs that depend on it. Sums are at least float32.
+    only the outputs that depend on it. Sums are at least float32, so interpolated integers are
+    exact only up to 2^24.
 
     Args:
       x: `[N, I..., C]`, of any float or integer type.
       size: The output's size: one integer, or one per axis.
       scale: One ratio, or one per axis. Without `size`, the size is floor(I·scale).
-      method: "nearest", which copies integers exactly, "linear" or "cubic".
+      method: "nearest", which copies integers exactly, "linear" or "cubic". PyTorch's "bilinear",
+        "trilinear" and "bicubic" mean the same.
       coordinates: See above.
       rounding: For "nearest": "half_up", "half_down", "floor" or "ceil".
       antialias: For "linear" and "cubic": whether to widen the filter by 1/r when shrinking.
@@ -85,7 +81,7 @@ def resample(
       >>> jdnn.resample(x, 5, coordinates="align_corners").ravel().tolist()
       [0.0, 0.5, 1.0, 1.5, 2.0]
     """
-    checks.choice("method", method, ("nearest", "linear", "cubic"))
+    kind = checks.method(method, ("nearest", "linear", "cubic"))
     checks.choice("coordinates", coordinates, get_args(Coordinates))
     checks.choice("rounding", rounding, get_args(Rounding))
     checks.flag("antialias", antialias)
@@ -93,6 +89,7 @@ def resample(
     checks.number("cubic_a", cubic_a)
     if antialias and method == "nearest":
         raise ValueError('antialias is True, but must be False with method="nearest"')
+    x = checks.array("x", x)
     checks.real("x", x)
     maps = channels_last("x", x, layout, (1, 2, 3))
     images, *sizes, channels = maps.shape
@@ -102,25 +99,27 @@ def resample(
         checks.count(f"the number of lines in {what}", images * math.prod(outer))
         checks.count(f"the length of a line of {what}", last * channels)
 
-    filter_ = method, rounding, antialias, cubic_a, exclude_outside
+    filter_ = Filter(kind, rounding, antialias, cubic_a, exclude_outside)
     axes = zip(sizes, outputs, ratios, strict=True)
-    stencils = tuple(_stencil(*axis, coordinates, *filter_) for axis in axes)
+    stencils = tuple(stencil_for(*axis, coordinates, filter_) for axis in axes)
 
-    dtype = result_type(dtype, x.dtype)
+    dtype = checks.result_type(dtype, x.dtype)
     maps = maps.astype(jnp.uint8) if x.dtype == bool else maps
     if all(stencil.copies for stencil in stencils):
         computed = maps.dtype
     elif x.dtype == bool:
         raise TypeError(f'x has type bool, but must be a number with method="{method}"')
     else:
-        computed = dtype if dtype in FLOATS and not post_ops else sum_type(x)
-    shape = images, *outputs, channels
-    y = contract(STENCILS, shape, computed, implementation, {"x": maps}, stencils=stencils)
+        computed = dtype if dtype in FLOATS and not post_ops else accumulator_type(x)
+    wanted = {"out": Result((images, *outputs, channels), computed)}
+    y = contract(forms.RESAMPLE, options.ResampleOptions(stencils), implementation, wanted, x=maps)[
+        "out"
+    ]
     return finish(in_layout(y, layout), post_ops, dtype, layout)
 
 
 def _sizes_and_ratios(
-    sizes: list[int], size: Any, scale: Any
+    sizes: list[int], size: PerAxis | None, scale: float | Sequence[float] | None
 ) -> tuple[Sequence[int], list[Fraction]]:
     if size is None and scale is None:
         raise ValueError("size and scale are both None, but one must be given")
@@ -144,61 +143,3 @@ def _as_meant(scale: float) -> Fraction:
     if np.float32(simple) == np.float32(scale):
         return simple
     return exact.limit_denominator(2**24) or Fraction(1, 2**24)
-
-
-def _positions(size: int, output: int, ratio: Fraction, coordinates: str) -> tuple[np.ndarray, int]:
-    """Each output pixel's position in the input, as numerators over one denominator."""
-    o, up, down = np.arange(output, dtype=np.int64), ratio.numerator, ratio.denominator
-    match coordinates:
-        case "align_corners" | "pytorch_half_pixel" if output == 1:
-            return o, 1
-        case "align_corners":
-            return o * (size - 1), output - 1
-        case "asymmetric":
-            return o * down, up
-        case "half_pixel_symmetric":
-            return (2 * o + 1 - output) * down + (size - 1) * up, 2 * up
-    return (2 * o + 1) * down - up, 2 * up
-
-
-@functools.lru_cache(maxsize=256)
-def _stencil(
-    size: int,
-    output: int,
-    ratio: Fraction,
-    coordinates: str,
-    method: str,
-    rounding: str,
-    antialias: bool,
-    cubic_a: float,
-    exclude_outside: bool,
-) -> Stencil:
-    numerators, denominator = _positions(size, output, ratio, coordinates)
-    floor, rest = np.divmod(numerators[:, None], denominator)
-    if method == "nearest":
-        rounds_up = {
-            "half_up": 2 * rest >= denominator,
-            "half_down": 2 * rest > denominator,
-            "floor": 0,
-            "ceil": rest > 0,
-        }
-        pixels, weights = floor + rounds_up[rounding], np.ones(floor.shape)
-    else:
-        squeeze = ratio if antialias and ratio < 1 else Fraction(1)
-        reach = math.ceil((2 if method == "cubic" else 1) / squeeze)
-        steps = np.arange(1 - reach, reach + 1)
-        distance = np.abs(steps * denominator - rest).astype(float) * squeeze.numerator
-        u = distance / float(denominator * squeeze.denominator)
-        if method == "cubic":
-            weights = np.select([u < 1, u < 2], [cubic_near(u, cubic_a), cubic_far(u, cubic_a)])
-        else:
-            weights = np.maximum(1 - u, 0)
-        pixels = floor + steps
-        kept = weights * ((pixels >= 0) & (pixels < size))
-        # A position far enough out to have no tap inside still takes the edge.
-        weights = np.where(exclude_outside & (kept.sum(1, keepdims=True) != 0), kept, weights)
-        weights /= weights.sum(1, keepdims=True)
-    targets = np.repeat(np.arange(output), pixels.shape[1])
-    return Stencil.from_taps(
-        output, size, targets, pixels.clip(0, size - 1).ravel(), weights.ravel()
-    )

@@ -1,24 +1,27 @@
 """ROI Align."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
-from jdnn.core.form import Implementation
-from jdnn.layouts import Layout
-from jdnn.ops.axes import in_layout
-from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.pooling import largest, sum_samples
-from jdnn.ops.rois import Run, divide, parse, read_boxes
-from jdnn.ops.window import PerAxis
+from jdnn.geometry import options
+from jdnn.geometry.division import divide
+from jdnn.geometry.roi_bins import Run, read_boxes
+from jdnn.geometry.window import PerAxis
+from jdnn.layouts import Tensor
+from jdnn.layouts.axes import in_layout
+from jdnn.ops._jit import ARRAY, operator
+from jdnn.ops._roi import BOXES, largest, read_arguments, sum_samples
+from jdnn.typing import Implementation, Layout
 
 
-@operator("x", "rois", "spatial_scale", batch_like="rois")
+@operator(x=ARRAY, rois=BOXES, spatial_scale=ARRAY, batch_like="rois")
 def roi_align(
     x: Tensor,
-    rois: Tensor,
+    rois: Tensor | Sequence[Tensor],
     output_size: PerAxis,
     *,
     spatial_scale: float | Array = 1.0,
@@ -36,12 +39,14 @@ def roi_align(
         p = u1 + k·z + (t + 0.5)·z/g
 
     A sample counts as 0 unless -1 <= p <= n on both axes; p is then clamped to [0, n - 1].
-    Gradients reach x, the corners and the scale. Sums are at least float32.
+    Gradients reach x, the corners and the scale. Sums are at least float32, so integers are exact
+    only up to 2^24.
 
     Args:
       x: `[N, H, W, C]`.
       rois: `[R, 5]`: image index, x1, y1, x2, y2. A box whose index is outside [0, N) is
         padding, with zero output and gradient. Any other box with a NaN corner gives NaN.
+        Or, as in torchvision, a list with a `[K, 4]` array of corners for each image.
       output_size: The number of bins: one integer, or (PH, PW).
       spatial_scale: The size of x relative to the image that the boxes refer to.
       sampling_ratio: g. If it is not positive, g = ceil(z) for each box and axis, with no cap.
@@ -61,28 +66,35 @@ def roi_align(
     checks.flag("aligned", aligned)
     checks.choice("reduce", reduce, ("mean", "max"))
     checks.at_most("sampling_ratio", checks.integer("sampling_ratio", sampling_ratio), 2**15)
-    most = sampling_ratio if sampling_ratio > 0 else None
-    x, rois, bins, scale = parse(x, rois, output_size, spatial_scale, layout)
+    max_samples = sampling_ratio if sampling_ratio > 0 else None
+    x, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
     boxes = read_boxes(rois, scale, x.shape[0])
 
     runs, per_bin = [], []
     for (start, end), count, size in zip(boxes.ends, bins, x.shape[1:3], strict=True):
         start, end = (start - 0.5, end - 0.5) if aligned else (start, end)
         extent = end - start if aligned else jnp.where(end - start < 1, 1, end - start)
-        if most is None:
+        if max_samples is None:
             samples = jnp.ceil(divide(lax.stop_gradient(extent), count))
         else:
-            samples = jnp.full_like(extent, most)
+            samples = jnp.full_like(extent, max_samples)
         # Adaptive samples are over half a pixel apart, which bounds how many a map can hold.
-        runs.append(_run(start, extent, count, samples, size, most or 2 * size + 3))
+        runs.append(_run(start, extent, count, samples, size, max_samples or 2 * size + 3))
         per_bin.append(jnp.maximum(samples, 1))
 
     if reduce == "mean":
-        y = sum_samples(x, boxes, runs, [1 / g for g in per_bin], most, implementation)
+        y = sum_samples(x, boxes, runs, [1 / g for g in per_bin], max_samples, implementation)
     else:
         whole_y, whole_x = (run.length == g for run, g in zip(runs, per_bin, strict=True))
         whole = whole_y[:, :, None] & whole_x[:, None, :]
-        y = largest(x, boxes, runs, whole, implementation, most=most, interpolated=True)
+        y = largest(
+            x,
+            boxes,
+            runs,
+            whole,
+            options.RoiMaxOptions(max_samples, interpolated=True),
+            implementation,
+        )
     return in_layout(y, layout)
 
 

@@ -1,30 +1,33 @@
 """ROI pooling: the maximum over whole pixels, or one bilinear sample per output."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
-from jdnn.core.form import Implementation
-from jdnn.layouts import Layout
-from jdnn.ops.axes import in_layout
-from jdnn.ops.operator import Tensor, operator
-from jdnn.ops.pooling import largest, sum_samples
-from jdnn.ops.rois import Run, divide, parse, read_boxes
-from jdnn.ops.window import PerAxis
+from jdnn.geometry import options
+from jdnn.geometry.division import divide
+from jdnn.geometry.roi_bins import Run, read_boxes
+from jdnn.geometry.window import PerAxis
+from jdnn.layouts import Tensor
+from jdnn.layouts.axes import in_layout
+from jdnn.ops._jit import ARRAY, operator
+from jdnn.ops._roi import BOXES, largest, read_arguments, sum_samples
+from jdnn.typing import Implementation, Layout
 
 # Corners are clamped to this, so that a box's length fits in 32 bits.
 _FARTHEST_PIXEL = 2**29
 
 
-@operator("x", "rois", "spatial_scale", batch_like="rois")
+@operator(x=ARRAY, rois=BOXES, spatial_scale=ARRAY, batch_like="rois")
 def roi_pool(
     x: Tensor,
-    rois: Tensor,
+    rois: Tensor | Sequence[Tensor],
     output_size: PerAxis,
     *,
-    method: Literal["max", "bilinear"] = "max",
+    method: Literal["max", "bilinear", "linear"] = "max",
     spatial_scale: float | Array = 1.0,
     bin_edges: Literal["exact", "float32"] = "exact",
     end_marker: bool = False,
@@ -49,8 +52,9 @@ def roi_pool(
       x: `[N, H, W, C]`.
       rois: `[R, 5]`: image index, x1, y1, x2, y2. A box whose index is outside [0, N) is
         padding, with zero output and gradient. Any other box with a NaN corner gives NaN.
+        Or, as in torchvision, a list with a `[K, 4]` array of corners for each image.
       output_size: The number of bins: one integer, or (PH, PW).
-      method: "max" or "bilinear".
+      method: "max" or "bilinear", which is also called "linear".
       spatial_scale: The size of x relative to the image that the boxes refer to.
       bin_edges: "exact" works out the edges in integers, as OpenVINO. "float32" rounds L/P first,
         as torchvision and ONNX, which can end a bin one pixel late.
@@ -59,25 +63,27 @@ def roi_pool(
       implementation: "pallas", "xla", or None for the fastest verified route.
 
     Returns:
-      `[R, PH, PW, C]`, of x's type.
+      `[R, PH, PW, C]`, of x's type. Integers become float32, which is exact only up to 2^24.
 
     Example:
       >>> x = jnp.arange(16.0).reshape(1, 4, 4, 1)
       >>> jdnn.roi_pool(x, jnp.array([[0, 0, 0, 3, 3]]), 2).ravel().tolist()
       [5.0, 7.0, 13.0, 15.0]
     """
-    checks.choice("method", method, ("max", "bilinear"))
+    kind = checks.method(method, ("max", "bilinear"))
     checks.choice("bin_edges", bin_edges, ("exact", "float32"))
     checks.flag("end_marker", end_marker)
-    x, rois, bins, scale = parse(x, rois, output_size, spatial_scale, layout)
-    boxes = read_boxes(rois, scale if method == "max" else 1, x.shape[0], end_marker=end_marker)
+    x, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
+    boxes = read_boxes(rois, scale if kind == "max" else 1, x.shape[0], end_marker=end_marker)
     axes = zip(boxes.ends, bins, x.shape[1:3], strict=True)
-    if method == "bilinear":
+    if kind == "bilinear":
         y = sum_samples(x, boxes, [_points(*axis) for axis in axes], [1, 1], 1, implementation)
     else:
         runs = [_windows(*axis, bin_edges) for axis in axes]
         filled = (runs[0].length > 0)[:, :, None] & (runs[1].length > 0)[:, None, :]
-        y = largest(x, boxes, runs, filled, implementation, most=None, interpolated=False)
+        y = largest(
+            x, boxes, runs, filled, options.RoiMaxOptions(None, interpolated=False), implementation
+        )
     return in_layout(y, layout)
 
 

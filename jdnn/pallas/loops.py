@@ -1,18 +1,27 @@
-"""Loops for kernels. Counters are int32 whether or not x64 is on."""
+"""Loops for kernels. Unlike `pl.loop`'s, their counters are int32 whether or not x64 is on."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jdnn.typing import Index, Lanes, Ref
+
 Carry = TypeVar("Carry")
-Index = Array | int
+LaneLoop = Callable[[Callable[[Lanes], None]], None]
 
 
-def fold(count: Index, step: Callable[[Any, Carry], Carry], carry: Carry, unroll: int = 1) -> Carry:
+def lanes_at(start: Index, size: int) -> Lanes:
+    """`pl.ds`, with a type that says that the size is static."""
+    return cast(Lanes, pl.ds(start, size))
+
+
+def fold(
+    count: Index, step: Callable[[Index, Carry], Carry], carry: Carry, unroll: int = 1
+) -> Carry:
     """`lax.fori_loop` from 0. Only a static count is unrolled."""
     if not isinstance(count, int):
         return lax.fori_loop(np.int32(0), count, step, carry)
@@ -23,46 +32,49 @@ def fold(count: Index, step: Callable[[Any, Carry], Carry], carry: Carry, unroll
 
 def each(
     count: Index, start: Index = 0, unroll: int = 1
-) -> Callable[[Callable[[Any], None]], None]:
+) -> Callable[[Callable[[Index], None]], None]:
     """Runs the decorated function on `count` numbers from `start`."""
     return lambda body: fold(count, lambda index, _: body(start + index), None, unroll)
 
 
-def fold_blocks(size: int, width: int, step: Callable[[Any, Carry], Carry], carry: Carry) -> Carry:
+def fold_blocks(
+    size: int, width: int, step: Callable[[Lanes, Carry], Carry], carry: Carry
+) -> Carry:
     """Folds over slices of `width` that cover `size`. The tail has code of its own length."""
     whole, tail = divmod(size, width)
-    carry = fold(whole, lambda block, carry: step(pl.ds(block * width, width), carry), carry)
-    return step(pl.ds(whole * width, tail), carry) if tail else carry
+    carry = fold(whole, lambda block, carry: step(lanes_at(block * width, width), carry), carry)
+    return step(lanes_at(whole * width, tail), carry) if tail else carry
 
 
-def each_block(size: int, width: int) -> Callable[[Callable[[Any], None]], None]:
+def each_block(size: int, width: int) -> LaneLoop:
     """Runs the decorated function on slices of `width` that cover `size`."""
     return lambda body: fold_blocks(size, width, lambda lanes, _: body(lanes), None)
 
 
-def dot(size: int, width: int, term: Callable[[Any], Array]) -> Array:
+def dot(size: int, width: int, term: Callable[[Lanes], Array]) -> Array:
     """The sum of `term(lanes)` over all lanes, across vectors first."""
     width = min(width, size)
     whole, tail = divmod(size, width)
-    vector = term(pl.ds(0, width))
-    vector = fold(whole - 1, lambda k, v: v + term(pl.ds((k + 1) * width, width)), vector)
-    return vector.sum() + term(pl.ds(size - tail, tail)).sum() if tail else vector.sum()
+    vector = term(lanes_at(0, width))
+    vector = fold(whole - 1, lambda k, v: v + term(lanes_at((k + 1) * width, width)), vector)
+    return vector.sum() + term(lanes_at(size - tail, tail)).sum() if tail else vector.sum()
 
 
-def shifted(lanes: Any, by: Index) -> Any:
-    return pl.ds(lanes.start + by, lanes.size)
+def shifted(lanes: Lanes, by: Index) -> Lanes:
+    return lanes_at(lanes.start + by, lanes.size)
 
 
-def piece(index: Index, length: int, size: int) -> tuple[Index, Index]:
-    """The count and start of a piece of an axis that is cut into pieces of `length`."""
+def chunk(index: Index, length: int, size: int) -> tuple[Index, Index]:
+    """The count and start of one chunk of an axis that is cut into chunks of `length`."""
     start = index * length
     return length if size % length == 0 else jnp.minimum(length, size - start), start
 
 
-def stretch_length(tiles: int, parts: int, blocks: int, copies: int) -> int:
-    """The tiles that one grid point sums, so that a gradient of so many blocks has `parts` parts.
+def split_k_tiles(tiles: int, parts: int, blocks: int, copies: int) -> int:
+    """Tiles per partial sum of a weight gradient that has so many `blocks`.
 
-    Each stretch has its own copy of that gradient, and there is room for so many `copies`.
+    More partial sums keep more threads busy, so this aims for `parts` grid points. But each needs
+    its own copy of the gradient, and there is room for only so many `copies`.
     """
     return pl.cdiv(tiles, max(min(pl.cdiv(parts, blocks), copies), 1))
 
@@ -72,7 +84,7 @@ def quotient(index: Index, divisor: int) -> Index:
     return index // divisor if isinstance(index, int) else lax.div(index, index.dtype.type(divisor))
 
 
-def unravel(index: Index, shape: Sequence[int]) -> list[Any]:
+def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
     """`jnp.unravel_index`, for an index that is in range."""
     digits = []
     for size in reversed(shape[1:]):
@@ -82,15 +94,15 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Any]:
     return [index, *reversed(digits)]
 
 
-def within(index: Array, count: Index, start: Index) -> Array:
-    """Whether an index is in a piece."""
-    distance = index.astype(jnp.int32) - start
+def within(index: Index, count: Index, start: Index) -> Array:
+    """Whether an index is in a chunk."""
+    distance = jnp.asarray(index).astype(jnp.int32) - start
     return distance.astype(jnp.uint32) < jnp.asarray(count).astype(jnp.uint32)
 
 
-def clear(ref: Any, at: tuple[Index, ...], size: int, start: Index = 0) -> None:
+def clear(ref: Ref, at: tuple[Index, ...], size: int, start: Index = 0) -> None:
     """Zeroes `size` elements along the last axis."""
 
     @each_block(size, 32)
-    def _(lanes: Any) -> None:
+    def store_zeros(lanes: Lanes) -> None:
         ref[*at, shifted(lanes, start)] = jnp.zeros(lanes.size, ref.dtype)

@@ -1,0 +1,145 @@
+"""Every form, with its formula, its options and its three routes: the library on one page.
+
+`primitive.form.Form` says what the fields mean. Rows are pixels of a flattened map, and a row past
+the last reads as 0.
+"""
+
+from jdnn.geometry import options
+from jdnn.pallas.cpu import binary as cpu_binary
+from jdnn.pallas.cpu import conv as cpu_conv
+from jdnn.pallas.cpu import deform_conv as cpu_deform_conv
+from jdnn.pallas.cpu import gather as cpu_gather
+from jdnn.pallas.cpu import resample as cpu_resample
+from jdnn.pallas.cpu import roi as cpu_roi
+from jdnn.pallas.gpu import deform_conv as gpu_deform_conv
+from jdnn.pallas.gpu import gather as gpu_gather
+from jdnn.pallas.gpu import roi as gpu_roi
+from jdnn.primitive.form import Form
+from jdnn.xla import binary, conv, deform_conv, gather, resample, roi
+
+# out[n, p, (g, c)] = sum_{k, t} weight_t * x[n, row_t, (g, c)]
+#
+# for point p, group g and sample k. The operator's rule gives each sample's taps t, a row and a
+# weight, from `coordinates` [N, P, G, K, axes] and `scale` [N, P, G, K]. Listed, the taps would be
+# several times that size. A tap of weight 0 adds exactly 0, even from a NaN.
+GATHER = Form(
+    name="weighted gather",
+    results={"out": "np"},
+    linear={"x": "n", "scale": "np", "coordinate_tangents": "np"},
+    indices={"coordinates": "np"},
+    lists=("coordinate_tangents",),
+    fused=("x", "scale", "coordinates"),
+    options=options.GatherOptions,
+    xla=gather.KERNELS,
+    cpu=cpu_gather.KERNELS,
+    gpu=gpu_gather.KERNELS,
+)
+
+# sample[n, p, k, c] = sum_t weight[n, t, (p, g, k)] * x[n, rows[n, t, (p, g, k)], c]
+# out[n, p, (h, o)] = sum_{k, i} sample[n, p, k, (h, i)] * filters[k, h, i, o]
+#
+# for kernel position k, and a channel c in offset group g. Taps are listed, and otherwise GATHER's.
+DEFORM_CONV = Form(
+    name="deformable convolution",
+    results={"out": "np"},
+    linear={"x": "n", "weight": "n.p", "filters": ""},
+    indices={"rows": "n.p"},
+    fused=("x", "weight"),
+    options=options.DeformConvOptions,
+    xla=deform_conv.KERNELS,
+    cpu=cpu_deform_conv.KERNELS,
+    gpu=gpu_deform_conv.KERNELS,
+)
+
+# The ROI forms read x [B, N, H, W, C] and give [B, R, PH, PW, C]. B counts independent sets of
+# images and boxes: it is 1 until `vmap` adds to it. Box r reads image `image[b, r]`, which is in
+# range, and each bin samples one run along each axis (see `geometry.roi_bins`). `runs_y` and
+# `terms_y` are [B, R, PH, 3], and likewise for x.
+_BINS = {"image": "br", "runs_y": "br", "runs_x": "br"}
+
+# out = the sum of each bin's bilinear samples. A bin whose scale is NaN gives NaN even with none.
+ROI_SUM = Form(
+    name="ROI sum",
+    results={"out": "br"},
+    linear={"x": "b", "terms_y": "br", "terms_x": "br"},
+    indices=_BINS,
+    options=options.RoiSumOptions,
+    xla=roi.SUM_KERNELS,
+    cpu=cpu_roi.SUM_KERNELS,
+    gpu=gpu_roi.SUM_KERNELS,
+)
+
+# out = the largest of `initial` [B, R, PH, PW] and a bin's pixels or samples.
+# argmax = where the first such is (see `geometry.roi_bins.Search`).
+ROI_MAX = Form(
+    name="ROI maximum",
+    results={"out": "br", "argmax": "br"},
+    indices={"x": "b", "initial": "br", **_BINS},
+    fused=("out", "argmax"),
+    options=options.RoiMaxOptions,
+    xla=roi.MAX_KERNELS,
+    cpu=cpu_roi.MAX_KERNELS,
+    gpu=gpu_roi.MAX_KERNELS,
+)
+
+# out[b, p, c] = x[b, rows[b, p, c], c]: a maximum, as a linear function once its place is known.
+ROI_PICK = Form(
+    name="pick",
+    results={"out": "bp"},
+    linear={"x": "b"},
+    indices={"rows": "bp"},
+    options=options.NoOptions,
+    xla=roi.PICK_KERNELS,
+    cpu=cpu_roi.PICK_KERNELS,
+    gpu=gpu_roi.PICK_KERNELS,
+)
+
+# out[n, i·stride + k·dilation - low, (g, o)] += sum_c x[n, i, (g, c)] * filters[k, g, c, o]
+#
+# starting from `initial` [(g, o)]. That is there so that a bias costs no pass of its own, and the
+# form is linear only when it is zero.
+CONV_TRANSPOSE = Form(
+    name="transposed convolution",
+    results={"out": "n"},
+    linear={"x": "n", "filters": ""},
+    indices={"initial": ""},
+    options=options.ConvOptions,
+    xla=conv.KERNELS,
+    cpu=cpu_conv.KERNELS,
+)
+
+# out[n, j..., c] = sum_{i...} x[n, i..., c] * the product over the axes of stencil[j, i]
+#
+# The gradient applies the transposed stencils, so it is a gather too. If every stencil only
+# copies, values of any type pass through exactly.
+RESAMPLE = Form(
+    name="resampling",
+    results={"out": "n"},
+    linear={"x": "n"},
+    options=options.ResampleOptions,
+    xla=resample.KERNELS,
+    cpu=cpu_resample.KERNELS,
+)
+
+# out = x [N, A, C, B] > threshold [C], packed along C (see `geometry.bits`).
+BINARIZE = Form(
+    name="binarization",
+    results={"out": "n"},
+    indices={"x": "n", "threshold": ""},
+    options=options.NoOptions,
+    xla=binary.BINARIZE_KERNELS,
+    cpu=cpu_binary.BINARIZE_KERNELS,
+)
+
+# out[n, p, (g, o)] = sum_k dot(x[n, rows[p, k], g], filters[g, k, :, o])
+#
+# where both are bytes that hold `bits` signs and then zeros. Here a row past the last is padding,
+# and holds `pad_value`.
+BINARY_CONV = Form(
+    name="binary convolution",
+    results={"out": "n"},
+    indices={"x": "n", "filters": "", "rows": ""},
+    options=options.BinaryConvOptions,
+    xla=binary.CONV_KERNELS,
+    cpu=cpu_binary.CONV_KERNELS,
+)

@@ -1,0 +1,1 @@
+"""Which pixels an operator reads, and with what weights. All routes share these rules."""

@@ -1,0 +1,53 @@
+"""What is static in a call of each form (see `jdnn.forms`)."""
+
+import dataclasses
+
+from jax import lax
+
+from jdnn.geometry.polyphase import Axis
+from jdnn.geometry.resize import Stencil
+from jdnn.geometry.taps import Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class GatherOptions:
+    rule: Rule  # From a sample's coordinates to its taps.
+
+
+@dataclasses.dataclass(frozen=True)
+class DeformConvOptions:
+    offset_groups: int
+    precision: lax.PrecisionLike
+
+
+@dataclasses.dataclass(frozen=True)
+class RoiSumOptions:
+    max_samples: int | None  # Bounds every run's count; None if the data decides.
+
+
+@dataclasses.dataclass(frozen=True)
+class RoiMaxOptions:
+    max_samples: int | None
+    interpolated: bool  # Whether the candidates are bilinear samples, not whole pixels.
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvOptions:
+    axes: tuple[Axis, ...]
+    precision: lax.PrecisionLike
+
+
+@dataclasses.dataclass(frozen=True)
+class ResampleOptions:
+    stencils: tuple[Stencil, ...]  # One for each spatial axis.
+
+
+@dataclasses.dataclass(frozen=True)
+class BinaryConvOptions:
+    bits: int  # The signs in one tap of one group.
+    pad_value: int

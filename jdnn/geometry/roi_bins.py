@@ -1,0 +1,132 @@
+"""Boxes, their bins, and runs: the evenly spaced samples that a bin takes along one axis.
+
+A run is (first, step, count), with step >= 0. Positions are clamped to the map: an operator
+leaves out of the run any sample that its border rule rejects.
+
+A sample is piecewise linear in its position, so three `terms` per run carry its derivatives of
+every order: a scale, and the scaled tangents of `first` and of `step`, whose values are 0.
+
+These rules take scalars or arrays, and serve the kernels and the XLA forms alike.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jdnn.geometry.taps import OUTSIDE, Tap
+from jdnn.typing import Index
+
+# A run's first, step and count, or its three terms, as scalars or as arrays that broadcast.
+Triple = Sequence[Any] | Array
+
+
+class Run(NamedTuple):
+    """Along one axis, each bin samples at first + t·step for t < length. All are [R, P]."""
+
+    first: Array
+    step: Array
+    length: Array
+
+
+class Boxes(NamedTuple):
+    """Boxes made safe: `image` is in range and `ends` finite. Only `live` boxes are sampled."""
+
+    image: Array
+    ends: Array  # [axis (y, x), end, R, 1]
+    live: Array  # [R, 1]
+    undefined: Array  # [R, 1]: a real box with a NaN corner
+
+
+def read_boxes(rois: Array, scale: Array | int, images: int, *, end_marker: bool = False) -> Boxes:
+    """Scales the corners. An infinite end becomes a huge one, far outside any map."""
+    index, corners = rois[:, :1], rois[:, 1:]
+    real = (index >= 0) & (index < jnp.asarray(images, index.dtype))
+    if end_marker:
+        real &= jnp.cumsum(index == -1, axis=0) == 0
+    undefined = real & jnp.isnan(corners * scale).any(axis=1, keepdims=True)
+    live, huge = real & ~undefined, 2.0**100
+    corners = jnp.clip(jnp.where(live, corners, 0), -huge, huge)
+    corners = jnp.clip(corners * jnp.where(live, scale, 0), -huge, huge)
+    ends = corners.T.reshape(2, 2, -1, 1).swapaxes(0, 1)[::-1]
+    return Boxes(jnp.where(live, index, 0)[:, 0].astype(jnp.int32), ends, live, undefined)
+
+
+def neighbours(run: Triple, terms: Triple, t: Index, size: int) -> tuple[Tap, Tap]:
+    """The (pixel, weight) pairs on either side of sample `t`."""
+    scale, first_tangent, step_tangent = terms
+    dtype = jnp.result_type(scale)
+    position = run[0] + lax.convert_element_type(t, run[1].dtype) * run[1]
+    sloped = (position >= 0) & (position < size - 1)
+    position = jnp.where(sloped, position, (position > 0).astype(position.dtype) * (size - 1))
+    floor = lax.floor(position)
+    tangent = jnp.where(
+        sloped, first_tangent + lax.convert_element_type(t, dtype) * step_tangent, 0
+    )
+    upper = scale * (position - floor).astype(dtype) + tangent
+    low = floor.astype(jnp.int32)
+    return (low, scale - upper), (jnp.minimum(low + 1, size - 1), upper)
+
+
+def bilinear(read: Callable[..., Array], down: Sequence[Tap], across: Sequence[Tap]) -> Array:
+    """Blends `read(row, column)` over the taps of both axes."""
+    parts = [read(y, x) * (weight_y * weight_x) for y, weight_y in down for x, weight_x in across]
+    return sum(parts[1:], parts[0])
+
+
+def empty_sum(scale_y: Array, scale_x: Array) -> Array:
+    """What a bin's sum starts from: 0, or NaN if its scale is."""
+    scale = scale_y * scale_x
+    return jnp.where(jnp.isnan(scale), scale, 0)
+
+
+def unit_terms(one: Array) -> list[list[Array]]:
+    """Each term's gradient is the sum taken with that term at 1 and the other two at 0."""
+    return [[one * float(k == term) for k in range(3)] for term in range(3)]
+
+
+def has_slope(taps: Sequence[Tap]) -> Array:
+    """A clamped sample has none, even on a pixel that is not finite."""
+    (_, lower), (_, upper) = taps
+    return (lower != 0) | (upper != 0)
+
+
+class Search(NamedTuple):
+    """The search for a bin's largest pixel or, if `interpolated`, its largest bilinear sample.
+
+    Its state is the best value so far and the argmax: that pixel's row in x as [N·H·W, C], that
+    sample's row-major number in its bin, or OUTSIDE.
+    """
+
+    image: Array
+    runs: Sequence[Triple]
+    sizes: Sequence[int]
+    interpolated: bool
+
+    def _pixel(self, t: Index, s: Index) -> list[Array]:
+        return [run[0].astype(jnp.int32) + k for run, k in zip(self.runs, (t, s), strict=True)]
+
+    def value(self, read: Callable[..., Array], dtype: DTypeLike, t: Index, s: Index) -> Array:
+        if not self.interpolated:
+            return read(*self._pixel(t, s))
+        unit = jnp.ones_like(self.runs[0][0], dtype), 0, 0
+        axes = zip(self.runs, (t, s), self.sizes, strict=True)
+        return bilinear(read, *(neighbours(run, unit, k, size) for run, k, size in axes))
+
+    def argmax(self, t: Index, s: Index) -> Array:
+        if self.interpolated:
+            return (t * self.runs[1][2].astype(jnp.int32) + s).astype(jnp.uint32)
+        (row, column), (height, width) = self._pixel(t, s), self.sizes
+        return ((self.image * height + row) * width + column).astype(jnp.uint32)
+
+    def start(self, initial: Array) -> tuple[Array, Array]:
+        """With nothing to beat, the first sample wins, even at -inf."""
+        return initial, jnp.where(initial == -jnp.inf, self.argmax(0, 0), OUTSIDE)
+
+    def advance(self, state: Sequence[Array], value: Array, t: Index, s: Index) -> list[Array]:
+        """NaN beats all, and the first wins a tie."""
+        best, argmax = state
+        wins = ~(value <= best) & (best == best)
+        return [jnp.where(wins, value, best), jnp.where(wins, self.argmax(t, s), argmax)]

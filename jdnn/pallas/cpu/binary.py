@@ -1,0 +1,170 @@
+"""`forms.BINARY_CONV`: counts the bits in which patches and filters differ.
+
+Lanes are output channels. A processor with a vector popcount uses it. On others that costs a dozen
+operations, so the counts are looked up instead (see `nibble_tables`), if there are outputs and
+points enough to repay building the tables.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.geometry.bits import padding_sums, to_words, used_bits
+from jdnn.geometry.options import BinaryConvOptions
+from jdnn.pallas.cpu import binary_pack
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro import nibble_tables
+from jdnn.pallas.cpu.micro.gemm import pack, unpacker
+from jdnn.pallas.loops import chunk, each, each_block, fold, shifted, unravel
+from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Refs, Result
+
+# Points to a tile. For popcounts, their patches stay in L1 beside one panel of filters.
+_POPCOUNT_TILE = 32
+# For tables: enough to repay building them, and few enough that the counts stay in L2.
+_SHORTEST_TILE, _LONGEST_TILE = 64, 512
+# Below these, popcounts are faster than tables.
+_FEWEST_POINTS, _FEWEST_OUTPUTS = 8, 24
+
+
+def _copy_patch(cpu: Cpu, arrays: Refs, at: tuple[Index, ...], patches: Ref, i: Index) -> Array:
+    """Lays the taps of an image, point and group in a row, and returns how many are padding."""
+    (image, point, group), x = at, arrays["x"]
+    length = x.shape[-1]
+
+    def copy_tap(k: Index, padded: Array) -> Array:
+        row = arrays["rows"][point, k]
+        inside = row < x.shape[1]
+
+        @each_block(length, cpu.vector_block(x.dtype, 4))
+        def copy_block(lanes: Lanes) -> None:
+            patches[i, shifted(lanes, k * length)] = lax.cond(
+                inside, lambda: x[image, row, group, lanes], lambda: arrays["fill"][lanes]
+            )
+
+        return padded + (~inside).astype(jnp.int32)
+
+    return fold(arrays["rows"].shape[1], copy_tap, jnp.int32(0))
+
+
+def _by_popcount(
+    cpu: Cpu, result: Result, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
+) -> Array:
+    """A grid point owns a tile of points in one group.
+
+    Padding is read as -1 or +1. To skip it, what it added as -1 is taken back.
+    """
+    x, filters = to_words(x, 3), to_words(filters, 2)
+    (images, points, _), (groups, positions, words, outputs) = result.shape, filters.shape
+    size, depth = x.shape[1], positions * words
+
+    def binary_conv(
+        ids: GridPoint, arrays: Refs, panels: Ref, sums: Ref, out: Ref, patches: Ref, padded: Ref
+    ) -> None:
+        image, group = ids[0], ids[2]
+        count, first = chunk(ids[1], _POPCOUNT_TILE, points)
+        weights = unpacker(panels, group)
+
+        @each(count)
+        def copy_patch(i: Index) -> None:
+            padded[i] = _copy_patch(cpu, arrays, (image, first + i, group), patches, i)
+
+        @each_block(outputs, panels.shape[-1])
+        def one_panel(lanes: Lanes) -> None:
+            @each(count)
+            def count_point(i: Index) -> None:
+                def add_word(d: Index, differ: Array) -> Array:
+                    return differ + lax.population_count(patches[i, d] ^ weights(d, lanes))
+
+                def take_back(k: Index, total: Array) -> Array:
+                    outside = arrays["rows"][first + i, k] >= size
+                    return total + sums[group, k, lanes] * outside.astype(jnp.int32)
+
+                differ = fold(depth, add_word, jnp.zeros(lanes.size, jnp.uint32), unroll=2)
+                total = positions * bits - 2 * differ.astype(jnp.int32)
+                if pad_value == 0:
+                    total = fold(jnp.where(padded[i] > 0, positions, 0), take_back, total)
+                out[image, first + i, shifted(lanes, group * outputs)] = total
+
+    arrays = {"x": x, "rows": rows, "fill": to_words(used_bits(bits) * (pad_value == 1), 0)}
+    return cpu.run(
+        binary_conv,
+        result,
+        (images, pl.cdiv(points, _POPCOUNT_TILE), groups),
+        (arrays, pack(cpu, filters.reshape(groups, depth, outputs)), padding_sums(filters, bits)),
+        [scratch(jnp.uint32, _POPCOUNT_TILE, depth), scratch(jnp.int32, _POPCOUNT_TILE)],
+    )
+
+
+def _by_tables(
+    cpu: Cpu, result: Result, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
+) -> Array:
+    """A grid point owns a tile of the batch's points, in a block of one group's outputs."""
+    (images, points, _), (groups, positions, _, outputs) = result.shape, filters.shape
+    tables, total = nibble_tables.Tables(outputs, bits, positions), images * points
+    length = cpu.chunk_size(total, among=groups * tables.blocks, per_thread=4)
+    length = pl.cdiv(total, pl.cdiv(total, min(max(length, _SHORTEST_TILE), _LONGEST_TILE)))
+
+    def binary_conv(
+        ids: GridPoint,
+        arrays: Refs,
+        filters: Ref,
+        out: Ref,
+        patches: Ref,
+        compared: Ref,
+        buffers: Sequence[Ref],
+    ) -> None:
+        (count, first), group, block = chunk(ids[0], length, total), ids[1], ids[2]
+
+        @each(count)
+        def copy_patch(i: Index) -> None:
+            at = *unravel(first + i, (images, points)), group
+            padded = _copy_patch(cpu, arrays, at, patches, i)
+            compared[i] = bits * (positions - (0 if pad_value else padded))
+
+        differ = tables.count_differences(buffers, filters, (group, block), patches, count)
+
+        def store(owned: Lanes, i: Index) -> None:
+            at = unravel(first + i, (images, points))
+
+            @each_block(owned.size, cpu.vector_block(jnp.int32))
+            def store_block(lanes: Lanes) -> None:
+                signs = compared[i] - 2 * differ[i, lanes].astype(jnp.int32)
+                out[*at, shifted(lanes, group * outputs + owned.start)] = signs
+
+        @each_block(outputs, tables.width)  # The last block may be short.
+        def store_if_owned(owned: Lanes) -> None:
+            mine = owned.start == block * tables.width
+            each(jnp.where(mine, count, 0))(functools.partial(store, owned))
+
+    arrays = {"x": tables.keys(x), "rows": rows, "fill": tables.padding_keys(pad_value)}
+    return cpu.run(
+        binary_conv,
+        result,
+        (pl.cdiv(total, length), groups, tables.blocks),
+        (arrays, tables.arrange(filters)),
+        [
+            scratch(jnp.uint8, length, tables.depth),
+            scratch(jnp.int32, length),
+            tables.scratch(length),
+        ],
+    )
+
+
+def _convolve(
+    cpu: Cpu, options: BinaryConvOptions, result: Result, *, x: Array, filters: Array, rows: Array
+) -> Array:
+    bits, pad_value = options.bits, options.pad_value
+    points, (_, positions, _, outputs) = result.shape[0] * result.shape[1], filters.shape
+    tables_fit = positions * bits <= nibble_tables.MOST_BITS and points < 2**31
+    tables_pay = points >= _FEWEST_POINTS and outputs >= _FEWEST_OUTPUTS
+    schedule = (
+        _by_tables if tables_fit and tables_pay and not cpu.target.counts_bits else _by_popcount
+    )
+    return schedule(cpu, result, x, filters, rows, bits, pad_value)
+
+
+BINARIZE_KERNELS: Kernels = {"out": binary_pack.binarize}
+CONV_KERNELS: Kernels = {"out": _convolve}

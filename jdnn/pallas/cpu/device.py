@@ -1,0 +1,82 @@
+"""What a CPU kernel knows of its device, and how it is launched there."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from jdnn.pallas import llvm
+from jdnn.typing import Ref, Result, Results, Shape
+
+
+def scratch(dtype: DTypeLike, *shape: int) -> Ref:
+    """Memory that a grid point has to itself. A kernel gets it as a ref, with any contents."""
+    return cast(Ref, pl.MemorySpace.ANY(shape, np.dtype(dtype)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu:
+    """`threads` may decide how work is shared out, but never the order of a sum."""
+
+    target: llvm.Target
+    threads: int
+
+    @classmethod
+    def host(cls) -> "Cpu":
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        return cls(llvm.host_target(), len(allowed) if allowed else os.cpu_count() or 1)
+
+    def lanes(self, dtype: DTypeLike) -> int:
+        """The number of elements in one vector register."""
+        return self.target.vector_bytes // np.dtype(dtype).itemsize
+
+    def vector_block(self, dtype: DTypeLike, accumulators: int = 1) -> int:
+        """Elements per loop step, so that so many accumulators use at most half of the registers.
+
+        One accumulator takes at most 8 registers, which is enough to hide any latency.
+        """
+        return self.lanes(dtype) * max(1, min(self.target.registers // 2 // accumulators, 8))
+
+    def chunk_size(self, size: int, *, among: int = 1, per_thread: int = 16) -> int:
+        """A length to cut an axis into, so that each thread gets `per_thread` grid points.
+
+        The grid's other axes already give `among` points for each chunk.
+        """
+        chunks = pl.cdiv(self.threads * per_thread, among) if self.threads > 1 else 1
+        return pl.cdiv(size, chunks)
+
+    def run(
+        self,
+        kernel: Callable[..., None],
+        result: Result | Results,
+        grid: tuple[int, ...],
+        arrays: Sequence[object],
+        scratch: Sequence[object] = (),
+    ) -> Any:
+        """Calls `kernel(ids, *arrays, result, *scratch)` on whole-array refs, at each grid point.
+
+        `ids` is the point. The rest may be pytrees.
+        """
+        inputs, outputs = jax.tree.leaves(arrays), jax.tree.leaves(result)
+        tree = jax.tree.structure((*arrays, result))
+
+        def scoped(*refs: Ref) -> None:
+            ids = tuple(map(pl.program_id, range(len(grid))))
+            pl.run_scoped(
+                lambda *buffers: kernel(ids, *jax.tree.unflatten(tree, refs), *buffers), *scratch
+            )
+
+        results = self.compile(scoped, outputs, grid, kernel.__name__)(*inputs)
+        return jax.tree.unflatten(jax.tree.structure(result), results)
+
+    def compile(
+        self, kernel: Callable[..., None], results: list[Result], grid: Shape, name: str
+    ) -> Callable[..., list[Array]]:
+        """The kernel as a function of arrays. Tests replace this with Pallas's interpreter."""
+        return llvm.compiled_call(kernel, results, grid=grid, target=self.target, name=name)

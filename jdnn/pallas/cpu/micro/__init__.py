@@ -1,0 +1,1 @@
+"""Microkernels: the innermost loops that several kernels share, and the packing that they need."""

@@ -1,0 +1,110 @@
+"""Counts differing bits by looking them up, four bits of a patch at a time.
+
+A nibble has 16 values. For each, its table holds the number of bits in which that value differs
+from every filter of a block. Such a count is at most 4, so two filters share a byte, and three
+entries can be added before the halves are taken apart. One load and two operations then do the
+work of an XOR and a popcount on a vector of words.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.geometry.bits import byte_count, used_bits
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.loops import clear, each, each_block, lanes_at
+from jdnn.typing import Index, Lanes, Ref
+
+# Counts have 16 bits.
+MOST_BITS = 2**16 - 1
+# An entry is at most a cache line. The one after a nibble's 16 is all zeros, for skipped padding.
+_LONGEST_ENTRY, _ENTRIES = 64, 17
+# Tables that are built at once: they fit in L1, and their sum fits in a byte.
+_CHUNK = 24
+# A key is an entry's offset in its table, in units that an address can be scaled by for free.
+_KEY_UNIT = 8
+
+
+def _nibbles(packed: Array | np.ndarray, axis: int) -> Array:
+    return jnp.concatenate([packed & 15, packed >> 4], axis)
+
+
+class Tables:
+    """For filters of so many `outputs` in a group, and `bits` at each of their `positions`."""
+
+    def __init__(self, outputs: int, bits: int, positions: int):
+        self.outputs, self.bits, self.per_tap = outputs, bits, 2 * byte_count(bits)
+        self.depth, self.blocks = positions * self.per_tap, pl.cdiv(outputs, 2 * _LONGEST_ENTRY)
+        # An entry's low halves are for the first `entry` filters of a block; its high, the rest.
+        self.entry = pl.cdiv(outputs, 2 * 16 * self.blocks) * 16
+        self.width = 2 * self.entry
+
+    def keys(self, packed: Array | np.ndarray) -> Array:
+        """What a patch holds for these bytes, which lie along the last axis."""
+        return _nibbles(packed, -1) * (self.entry // _KEY_UNIT)
+
+    def padding_keys(self, pad_value: int) -> Array:
+        if pad_value == 0:
+            return jnp.full(self.per_tap, (_ENTRIES - 1) * self.entry // _KEY_UNIT, jnp.uint8)
+        return self.keys(used_bits(self.bits) * (pad_value == 1))
+
+    def arrange(self, filters: Array) -> Array:
+        """[G, K, bytes, O] to [G, blocks, depth, entry], with two filters' nibbles in a byte."""
+        spare = self.blocks * self.width - self.outputs
+        nibbles = _nibbles(jnp.pad(filters, [(0, 0)] * 3 + [(0, spare)]), 2)
+        halves = nibbles.reshape(len(filters), self.depth, self.blocks, 2, self.entry)
+        return (halves[..., 0, :] | halves[..., 1, :] << 4).swapaxes(1, 2)
+
+    def scratch(self, points: int) -> tuple[Ref, Ref]:
+        """The tables have room for any key, so that LLVM drops the clamp on each lookup."""
+        size = _CHUNK * _ENTRIES * self.entry + 256 * _KEY_UNIT
+        return scratch(jnp.uint8, size), scratch(jnp.uint16, points, self.width)
+
+    def _at(self, table: Index, offset: Index) -> Lanes:
+        return lanes_at(table * _ENTRIES * self.entry + offset, self.entry)
+
+    def _build(self, tables: Ref, table: Index, nibbles: Array) -> None:
+        """Each bit that is set in a value moves its count by one, up or down."""
+        bits = [nibbles >> k & 0x11 for k in range(4)]
+        entries = [functools.reduce(jnp.add, bits)]
+        for bit in bits:
+            move = 0x11 - bit - bit
+            entries += [entry + move for entry in entries]
+        for value, entry in enumerate([*entries, jnp.zeros_like(nibbles)]):
+            tables[self._at(table, value * self.entry)] = entry
+
+    def count_differences(
+        self,
+        buffers: Sequence[Ref],
+        filters: Ref,
+        block: tuple[Index, Index],
+        patches: Ref,
+        count: Index,
+    ) -> Ref:
+        """Returns scratch that holds, for each of `count` patches, its count for each filter."""
+        tables, counts = buffers
+        each(count)(lambda i: clear(counts, (i,), self.width))
+
+        @each_block(self.depth, _CHUNK)
+        def add_chunk(chunk: Lanes) -> None:
+            each(chunk.size)(lambda k: self._build(tables, k, filters[*block, chunk.start + k, :]))
+
+            @each(count)
+            def add_patch(i: Index) -> None:
+                def look_up(k: int) -> Array:
+                    key = patches[i, chunk.start + k].astype(jnp.uint32)
+                    return tables[self._at(k, key * _KEY_UNIT)]
+
+                # The low halves overflow into the high ones, which are taken out at the end.
+                both = high = jnp.zeros(self.entry, jnp.uint8)
+                for first in range(0, chunk.size, 3):
+                    three = functools.reduce(jnp.add, map(look_up, range(chunk.size)[first:][:3]))
+                    both, high = both + three, high + (three >> 4)
+                counts[i, : self.entry] += (both - (high << 4)).astype(jnp.uint16)
+                counts[i, self.entry :] += high.astype(jnp.uint16)
+
+        return counts

@@ -1,0 +1,88 @@
+"""Lowers a call: to its kernel or its XLA form, on each device's shard."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import mlir
+
+from jdnn.pallas import llvm
+from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.gpu.device import Gpu
+from jdnn.primitive import partition
+from jdnn.primitive.form import Call, Form, Route
+from jdnn.typing import FUSED, Kernels, Shape
+
+
+def kernels_for(form: Form, route: Route, platform: str) -> Kernels:
+    """The functions that compute a form on a platform. A named route never falls back.
+
+    On a GPU the default is XLA, until a kernel has passed on real hardware and beaten it.
+    """
+    match route, platform:
+        case Cpu() | Gpu(), _:
+            table = form.cpu if isinstance(route, Cpu) else form.gpu
+            return {name: functools.partial(kernel, route) for name, kernel in table.items()}
+        case "pallas", "cuda" if form.gpu:
+            return kernels_for(form, Gpu(), platform)
+        case ((None | "pallas"), "cpu"):
+            reason = llvm.why_unavailable()
+            if reason is None:
+                return kernels_for(form, Cpu.host(), platform)
+            if route == "pallas":
+                raise RuntimeError(f'implementation="pallas" cannot run its kernels: {reason}')
+            _warn_once(f'jdnn takes implementation="xla" in place of its kernels: {reason}')
+        case "pallas", _:
+            raise NotImplementedError(
+                f'implementation="pallas" has no {form} kernel for {platform}; pass None or "xla"'
+            )
+    return form.xla
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@functools.partial(jax.jit, static_argnames=("call", "platform"))
+def _compute(*args: Array, call: Call, platform: str) -> list[Array]:
+    """Jitted so that a kernel is traced once, however many programs use it."""
+    form, wanted = call.form, dict(call.wanted)
+    kernels: Any = kernels_for(form, call.route, platform)
+    if any(0 in like.shape for like in wanted.values()) or any(0 in arg.shape for arg in args):
+        return [jnp.zeros(like.shape, like.dtype) for like in wanted.values()]
+    pairs, _ = call.named(args)
+    operands = dict(pairs) | {key: [a for name, a in pairs if name == key] for key in form.lists}
+
+    def alone(name: str) -> Array:
+        needed = {k: v for k, v in operands.items() if k != name or not form.is_linear_in(k)}
+        return kernels[name](call.options, wanted[name], **needed)
+
+    if FUSED in kernels and wanted.keys() <= set(form.fused):
+        results = kernels[FUSED](call.options, wanted, **operands)
+    else:
+        results = {name: alone(name) for name in wanted}
+    # A kernel may return its accumulators, and in the shape in which it addressed them.
+    return [results[name].astype(like.dtype).reshape(like.shape) for name, like in wanted.items()]
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, call: Call, platform: str
+) -> Sequence[Any]:
+    def compute(shapes: Sequence[Shape], *args: Array) -> list[Array]:
+        return _compute(*args, call=call.resized(shapes), platform=platform)
+
+    # What varies over which mesh axes has been checked by now, and need not trouble a kernel.
+    avals: Any = ctx.avals_in
+    ctx = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals])
+    shapes = [like.shape for _, like in call.wanted]
+    if call.route != "xla" and (sharded := partition.with_devices(ctx, platform)):
+        operands = list(zip(call.argument_subscripts, (a.shape for a in avals), strict=True))
+        results = list(zip(call.result_subscripts, shapes, strict=True))
+        function = partition.partitioned(sharded, compute, operands, results)
+        return mlir.lower_fun(function)(sharded, *args)
+    return mlir.lower_fun(functools.partial(compute, shapes))(ctx, *args)

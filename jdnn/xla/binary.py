@@ -1,0 +1,36 @@
+"""`forms.BINARIZE` and `forms.BINARY_CONV` in XLA."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.geometry.bits import pack, padding_sums, to_words
+from jdnn.geometry.options import BinaryConvOptions, NoOptions
+from jdnn.typing import Kernels, Result
+
+
+def _binarize(options: NoOptions, result: Result, *, x: Array, threshold: Array) -> Array:
+    above = x.astype(threshold.dtype) > threshold[None, None, :, None]
+    return pack(above, 2)
+
+
+def _binary_conv(
+    options: BinaryConvOptions, result: Result, *, x: Array, filters: Array, rows: Array
+) -> Array:
+    bits, pad_value = options.bits, options.pad_value
+    x, filters = to_words(x, 3), to_words(filters, 2)
+
+    def add_position(total: Array, position: tuple[Array, ...]) -> tuple[Array, None]:
+        rows, filters, padded = position
+        words = jnp.take(x, rows, axis=1, mode="clip")[..., None] ^ filters[None, None]
+        signs = bits - 2 * lax.population_count(words).sum(3, dtype=jnp.int32)
+        inside = (rows < x.shape[1])[None, :, None, None]
+        return total + jnp.where(inside, signs, padded[None, None]), None
+
+    groups, _, _, outputs = filters.shape
+    zeros = jnp.zeros_like(x, jnp.int32, shape=(*result.shape[:2], groups, outputs))
+    padded = pad_value * padding_sums(filters, bits)
+    return lax.scan(add_position, zeros, (rows.T, filters.swapaxes(0, 1), padded.swapaxes(0, 1)))[0]
+
+
+BINARIZE_KERNELS: Kernels = {"out": _binarize}
+CONV_KERNELS: Kernels = {"out": _binary_conv}

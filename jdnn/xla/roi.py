@@ -1,0 +1,121 @@
+"""`forms.ROI_SUM`, `forms.ROI_MAX` and `forms.ROI_PICK` in XLA."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry.options import NoOptions, RoiMaxOptions, RoiSumOptions
+from jdnn.geometry.roi_bins import Search, empty_sum
+from jdnn.geometry.taps import OUTSIDE
+from jdnn.typing import FUSED, Arrays, Kernels, Result, Results
+from jdnn.xla.roi_samples import Bins, Samples
+from jdnn.xla.transpose import for_each, solve
+
+Output = TypeVar("Output")
+
+
+def _for_each_set(
+    function: Callable[..., Output], max_samples: int | None, arrays: Arrays
+) -> Output:
+    """Maps `function(bins, **arrays)` over B."""
+
+    def one_set(image: Array, runs_y: Array, runs_x: Array, **arrays: Array) -> Output:
+        return function(Bins(image, runs_y, runs_x, max_samples), **arrays)
+
+    return jax.vmap(one_set)(**arrays)
+
+
+def _sum_one_set(name: str, result: Result, all_bins: Bins, **arrays: Array) -> Array:
+    def values(samples: Samples, x: Array, terms_y: Array, terms_x: Array) -> Array:
+        terms = (
+            all_bins.spread(terms_y, 2)[:, samples.bins],
+            all_bins.spread(terms_x, 1)[:, samples.bins],
+        )
+        return jnp.where(samples.live, all_bins.interpolate(x, *terms, samples), 0)
+
+    if name == "out":
+        blank = empty_sum(
+            all_bins.spread(arrays["terms_y"], 2)[0], all_bins.spread(arrays["terms_x"], 1)[0]
+        )
+        return all_bins.fold(
+            lambda total, samples: total.at[samples.bins].add(values(samples, **arrays)),
+            jnp.broadcast_to(blank, (blank.shape[0], result.shape[-1])),
+        )
+    out = lax.collapse(arrays.pop("out"), 0, 3)
+
+    def add(total: Array, samples: Samples) -> Array:
+        forward = functools.partial(values, samples)
+        return total + solve(forward, name, result, out=out[samples.bins], **arrays)
+
+    return all_bins.fold(add, jnp.zeros_like(out, accumulator_type(result), shape=result.shape))
+
+
+def _computed_once(value: Array, needed: Array) -> Array:
+    """XLA copies arithmetic into each fusion that uses it, and the copies can round differently.
+
+    A maximum would then equal none of its samples. Nothing is fused across a loop's edge.
+    """
+    start = needed, jnp.full_like(value, -jnp.inf)
+    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], value), start)[1]
+
+
+def _search_one_set(
+    interpolated: bool, wanted: Results, all_bins: Bins, *, x: Array, initial: Array
+) -> Arrays:
+    """Many samples of a bin may come at once, so the argmax is found by scatters."""
+
+    def candidates(samples: Samples) -> tuple[Array, Array]:
+        bins, t, s, live = samples
+        runs = all_bins.runs_y[:, bins], all_bins.runs_x[:, bins]
+        search = Search(all_bins.image[bins], runs, x.shape[1:3], interpolated)
+        value = search.value(functools.partial(all_bins.read, x, samples), initial.dtype, t, s)
+        return jnp.where(live, value, -jnp.inf), jnp.where(live, search.argmax(t, s), OUTSIDE)
+
+    initial = jnp.broadcast_to(initial.reshape(-1, 1), (initial.size, x.shape[-1]))
+    if "argmax" not in wanted:
+        return {
+            "out": all_bins.fold(lambda best, at: best.at[at.bins].max(candidates(at)[0]), initial)
+        }
+
+    def both(state: tuple[Array, Array], samples: Samples) -> tuple[Array, Array]:
+        (best, argmax), (value, index), bins = state, candidates(samples), samples.bins
+        if interpolated:
+            value = _computed_once(value, samples.live.any())
+        better = best.at[bins].max(value)
+
+        def same(a: Array, b: Array) -> Array:
+            return (a == b) | (jnp.isnan(a) & jnp.isnan(b))
+
+        settled = same(best, better) & ((argmax != OUTSIDE) | (best != -jnp.inf))
+        index = jnp.where(same(value, better[bins]) & ~settled[bins], index, OUTSIDE)
+        return better, jnp.where(settled, argmax, OUTSIDE).at[bins].min(index)
+
+    best, argmax = all_bins.fold(both, (initial, jnp.full_like(initial, OUTSIDE, jnp.uint32)))
+    return {"out": best, "argmax": argmax}
+
+
+def _sum(name: str, options: RoiSumOptions, result: Result, **arrays: Array) -> Array:
+    one_set = functools.partial(_sum_one_set, name, Result(result.shape[1:], result.dtype))
+    return _for_each_set(one_set, options.max_samples, arrays)
+
+
+def _max(options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
+    one_set = functools.partial(_search_one_set, options.interpolated, wanted)
+    return _for_each_set(one_set, options.max_samples, arrays)
+
+
+def _pick(name: str, options: NoOptions, result: Result, *, rows: Array, **arrays: Array) -> Array:
+    def forward(x: Array) -> Array:
+        return jnp.take_along_axis(x, rows, axis=1, mode="fill", fill_value=0)
+
+    return solve(forward, name, result, **arrays)
+
+
+SUM_KERNELS = for_each(_sum, "out", "x", "terms_y", "terms_x")
+MAX_KERNELS: Kernels = {FUSED: _max}
+PICK_KERNELS = for_each(_pick, "out", "x")
