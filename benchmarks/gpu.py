@@ -19,7 +19,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jdnn.pallas.gpu.machine import Gpu
 
 from benchmarks import binary, convolution, detection, resampling, sampling
 from benchmarks.contenders import JaxRunner, cotangent
@@ -27,6 +26,7 @@ from benchmarks.measure import alternate
 from benchmarks.peers import Runner, torch_runner
 from benchmarks.tables import milliseconds, progress, table
 from benchmarks.workload import PLAIN, Workload
+from jdnn.pallas.gpu.device import Gpu
 
 LIMIT_SECONDS, TEST_SECONDS = 465, 240
 TILES = {

@@ -4,9 +4,9 @@ import dataclasses
 import functools
 
 import jax
-from jdnn.pallas.cpu.machine import Cpu
 
 from benchmarks.measure import alternate
+from jdnn.pallas.cpu.device import Cpu
 
 
 def with_threads(threads: int) -> Cpu:

@@ -6,8 +6,8 @@ import mmap
 import jax
 import llvmlite.binding as llvm
 import numpy as np
-from jdnn.pallas.cpu.machine import Cpu
 
+from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.llvm import jit
 from jdnn.pallas.llvm.call import kernel_ir
 

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from jdnn.pallas.cpu.machine import Cpu
-from jdnn.pallas.gpu.machine import Gpu
-from jdnn.pallas.machine import unvarying
 
-from jdnn.ops.resample import _stencil as resample_stencil  # noqa: F401
 from jdnn.pallas import llvm
+from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.gpu.device import Gpu
+from jdnn.pallas.llvm import unvarying
 from tests.guarded import GuardedCpu  # noqa: F401
 
 

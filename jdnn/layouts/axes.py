@@ -1,17 +1,21 @@
-"""Moves an operator's arrays to channels-last, where kernels work, and its result back."""
+"""Moves an operator's arrays to channels-last, for kernels that need that, and its result back."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
 from jdnn.layouts.blocked import Blocked, Tensor, from_blocked
-from jdnn.typing import Layout
+from jdnn.typing import Layout, Shaped
+
+
+def check_rank(name: str, activation: Shaped, ranks: tuple[int, ...]) -> None:
+    axes, fits = " or ".join(str(rank + 2) for rank in ranks), len(activation.shape) - 2 in ranks
+    checks.shape(name, activation, fits, f"have {axes} axes, with batch and channels")
 
 
 def channels_last(name: str, array: Array, layout: Layout, ranks: tuple[int, ...]) -> Array:
     """An activation with so many spatial axes, as [N, ..., C]."""
-    axes = " or ".join(str(rank + 2) for rank in ranks)
-    checks.shape(name, array, array.ndim - 2 in ranks, f"have {axes} axes, with batch and channels")
+    check_rank(name, array, ranks)
     return array if layout == "channels_last" else jnp.moveaxis(array, 1, -1)
 
 

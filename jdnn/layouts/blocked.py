@@ -88,6 +88,11 @@ class Blocked:
     def dtype(self) -> np.dtype:
         return self.data.dtype
 
+    def _check_unmapped(self) -> None:
+        """Outside `vmap`, a stack of them has an axis too many for any operator."""
+        stored = tags.parse(self.tag).stored_shape(self.shape)
+        checks.shape("a Blocked's data", self.data, self.data.shape == stored, f"be {stored}")
+
     def __repr__(self) -> str:
         return f"Blocked({self.tag!r}, {dict(self._split_sizes)}, data={self.data!r})"
 
@@ -159,8 +164,7 @@ def from_blocked(blocked: Blocked, *, layout: Layout = "channels_last") -> Array
 @functools.partial(jax.jit, static_argnums=1)
 def _from_blocked(blocked: Blocked, plain: str) -> Array:
     parsed, shape = tags.parse(blocked.tag), blocked.shape
-    stored = parsed.stored_shape(shape)
-    checks.shape("a Blocked's data", blocked.data, blocked.data.shape == stored, f"be {stored}")
+    blocked._check_unmapped()
     padded = [size + -size % parsed.block(a) for a, size in zip(parsed.axes, shape, strict=True)]
     x = blocked.data.transpose(parsed.digits).reshape(padded)
     return lax.slice(x, [0] * x.ndim, shape).transpose([parsed.axes.index(a) for a in plain])

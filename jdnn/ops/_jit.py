@@ -32,6 +32,7 @@ class Role(NamedTuple):
 
 
 ARRAY = Role()
+IN_PLACE = Role(stays_blocked=True)  # For `layouts.storage.as_blocks`.
 WEIGHTS = Role(is_weights=True, stays_blocked=True)
 POST_OPS = Role(read_chain)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
 import jax
@@ -22,15 +22,23 @@ def scratch(dtype: DTypeLike, *shape: int) -> Ref:
 
 @dataclasses.dataclass(frozen=True)
 class Cpu:
-    """`threads` may decide how work is shared out, but never the order of a sum."""
+    """`threads` may decide how work is shared out, but never the order of a sum.
+
+    Tests set `forced` to the names of schedules that are to be taken wherever they can run.
+    """
 
     target: llvm.Target
     threads: int
+    forced: tuple[str, ...] = ()
 
     @classmethod
     def host(cls) -> "Cpu":
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         return cls(llvm.host_target(), len(allowed) if allowed else os.cpu_count() or 1)
+
+    def choose(self, best: str, possible: Collection[str]) -> str:
+        """The schedule to take: the best, unless a test forces another that is possible."""
+        return next((name for name in self.forced if name in possible), best)
 
     def lanes(self, dtype: DTypeLike) -> int:
         """The number of elements in one vector register."""

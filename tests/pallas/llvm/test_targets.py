@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from jdnn.pallas.cpu.machine import Cpu
 
 from jdnn.pallas import llvm
+from jdnn.pallas.cpu.device import Cpu
 from tests.examples import EXAMPLES, every_example
 from tests.pallas.llvm.harness import ARM, AVX512, ICE_LAKE, Shape, assembly
 from tests.support import HOST, cpu_only, step
