@@ -45,7 +45,7 @@ def compiled_call(
     def call(*args: jax.Array) -> Any:
         symbol = jit.register(name, kernel_ir(kernel, out_shape, grid, target, args), target)
         shapes, tree = jax.tree.flatten(out_shape)
-        return tree.unflatten(jax.ffi.ffi_call(symbol, shapes)(*args))
+        return jax.tree.unflatten(tree, jax.ffi.ffi_call(symbol, shapes)(*args))
 
     return call
 
