@@ -2,10 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto $(ARGS)
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
-.PHONY: demo test test-peers test-gpu-compile test-large test-install stress lint bench \
-	bench-memory notebooks docs
+.PHONY: demo test test-peers test-arm test-gpu-compile test-exhaustive test-large test-install \
+	stress lint bench bench-memory notebooks docs
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(IMAGE)
@@ -16,8 +16,14 @@ test: $(VENV)/has-test
 test-peers: $(VENV)/has-test $(VENV)/has-peers
 	$(PYTEST) tests/peers
 
+test-arm: $(VENV)/has-test .arm/installed
+	$(PYTEST) tests/arm
+
 test-gpu-compile: $(VENV)/has-test $(VENV)/has-gpu-compile
 	$(PYTEST) tests/gpu_compile
+
+test-exhaustive: $(VENV)/has-test
+	$(PYTEST) -m exhaustive
 
 test-large: $(VENV)/has-test
 	$(PYTEST) -n 0 -m large
@@ -32,6 +38,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(VENV)/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -47,6 +54,10 @@ docs: $(VENV)/has-demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+.arm/installed: tests/arm/install.sh pyproject.toml | $(BIN)/python
+	PYTHON=$(abspath $(BIN)/python) bash tests/arm/install.sh .arm
+	touch $@
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)

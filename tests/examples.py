@@ -143,17 +143,21 @@ def over_examples(keep=lambda name, example: True):
     return pytest.mark.parametrize("example", chosen.values(), ids=chosen.keys())
 
 
-def over_routes(keep=lambda name, example: True, *, slow=("gpu",), variants=True):
-    """Every example on every route that it has. Without `variants`, those take the CPU's alone."""
-    cases = [
+def route_cases(keep=lambda name, example: True, *, slow=("gpu",), routes=ROUTES, variants=True):
+    """Every example on each route that it has. Without `variants`, those take the CPU's alone."""
+    return [
         pytest.param(example, ROUTES[route], id=f"{name}-{route}", marks=route_marks(route, slow))
         for name, example in EXAMPLES.items()
         for route in ROUTES
-        if keep(name, example)
+        if route in routes
+        and keep(name, example)
         and (route != "gpu" or example.has_gpu_kernels)
         and (route == "cpu" or variants or not example.variant)
     ]
-    return pytest.mark.parametrize(("example", "route"), cases)
+
+
+def over_routes(*args, **options):
+    return pytest.mark.parametrize(("example", "route"), route_cases(*args, **options))
 
 
 every_example = over_examples()

@@ -1,5 +1,6 @@
 """Runs a function on a mesh, and checks its results and its compiled program."""
 
+import functools
 import re
 
 import jax
@@ -29,9 +30,15 @@ def with_gradients(function, wrt):
     return jax.jit(run)
 
 
+@functools.lru_cache(maxsize=1)
+def unsharded(function, wrt):
+    """The modes of a test run one after another, and share this program."""
+    return with_gradients(function, wrt)
+
+
 def check_sharded(function, arrays, specs, wrt, mode, mesh=None, out=None):
     mesh, out = mesh or make_mesh(mode), out or P("data")
-    expected = with_gradients(function, wrt)(*arrays)
+    expected = unsharded(function, wrt)(*arrays)
     if mode == "shard_map":
         function = jax.shard_map(function, mesh=mesh, in_specs=tuple(specs), out_specs=out)
     placed = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(arrays, specs, strict=True)]

@@ -5,13 +5,28 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from tests.examples import BOXES, over_examples, over_routes
 from tests.support import assert_close, moving, normal
 
 
-@over_routes(lambda name, example: example.wrt, slow=("xla", "gpu"), variants=False)
+@over_routes(
+    lambda name, example: example.wrt, routes=("xla", "cpu"), slow=("xla",), variants=False
+)
 def test_derivatives_to_second_order(example, route, x64):
+    check_second_order(example, route)
+
+
+# Interpreted, cubic's 16 taps make a program that takes XLA minutes to compile. The kernels are
+# those of deform_attention.
+@pytest.mark.exhaustive
+@over_routes(lambda name, example: "cubic" not in name, routes=("gpu",), variants=False)
+def test_the_gpu_kernels_to_second_order(example, route, x64):
+    check_second_order(example, route)
+
+
+def check_second_order(example, route):
     """Forward and reverse over reverse, against differences of the first derivatives."""
     arrays = [a.astype(np.float64) for a in example.arrays]
     at = tuple(arrays[k] for k in example.wrt)
@@ -19,8 +34,10 @@ def test_derivatives_to_second_order(example, route, x64):
     if BOXES in example.kinds and len(along) > 1:
         along[1][:, 0] = 0
 
+    function = moving(example.on(route), arrays, example.wrt)
+
     def loss(values):
-        return jnp.sin(moving(example.on(route), arrays, example.wrt)(*values)).sum()
+        return jnp.sin(function(*values)).sum()
 
     def slope(values):
         return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, jax.grad(loss)(values), tuple(along))))
@@ -29,17 +46,18 @@ def test_derivatives_to_second_order(example, route, x64):
     def derivatives(values):
         gradient, forward = jax.jvp(jax.grad(loss), (values,), (tuple(along),))
         directional = jax.jvp(loss, (values,), (tuple(along),))[1]
-        return gradient, forward, jax.value_and_grad(slope)(values), directional
+        return gradient, forward, jax.value_and_grad(slope)(values), directional, function(*values)
 
-    _, forward, (first, reverse), directional = derivatives(at)
+    _, forward, (first, reverse), directional, y = derivatives(at)
     up, down = (
         derivatives(tuple(a + h * d for a, d in zip(at, along, strict=True)))[0]
         for h in (1e-7, -1e-7)
     )
+    assert_close(y, example.reference(*arrays), np.float64)
     assert_close(directional, first)
     for f, r, u, d in zip(forward, reverse, up, down, strict=True):
         assert_close(f, r)
-        assert_close(f, (u - d) / 2e-7, np.float32)
+        assert_close(f, (np.asarray(u) - np.asarray(d)) / 2e-7, np.float32)
 
 
 @over_examples(lambda name, example: example.wrt and not example.variant)

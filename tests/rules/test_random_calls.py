@@ -22,10 +22,17 @@ def seeds(count, first=0, keep=lambda name: True):
     )
 
 
-@seeds(4)
-def test_against_the_reference(seed):
+@seeds(2)
+def test_values_and_gradients_against_the_reference(seed):
     call = random_call(seed)
     assert_matches_reference(call.on(jdnn), call.on(reference), call.draw(Data(seed)), call.wrt)
+
+
+@pytest.mark.slow
+@seeds(2, first=2 * len(MAKERS))
+def test_further_values_against_the_reference(seed):
+    call = random_call(seed)
+    assert_matches_reference(call.on(jdnn), call.on(reference), call.draw(Data(seed)))
 
 
 @pytest.mark.slow

@@ -5,14 +5,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.examples import FILTERS, every_example, over_examples, over_routes
+from tests.examples import EXAMPLES, FILTERS, every_example, over_examples, route_cases
 from tests.support import assert_close, assert_matches_reference
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.slow)])
-@over_routes(
-    lambda name, example: example.arrays[0].dtype == np.float32, slow=("xla", "gpu"), variants=False
-)
+def half_cases():
+    """Both types on the CPU's kernels. The other routes take them in turn, or exhaustively."""
+    cases = route_cases(
+        lambda name, example: example.arrays[0].dtype == np.float32,
+        slow=("xla", "gpu"),
+        variants=False,
+    )
+    for case in cases:
+        name, route = case.id.rsplit("-", 1)
+        for turn, dtype in enumerate((jnp.bfloat16, jnp.float16)):
+            later = route != "cpu" and (list(EXAMPLES).index(name) + (route == "gpu")) % 2 != turn
+            marks = [*case.marks, *[pytest.mark.exhaustive] * later, *[pytest.mark.slow] * turn]
+            yield pytest.param(*case.values, dtype, id=f"{case.id}-{np.dtype(dtype)}", marks=marks)
+
+
+@pytest.mark.parametrize(("example", "route", "dtype"), list(half_cases()))
 def test_half_types(example, route, dtype):
     # Boxes stay float32: rounded ones would put samples exactly on the kinks.
     coordinates = {1} if example.wrt and FILTERS not in example.kinds[:2] else set()
@@ -23,9 +35,14 @@ def test_half_types(example, route, dtype):
     assert_matches_reference(example.on(route), example.reference, arrays, smooth, precision)
 
 
-@over_routes()
+@pytest.mark.parametrize(
+    ("example", "route"),
+    route_cases(lambda name, example: example.variant, routes=("xla",), slow=("xla",))
+    + route_cases(lambda name, example: not example.wrt)
+    + route_cases(routes=("gpu",)),
+)
 def test_float64(example, route, x64):
-    """Gradients in float64 are checked with the second derivatives."""
+    """The cases that the test of second derivatives, which is in float64, leaves out."""
     arrays = [a.astype(np.float64) if a.dtype == np.float32 else a for a in example.arrays]
     assert_matches_reference(example.on(route), example.reference, arrays)
 

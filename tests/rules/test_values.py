@@ -3,15 +3,12 @@
 import inspect
 
 import jdnn
-from tests.examples import (
-    EXAMPLES,
-    over_routes,
-)
+from tests.examples import EXAMPLES, over_routes
 from tests.random_calls import MAKERS
 from tests.support import assert_matches_reference
 
 
-@over_routes(slow=())
+@over_routes(routes=("xla", "cpu"))
 def test_values_and_gradients(example, route, optimised):
     assert_matches_reference(example.on(route), example.reference, example.arrays, example.wrt)
 

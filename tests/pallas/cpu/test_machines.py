@@ -2,14 +2,25 @@
 
 import pytest
 
-from tests.examples import every_example
+from tests.examples import EXAMPLES
 from tests.support import CPU_MACHINES, HOST, assert_matches_reference, cpu_only
 
 
 @pytest.mark.slow
 @cpu_only
-@pytest.mark.parametrize("machine", CPU_MACHINES)
-@every_example
+@pytest.mark.parametrize(
+    ("example", "machine"),
+    [
+        pytest.param(
+            example,
+            machine,
+            id=f"{name}-{machine}",
+            marks=[pytest.mark.exhaustive] * (example.variant and machine != "avx2"),
+        )
+        for name, example in EXAMPLES.items()
+        for machine in CPU_MACHINES
+    ],
+)
 def test_other_machines(example, machine):
     if machine == "avx2" and CPU_MACHINES[machine].target.vector_bytes == HOST.vector_bytes:
         pytest.skip("this is the host's best, which every other test runs")
