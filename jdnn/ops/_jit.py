@@ -90,7 +90,7 @@ def _static(name: str, value: object) -> Hashable:
     """Makes an option hashable. Arrays of any library become Python's numbers."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced, but must be static: name it in jit's static_argnames")
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and not isinstance(value, type):  # np.int32 has it too.
         value = value.tolist()
     if isinstance(value, list | tuple):
         return tuple(_static(name, entry) for entry in value)

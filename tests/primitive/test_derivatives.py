@@ -14,6 +14,7 @@ from tests.support import (
     assert_matches_reference,
     both_routes,
     moving,
+    normal,
     step,
 )
 
@@ -56,3 +57,17 @@ def test_linear_transpose_gives_the_gradient(route):
     call = moving(attention_on(jdnn, implementation=route), ATTENTION, [0])
     _, cotangent, gradients = step(call, ATTENTION[:1], [0])
     assert_close(jax.linear_transpose(call, ATTENTION[0])(cotangent)[0], gradients[0])
+
+
+def test_a_call_with_several_results_transposes_back():
+    """The transpose of the pull-back is the push-forward."""
+    call = attention_on(jdnn, implementation="xla")
+    tangents = tuple(normal(*array.shape, seed=3) for array in ATTENTION)
+
+    @jax.jit
+    def both():
+        y, pull_back = jax.vjp(call, *ATTENTION)
+        (twice,) = jax.linear_transpose(pull_back, y)(tangents)
+        return twice, jax.jvp(call, tuple(ATTENTION), tangents)[1]
+
+    assert_close(*both())

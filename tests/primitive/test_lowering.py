@@ -13,8 +13,16 @@ from tests.support import assert_close, cpu_only, needs_triton
 def test_shared_gradients_take_one_call(name):
     example = EXAMPLES[name]
     gradients = jax.jit(jax.grad(lambda *arrays: example.call(*arrays).sum(), example.wrt))
-    text = gradients.lower(*example.arrays).compile().as_text()
-    assert len(re.findall(r'target="jdnn_\w+_back_', text)) == 1
+    # Before XLA's passes, so that it does not hang on XLA's merging two calls.
+    assert len(re.findall(r"@jdnn_\w+_back_", gradients.lower(*example.arrays).as_text())) == 1
+
+
+@cpu_only
+@pytest.mark.parametrize("name", ["roi_pool max", "roi_align max"])
+def test_max_pooling_searches_once(name):
+    example = EXAMPLES[name]
+    both = jax.jit(jax.value_and_grad(lambda *arrays: example.call(*arrays).sum()))
+    assert len(re.findall(r"@jdnn_roi_max_", both.lower(*example.arrays).as_text())) == 1
 
 
 def test_with_jit_disabled():

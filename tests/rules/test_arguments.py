@@ -1,0 +1,132 @@
+"""An argument as people write it gives the result of the clean one."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jdnn
+from tests.support import both_routes, normal, random_boxes
+
+X, GRID, ROIS = normal(3, 4, 5, 2), normal(3, 2, 2, 2), random_boxes(5, 3, 4, 5)
+
+
+def program(function, *arrays, **options):
+    return jax.jit(lambda *arrays: function(*arrays, **options)).lower(*arrays).as_text()
+
+
+@pytest.mark.parametrize(
+    ("function", "arrays", "options", "name", "other_name"),
+    [
+        (jdnn.resample, [X], {"size": 7}, "linear", "bilinear"),
+        (jdnn.resample, [X[None]], {"size": 7}, "linear", "trilinear"),
+        (jdnn.resample, [X], {"size": 7}, "cubic", "bicubic"),
+        (jdnn.grid_sample, [X, GRID], {}, "linear", "bilinear"),
+        (jdnn.grid_sample, [X[None], normal(1, 1, 2, 2, 3)], {}, "linear", "trilinear"),
+        (jdnn.grid_sample, [X, GRID], {}, "cubic", "bicubic"),
+        (jdnn.roi_pool, [X, ROIS], {"output_size": 2}, "bilinear", "linear"),
+    ],
+)
+def test_every_name_of_a_method(function, arrays, options, name, other_name):
+    options |= {"implementation": "xla"}
+    programs = (program(function, *arrays, method=m, **options) for m in (name, other_name))
+    assert len(set(programs)) == 1
+
+
+class ForeignTensor:
+    """Hashable and with `tolist`, as PyTorch's is."""
+
+    def __init__(self, values):
+        self.tolist = lambda: values
+
+
+def test_a_foreign_tensor_as_an_option():
+    arrays = normal(1, 8, 2, 3), normal(1, 2, 2, 2, 1, 2), normal(1, 2, 2, 2, 1)
+
+    def attention(value, locations, weights, shapes):
+        return jdnn.deform_attention(value, shapes, locations, weights, implementation="xla")
+
+    forms = [[2, 3], [1, 2]], ForeignTensor([[2, 3], [1, 2]]), [ForeignTensor([2, 3]), (1, 2)]
+    assert len({program(attention, *arrays, shapes=shapes) for shapes in forms}) == 1
+
+
+@pytest.mark.parametrize("function", [jdnn.roi_align, jdnn.roi_pool])
+def test_a_list_of_each_images_boxes(function):
+    rois = np.c_[[0, 0, 0, 2, 2], ROIS[:, 1:]].astype(np.float32)
+    expected = function(X, rois, 2)
+    for nothing in (np.zeros((0, 4), np.float32), []):
+        listed = [rois[:3, 1:], nothing, rois[3:, 1:].tolist()]
+        np.testing.assert_array_equal(function(X, listed, 2), expected)
+    np.testing.assert_array_equal(function(X, rois.tolist(), 2), expected)
+
+
+def test_gradients_reach_a_list_of_boxes():
+    def total(rois):
+        return jdnn.roi_align(X, rois, 2, sampling_ratio=1, implementation="xla").sum()
+
+    rois = np.c_[[0, 0, 1, 1, 1], ROIS[:, 1:]].astype(np.float32)
+    listed = jnp.concatenate(jax.jit(jax.grad(total))([rois[:2, 1:], rois[2:, 1:]]))
+    np.testing.assert_allclose(listed, jax.jit(jax.grad(total))(rois)[:, 1:], atol=1e-5)
+
+
+@both_routes
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_what_is_only_copied_never_passes_through_a_float(route, dtype):
+    limits = np.iinfo(dtype)
+    labels = np.array([16777217, limits.max, limits.min, 100000001], dtype).reshape(1, 1, 4, 1)
+    grid = np.float32([[-0.75, 0], [-0.25, 0], [0.25, 0], [0.75, 0], [9, 0], [np.nan, 0]])
+    options = {"method": "nearest", "implementation": route}
+    y = jdnn.grid_sample(labels, grid[None, None], dtype=dtype, **options)
+    np.testing.assert_array_equal(y.ravel(), np.r_[labels.ravel(), 0, 0].astype(dtype), strict=True)
+    y = jdnn.resample(labels, (1, 8), **options)
+    np.testing.assert_array_equal(y, labels.repeat(2, axis=2), strict=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    "resample grid_sample roi_align roi_pool deform_conv deform_attention conv_transpose".split(),
+)
+def test_each_interpolating_function_states_how_exact_integers_are(name):
+    assert "exact only up to 2^24" in " ".join(getattr(jdnn, name).__doc__.split())
+
+
+def _roi_align(images, side, dtype):
+    return jdnn.roi_align(jnp.zeros((images, 2, side, 1)), jnp.zeros((1, 5), dtype), 1)
+
+
+def _roi_pool(images, side, dtype):
+    return jdnn.roi_pool(jnp.zeros((images, side, 2, 1)), [jnp.zeros((1, 4), dtype)], 1)
+
+
+def _grid_sample(images, side, dtype):
+    return jdnn.grid_sample(jnp.zeros((images, 2, side, 1)), jnp.zeros((images, 1, 1, 2), dtype))
+
+
+def _deform_conv(images, side, dtype):
+    offset = jnp.zeros((images, 1, side, 2), dtype)
+    return jdnn.deform_conv(jnp.zeros((images, 1, side, 1)), offset, jnp.zeros((1, 1, 1, 1)))
+
+
+def _deform_attention(images, side, dtype):
+    weights, value = jnp.zeros((images, 1, 1, 1, 1)), jnp.zeros((images, side, 1, 1))
+    return jdnn.deform_attention(value, [(1, side)], jnp.zeros((*weights.shape, 2), dtype), weights)
+
+
+@pytest.mark.parametrize(
+    ("call", "fine", "too_many", "message"),
+    [
+        (_roi_align, (257, 2), (300, 2), "rois has type bfloat16, .* the 300 images"),
+        (_roi_align, (1, 257), (1, 258), "rois has type bfloat16, .* the 258 pixels"),
+        (_roi_pool, (300, 257), (1, 258), "rois has type bfloat16, .* the 258 pixels"),
+        (_grid_sample, (300, 512), (1, 514), "grid has type bfloat16, .* the 514 pixels"),
+        (_deform_conv, (1, 257), (1, 258), "offset has type bfloat16, .* the 258 pixels"),
+        (_deform_attention, (1, 257), (1, 258), "locations has type bfloat16, .* the 258 pixels"),
+    ],
+)
+def test_coordinates_with_too_few_digits_warn(call, fine, too_many, message):
+    with pytest.warns(UserWarning, match=message):
+        jax.eval_shape(lambda: call(*too_many, jnp.bfloat16))
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(lambda: (call(*fine, jnp.bfloat16), call(*too_many, jnp.float16)))
