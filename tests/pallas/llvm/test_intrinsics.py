@@ -397,7 +397,7 @@ def test_neighbours_share_their_gathers_on_avx512(dtype, count, gathers):
 
     args = Shape((99,), dtype), Shape((16,), np.int32)
     text = harness.assembly(kernel, Shape((count, 16), dtype), args, harness.SAPPHIRE_RAPIDS)
-    assert len(re.findall("vp?gatherd", text)) == gathers
+    assert len(re.findall("vp?gather[dq]", text)) == gathers
 
 
 @pytest.mark.parametrize(

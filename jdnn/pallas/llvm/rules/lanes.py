@@ -63,7 +63,7 @@ def _move(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Valu
 
 def _pick(builder: Builder, parts: Sequence[ir.Value], positions: Positions) -> Value:
     if not positions.size:
-        raise unsupported("an empty array")
+        return Value((), 0)
     if positions.ndim and not positions.any():
         return builder.splat(scalar(parts[0]), positions.size)
     return builder.shuffle(parts, positions)
