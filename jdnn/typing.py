@@ -1,7 +1,7 @@
 """The names of the types that recur in jdnn."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -37,6 +37,10 @@ class Shaped(Protocol):
 
 class Ref(Shaped, Protocol):
     """An array or scratch as a kernel sees it: indexing loads from it, and stores to it."""
+
+    @property
+    def at(self) -> Any:
+        """Indexing this gives a view, which is again a ref."""
 
     def __getitem__(self, index: object, /) -> Array: ...
     def __setitem__(self, index: object, value: Array | int, /) -> None: ...

@@ -2,30 +2,29 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
+
+Function = Callable[..., Array]
+Arguments = tuple[object, ...]
 
 
-def unless_differentiated(
-    fast: Callable[..., Array], differentiable: Callable[..., Array]
-) -> Callable[..., Array]:
+def _jvp(function: Function, primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
+    """`jax.jvp` with symbolic zeros: an argument that is not perturbed costs nothing."""
+    leaves, tree = jax.tree.flatten(primals)
+    moving = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if isinstance(t, Array)}
+
+    def evaluate(moved: dict[int, Array]) -> Array:
+        return function(*jax.tree.unflatten(tree, [moved.get(k, v) for k, v in enumerate(leaves)]))
+
+    return jax.jvp(evaluate, ({k: leaves[k] for k in moving},), (moving,))
+
+
+def unless_differentiated(fast: Function, differentiable: Function) -> Function:
     """`fast`, which `differentiable` replaces whenever an argument has a tangent."""
     function = jax.custom_jvp(fast)
-
-    @functools.partial(function.defjvp, symbolic_zeros=True)
-    def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-        leaves, tree = jax.tree.flatten(primals)
-        # An argument that is not perturbed costs nothing.
-        moving = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if isinstance(t, Array)}
-
-        def evaluate(moved: dict[int, Array]) -> Array:
-            values = [moved.get(k, leaf) for k, leaf in enumerate(leaves)]
-            return differentiable(*jax.tree.unflatten(tree, values))
-
-        return jax.jvp(evaluate, ({k: leaves[k] for k in moving},), (moving,))
-
+    function.defjvp(functools.partial(_jvp, differentiable), symbolic_zeros=True)
     return function
 
 
@@ -42,12 +41,12 @@ def _surrogates_tangent(
     return with_tangent_of(*primals), tangents[1]
 
 
-def with_derivatives_of(
-    surrogate: Callable[..., Array], function: Callable[..., Array]
-) -> Callable[..., Array]:
-    """`function`, with the derivatives of `surrogate`."""
+def with_derivatives_of(surrogate: Function, fast: Function) -> Function:
+    """`fast`, with the derivatives of `surrogate`, whose own value `jit` never computes."""
+    function = jax.custom_jvp(fast)
 
-    def both(*args: object) -> Array:
-        return with_tangent_of(function(*lax.stop_gradient(args)), surrogate(*args))
+    def jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
+        return function(*primals), _jvp(surrogate, primals, tangents)[1]
 
-    return unless_differentiated(function, both)
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function

@@ -11,12 +11,12 @@ from tests import reference
 from tests.support import assert_matches_reference, both_routes, normal, step
 
 
-def lowered_step(stride, route):
+def lowered_step(stride, route, taps=None):
     def loss(x, weight):
         return (jdnn.conv_transpose(x, weight, stride=stride, implementation=route) ** 2).sum()
 
     return jax.jit(jax.grad(loss, (0, 1))).lower(
-        normal(1, 6, 6, 64), normal(2 * stride, 2 * stride, 64, 64)
+        normal(1, 6, 6, 64), normal(*[taps or 2 * stride] * 2, 64, 64)
     )
 
 
@@ -29,10 +29,33 @@ def test_the_program_does_not_grow_with_the_stride(route):
 
 
 def test_the_xla_form_multiplies_no_inserted_zeros():
-    text = lowered_step(4, "xla").as_text()
-    assert "convolution" not in text
-    useful = 3 * 2 * (6 * 6) * (8 * 8) * 64 * 64
-    assert lowered_step(4, "xla").cost_analysis()["flops"] < 1.1 * useful
+    """With one slab of taps, since XLA counts a loop's body once."""
+    lowered, useful = lowered_step(4, "xla", taps=4), 3 * 2 * (6 * 6) * (4 * 4) * 64 * 64
+    assert "convolution" not in lowered.as_text()
+    assert useful <= lowered.cost_analysis()["flops"] < 1.1 * useful
+
+
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize(
+    ("x", "weight", "stride", "dtype"),
+    [
+        ((1, 32, 32, 32, 32), (3, 3, 3, 32, 32), 1, "float32"),
+        ((1, 16, 16, 16, 64), (3, 3, 3, 32, 64), 2, "float32"),
+        ((1, 16, 16, 21), (64, 64, 21, 21), 32, "float32"),
+        ((8, 32, 32, 256), (4, 4, 128, 256), 2, "bfloat16"),
+    ],
+)
+def test_temporary_memory_is_within_four_times_the_data(x, weight, stride, dtype):
+    call = partial(jdnn.conv_transpose, stride=stride, padding="SAME", implementation="xla")
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in (x, weight)]
+
+    def backward(cotangent, *arrays):
+        return jax.vjp(call, *arrays)[1](cotangent)
+
+    for function, given in (call, arrays), (backward, [jax.eval_shape(call, *arrays), *arrays]):
+        memory = jax.jit(function).lower(*given).compile().memory_analysis()
+        data = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        assert memory.temp_size_in_bytes <= 4 * data
 
 
 @pytest.mark.parametrize("inputs", [1, 2])

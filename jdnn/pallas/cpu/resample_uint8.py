@@ -13,7 +13,6 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.resize import Stencil
 from jdnn.pallas.cpu import resample_uint8_tables as tables
@@ -73,7 +72,11 @@ def resample(cpu: Cpu, result: Result, x: Array, stencils: Sequence[Stencil]) ->
     found = tables.columns(across, channels, lanes)
     assert found
     columns, denominator = found
-    (vectors, pairs, _), taps, strip = columns.starts.shape, down.pixels.shape[1], STRIP_VECTORS * lanes
+    (vectors, pairs, _), taps, strip = (
+        columns.starts.shape,
+        down.pixels.shape[1],
+        STRIP_VECTORS * lanes,
+    )
     lines_per_output = min(down.sources / down.targets, taps)
     height = min(math.ceil(max(_BAND_LINES, 4 * taps) / lines_per_output), 2 * _BAND_LINES)
     bands = tables.bands(down, height, _LINES_AT_ONCE, denominator)

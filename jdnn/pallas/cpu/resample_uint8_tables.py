@@ -62,7 +62,9 @@ def _pieces(needed: np.ndarray, length: int, size: int) -> _Loads | None:
         covered = (places < 0) & (needed < start + size)
         places = np.where(covered, piece * size + needed - start, places)
         starts.append(start)
-    return None if size > length or (places < 0).any() else _Loads(np.concatenate(starts, -1), places)
+    return (
+        None if size > length or (places < 0).any() else _Loads(np.concatenate(starts, -1), places)
+    )
 
 
 def _denominator(weights: np.ndarray) -> int | None:
