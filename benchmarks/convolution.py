@@ -1,4 +1,4 @@
-"""Workloads for transposed and deformable convolution."""
+"""Workloads for plain, transposed and deformable convolution."""
 
 import math
 from functools import partial
@@ -13,40 +13,65 @@ from benchmarks.peers import functional, onnx_runner, vision
 from benchmarks.workload import ACTIVATION, FILTERS, PLAIN, Peer, Workload, normal, openvino_peers
 
 
-def conv_transpose(
-    shape: tuple[int, ...], outputs: int, taps: int, stride: int, padding: int = 0, groups: int = 1
+def conv(
+    shape: tuple[int, ...],
+    outputs: int,
+    taps: int,
+    stride: int = 1,
+    padding: int = 0,
+    groups: int = 1,
+    *,
+    transposed: bool = False,
+    dtype: Any = np.float32,
 ) -> Workload:
+    """With a bias. Only PyTorch takes bfloat16 arrays; the other peers get the same as float32."""
     n, *sizes, c = shape
-    rank = len(sizes)
-    x, weight = normal(n, c, *sizes), normal(c, outputs // groups, *[taps] * rank)
-    bias, options = normal(outputs), {"stride": stride, "padding": padding, "groups": groups}
+    rank, suffix = len(sizes), "_transpose" if transposed else ""
+    channels = (c, outputs // groups) if transposed else (outputs, c // groups)
+    arrays = [
+        normal(*shape, dtype=dtype)
+        for shape in ((n, c, *sizes), (*channels, *[taps] * rank), (outputs,))
+    ]
+    x, weight, bias = (array.astype(np.float32) for array in arrays)
+    options = {"stride": stride, "padding": padding, "groups": groups}
     strides, pads = [stride] * rank, [padding] * rank
 
     def graph(opset: Any, x: Any) -> Any:
+        name = "group_" * (groups > 1) + "convolution" + "_backprop_data" * transposed
+        filters = weight if groups == 1 else weight.reshape(groups, -1, *weight.shape[1:])
         settings = {"pads_begin": pads, "pads_end": pads, "dilations": [1] * rank}
-        if groups == 1:
-            y = opset.convolution_backprop_data(x, opset.constant(weight), strides, **settings)
-        else:
-            grouped = opset.constant(weight.reshape(groups, -1, *weight.shape[1:]))
-            y = opset.group_convolution_backprop_data(x, grouped, strides, **settings)
+        y = getattr(opset, name)(x, opset.constant(filters), strides, **settings)
         return opset.add(y, opset.constant(bias.reshape(1, -1, *[1] * rank)))
 
     def builtin(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
-        edges = [(taps - 1 - padding,) * 2] * rank
-        return lax.conv_transpose(x, weight, strides, edges, transpose_kernel=True) + bias
+        if transposed:
+            edges = [(taps - 1 - padding,) * 2] * rank
+            return lax.conv_transpose(x, weight, strides, edges, transpose_kernel=True) + bias
+        axes = "DHW"[-rank:]
+        numbers = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+        settings = {"dimension_numbers": numbers, "feature_group_count": groups}
+        return (
+            lax.conv_general_dilated(x, weight, strides, [pads[:1] * 2] * rank, **settings) + bias
+        )
 
     attributes = {"strides": strides, "pads": pads * 2, "group": groups, "constants": [1, 2]}
-    onnx = partial(onnx_runner, "ConvTranspose", (x, weight, bias), opset=19, **attributes)
+    operator = "ConvTranspose" if transposed else "Conv"
+    onnx = partial(onnx_runner, operator, (x, weight, bias), opset=19, **attributes)
+    pixels = sizes if transposed else [(size + 2 * padding - taps) // stride + 1 for size in sizes]
     return Workload(
-        (x, weight, bias),
+        arrays,
         (ACTIVATION, FILTERS, PLAIN),
-        partial(jdnn.conv_transpose, **options),
-        flops=2 * n * math.prod(sizes) * weight.size,
+        partial(jdnn.conv_transpose if transposed else jdnn.conv, **options),
+        flops=2 * n * math.prod(pixels) * weight.size,
         gradients=range(3),
-        torch=lambda *tensors: getattr(functional(), f"conv_transpose{rank}d")(*tensors, **options),
+        torch=lambda *tensors: getattr(functional(), f"conv{suffix}{rank}d")(*tensors, **options),
         peers=[*openvino_peers(graph, [x]), Peer("ONNX Runtime", onnx)],
-        builtin=builtin if groups == 1 else None,
+        builtin=None if transposed and groups > 1 else builtin,
+        tolerance=1e-4 if dtype == np.float32 else 2e-2,
     )
+
+
+conv_transpose = partial(conv, transposed=True)
 
 
 def deform_conv(

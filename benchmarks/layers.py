@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.binary import binarize, binary_conv
-from benchmarks.convolution import conv_transpose, deform_conv
+from benchmarks.convolution import conv, conv_transpose, deform_conv
 from benchmarks.detection import roi_align, roi_pool
+from benchmarks.models import resnet50
 from benchmarks.resampling import resample, resample_with_post_ops
 from benchmarks.sampling import PIXELS, deform_attention, flow, grid_sample, windows
 from benchmarks.workload import Workload
@@ -177,27 +178,121 @@ LAYERS = [
         lambda: deform_conv((1, 28, 28, 128), 128, groups=128),
     ),
     Layer(
-        "deform_conv: CenterNet 1x64x64x128 to 64, bfloat16",
-        lambda: deform_conv((1, 64, 64, 128), 64, dtype=jnp.bfloat16),
+        "deform_conv, bfloat16: DCNv2 2x50x76x256 to 256",
+        lambda: deform_conv((2, 50, 76, 256), 256, dtype=jnp.bfloat16),
     ),
     Layer(
-        "conv_transpose: DCGAN 8x32x32x256 to 128, 4x4",
-        lambda: conv_transpose((8, 32, 32, 256), 128, taps=4, stride=2, padding=1),
+        "deform_conv, narrow groups: BasicVSR++ 1x128x128x64, 8 groups",
+        lambda: deform_conv((1, 128, 128, 64), 64, offset_groups=8),
+        goal=2,
     ),
     Layer(
-        "conv_transpose: 3D U-Net 1x16x16x16x128 to 64, 2x2x2",
-        lambda: conv_transpose((1, 16, 16, 16, 128), 64, taps=2, stride=2),
+        "deform_conv, narrow groups: BasicVSR++ 1x64x64x128 to 64, 16 groups",
+        lambda: deform_conv((1, 64, 64, 128), 64, offset_groups=16),
+        goal=2,
+    ),
+    Layer(
+        "deform_conv, narrow groups: DCNv3 8x56x56x64, depthwise, 4 groups",
+        lambda: deform_conv((8, 56, 56, 64), 64, groups=64, offset_groups=4),
+        goal=2,
+    ),
+    Layer(
+        "deform_conv, channels-first: DCNv2 1x100x152x128",
+        lambda: channels_first(deform_conv((1, 100, 152, 128), 128)),
+        goal=1.3,
+    ),
+    Layer(
+        "conv_transpose, 4x4: DCGAN 8x32x32x256 to 128",
+        lambda: conv_transpose((8, 32, 32, 256), 128, 4, 2, 1),
+        goal=1.4,
+        many_threads=True,
+    ),
+    Layer(
+        "conv_transpose, 4x4: SimpleBaseline 16x16x12x256 to 256",
+        lambda: conv_transpose((16, 16, 12, 256), 256, 4, 2, 1),
+        goal=1.4,
+    ),
+    Layer(
+        "conv_transpose, large weights: pose head 2x12x9x2048 to 256",
+        lambda: conv_transpose((2, 12, 9, 2048), 256, 4, 2, 1),
+    ),
+    Layer(
+        "conv_transpose, large weights: DCGAN 16x4x4x1024 to 512",
+        lambda: conv_transpose((16, 4, 4, 1024), 512, 4, 2, 1),
+    ),
+    Layer(
+        "conv_transpose, few outputs: DCGAN 16x64x64x128 to 3",
+        lambda: conv_transpose((16, 64, 64, 128), 3, 4, 2, 1),
+        goal=1.3,
+    ),
+    Layer(
+        "conv_transpose, few outputs: FCN 1x32x32x19, kernel 32, stride 16",
+        lambda: conv_transpose((1, 32, 32, 19), 19, 32, 16, 8),
+        goal=1.3,
+    ),
+    Layer(
+        "conv_transpose, few outputs: V-Net 1x48x48x48x32 to 2, 4x4x4",
+        lambda: conv_transpose((1, 48, 48, 48, 32), 2, 4, 2, 1),
+        goal=1.3,
+    ),
+    Layer(
+        "conv_transpose, kernel = stride: U-Net 1x128x128x256 to 128",
+        lambda: conv_transpose((1, 128, 128, 256), 128, 2, 2),
+        goal=1.1,
+    ),
+    Layer(
+        "conv_transpose, kernel = stride: 3D U-Net 1x16x16x16x128 to 64",
+        lambda: conv_transpose((1, 16, 16, 16, 128), 64, 2, 2),
+        goal=1.1,
+    ),
+    Layer(
+        "conv_transpose, channels-first: U-Net 1x128x128x256 to 128",
+        lambda: channels_first(conv_transpose((1, 128, 128, 256), 128, 2, 2)),
+        goal=1.1,
+    ),
+    Layer(
+        "conv_transpose, bfloat16: DCGAN 8x32x32x256 to 128, 4x4",
+        lambda: conv_transpose((8, 32, 32, 256), 128, 4, 2, 1, dtype=jnp.bfloat16),
     ),
     Layer(
         "conv_transpose: HiFi-GAN 1x2048x256 to 128, kernel 16",
-        lambda: conv_transpose((1, 2048, 256), 128, taps=16, stride=8),
+        lambda: conv_transpose((1, 2048, 256), 128, 16, 8),
     ),
     Layer(
-        "conv_transpose: CenterNet 8x32x32x128, depthwise 4x4",
-        lambda: conv_transpose((8, 32, 32, 128), 128, taps=4, stride=2, padding=1, groups=128),
+        "conv_transpose, depthwise: CenterNet 8x32x32x128, 4x4",
+        lambda: conv_transpose((8, 32, 32, 128), 128, 4, 2, 1, groups=128),
     ),
+    Layer(
+        "conv, 3x3: ResNet 8x56x56x64",
+        lambda: conv((8, 56, 56, 64), 64, 3, 1, 1),
+        goal=1.4,
+        many_threads=True,
+    ),
+    Layer("conv, 3x3: ResNet 8x28x28x128", lambda: conv((8, 28, 28, 128), 128, 3, 1, 1), goal=1.4),
+    Layer("conv, 3x3: ResNet 8x14x14x256", lambda: conv((8, 14, 14, 256), 256, 3, 1, 1), goal=1.4),
+    Layer("conv, 3x3: FPN 1x100x152x256", lambda: conv((1, 100, 152, 256), 256, 3, 1, 1), goal=1.4),
+    Layer(
+        "conv, few inputs: ResNet stem 8x224x224x3 to 64, 7x7",
+        lambda: conv((8, 224, 224, 3), 64, 7, 2, 3),
+    ),
+    Layer("conv, 1x1: ResNet 8x28x28x512 to 128", lambda: conv((8, 28, 28, 512), 128, 1)),
+    Layer(
+        "conv, strided: ResNet 8x56x56x128, 3x3, stride 2",
+        lambda: conv((8, 56, 56, 128), 128, 3, 2, 1),
+    ),
+    Layer(
+        "conv, depthwise: ConvNeXt 8x56x56x96, 7x7",
+        lambda: conv((8, 56, 56, 96), 96, 7, 1, 3, groups=96),
+    ),
+    Layer(
+        "conv, narrow groups: ResNeXt 8x56x56x128, 32 groups",
+        lambda: conv((8, 56, 56, 128), 128, 3, 1, 1, groups=32),
+    ),
+    Layer("model: ResNet-50, batch 1", lambda: resnet50(1)),
+    Layer("model: ResNet-50, batch 8", lambda: resnet50(8)),
     Layer("binarize: BinaryDenseNet 8x56x56x256", lambda: binarize((8, 56, 56, 256))),
     Layer("binary_conv: QuickNet 4x28x28x256 to 256", lambda: binary_conv((4, 28, 28, 256), 256)),
+    Layer("binary_conv: 4x27x29x320 to 200", lambda: binary_conv((4, 27, 29, 320), 200)),
 ]
 
 # Each makes its workload at a given multiple of the size. The samplers wait on memory, so they

@@ -1,0 +1,127 @@
+"""Classifies a photograph with ResNet-50, in which every convolution is one call of `jdnn.conv`.
+
+python examples/resnet.py [your image]
+
+Batch norm is folded into each convolution, and the residual sum and relu are its post-ops. The
+weights are timm/resnet50.a1_in1k, from the Hugging Face hub.
+"""
+
+import argparse
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jdnn
+from jdnn import post_ops
+
+REPOSITORY = "timm/resnet50.a1_in1k"
+BLOCKS_PER_STAGE = 3, 4, 6, 3
+MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+SIDE, CROPPED_SHARE = 224, 0.95
+RELU = post_ops.eltwise("relu")
+
+
+class Layer(NamedTuple):
+    weight: Array | jdnn.Blocked
+    bias: Array
+
+
+class Bottleneck(NamedTuple):
+    narrow: Layer
+    spatial: Layer
+    widen: Layer
+    shortcut: Layer | None
+
+
+class ResNet(NamedTuple):
+    stem: Layer
+    stages: list[list[Bottleneck]]
+    classifier: Layer
+
+
+def fold_batch_norm(
+    state: Mapping[str, np.ndarray], conv: str, norm: str
+) -> tuple[np.ndarray, ...]:
+    """The weight, as PyTorch lays it out, and the bias of a convolution and its batch norm."""
+    scale = state[f"{norm}.weight"] / np.sqrt(state[f"{norm}.running_var"] + 1e-5)
+    bias = state[f"{norm}.bias"] - scale * state[f"{norm}.running_mean"]
+    return state[f"{conv}.weight"] * scale[:, None, None, None], bias
+
+
+def from_state_dict(state: Mapping[str, np.ndarray]) -> ResNet:
+    """Takes timm's or torchvision's names."""
+
+    def layer(conv: str, norm: str) -> Layer:
+        weight, bias = fold_batch_norm(state, conv, norm)
+        return Layer(jnp.asarray(weight.transpose(2, 3, 1, 0)), jnp.asarray(bias))
+
+    def bottleneck(name: str, is_first: bool) -> Bottleneck:
+        path = [layer(f"{name}.conv{k}", f"{name}.bn{k}") for k in (1, 2, 3)]
+        shortcut = layer(f"{name}.downsample.0", f"{name}.downsample.1") if is_first else None
+        return Bottleneck(*path, shortcut)
+
+    stages = [
+        [bottleneck(f"layer{stage}.{k}", is_first=k == 0) for k in range(count)]
+        for stage, count in enumerate(BLOCKS_PER_STAGE, 1)
+    ]
+    classifier = Layer(jnp.asarray(state["fc.weight"].T), jnp.asarray(state["fc.bias"]))
+    return ResNet(layer("conv1", "bn1"), stages, classifier)
+
+
+def bottleneck(block: Bottleneck, x: Array, stride: int) -> Array:
+    shortcut = jdnn.conv(x, *block.shortcut, stride=stride) if block.shortcut else x
+    y = jdnn.conv(x, *block.narrow, post_ops=[RELU])
+    y = jdnn.conv(y, *block.spatial, stride=stride, padding=1, post_ops=[RELU])
+    return jdnn.conv(y, *block.widen, post_ops=[post_ops.sum(shortcut), RELU])
+
+
+@jax.jit
+def logits(model: ResNet, images: Array) -> Array:
+    """[N, H, W, 3], normalised, to [N, 1000]."""
+    x = jdnn.conv(images, *model.stem, stride=2, padding=3, post_ops=[RELU])
+    edges = (0, 0), (1, 1), (1, 1), (0, 0)
+    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), edges)
+    for number, stage in enumerate(model.stages):
+        for k, block in enumerate(stage):
+            x = bottleneck(block, x, stride=2 if number > 0 and k == 0 else 1)
+    return x.mean((1, 2)) @ model.classifier.weight + model.classifier.bias
+
+
+def preprocess(photo: np.ndarray) -> Array:
+    """uint8 [H, W, 3] to the normalised centre crop, as the weights were validated."""
+    size = [round(n * SIDE / CROPPED_SHARE / min(photo.shape[:2])) for n in photo.shape[:2]]
+    pillows = {"method": "cubic", "cubic_a": -0.5, "antialias": True, "exclude_outside": True}
+    resized = jdnn.resample(photo[None], size, **pillows)
+    top, left = ((n - SIDE) // 2 for n in size)
+    crop = resized[:, top : top + SIDE, left : left + SIDE].astype(jnp.float32)
+    return (crop / 255 - MEAN[None, None, None]) / DEVIATION[None, None, None]
+
+
+def trained_weights() -> dict[str, np.ndarray]:
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    return load_file(hf_hub_download(REPOSITORY, "model.safetensors"))
+
+
+def main() -> None:
+    from PIL import Image, ImageOps
+    from skimage import data
+    from timm.data import ImageNetInfo
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("image", nargs="?", type=argparse.FileType("rb"), help="by default, a cat")
+    image = parser.parse_args().image
+    photo = ImageOps.exif_transpose(Image.open(image)).convert("RGB") if image else data.chelsea()
+    model = from_state_dict(trained_weights())
+    (chances,) = jax.nn.softmax(logits(model, preprocess(np.asarray(photo))))
+    for label in np.argsort(chances)[::-1][:5].tolist():
+        print(f"{chances[label]:6.1%}  {ImageNetInfo().index_to_description(label)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""examples/resnet.py against torchvision's ResNet-50, on the same weights and photograph."""
+
+import warnings
+
+import jax
+import numpy as np
+import torch
+import torchvision
+from skimage import data
+
+from examples import resnet
+
+CATS = range(281, 286)
+
+
+def seeded_weights():
+    """With statistics that are not batch norm's initial ones, so that folding matters."""
+    torch.manual_seed(0)
+    state = torchvision.models.resnet50().state_dict()
+    for name, tensor in state.items():
+        if tensor.ndim == 1:
+            low, high = (0.5, 1.0) if name.endswith(("weight", "var")) else (-0.1, 0.1)
+            tensor.uniform_(low, high)
+    return {name: tensor.numpy() for name, tensor in state.items()}
+
+
+def test_the_logits_are_pytorchs():
+    try:
+        state, trained = resnet.trained_weights(), True
+    except OSError as error:
+        warnings.warn(f"using seeded weights, since the hub gave none: {error}", stacklevel=1)
+        state, trained = seeded_weights(), False
+    peer = torchvision.models.resnet50().eval()
+    peer.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+    images = resnet.preprocess(data.chelsea())
+    with torch.no_grad():
+        expected = peer(torch.tensor(np.moveaxis(np.asarray(images), -1, 1))).numpy()
+
+    with jax.default_matmul_precision(
+        None
+    ):  # As users run it: the suite's would rule out Winograd.
+        got = np.asarray(resnet.logits(resnet.from_state_dict(state), images))
+    np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    assert not trained or got.argmax() in CATS
