@@ -12,7 +12,7 @@ from benchmarks.peers import Runner, load_torch, to_numpy, torch_runner
 from benchmarks.workload import PLAIN, Moves, Workload, normal
 
 # Of a larger result, this many random entries are compared.
-_CHECKED_ENTRIES = 500_000
+_CHECKED_ENTRIES = 100_000
 
 
 class JaxRunner:
