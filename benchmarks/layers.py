@@ -302,7 +302,7 @@ GROWTH: dict[str, Callable[[int], Workload]] = {
     "grid_sample, batch": lambda k: grid_sample((8 * k, 180, 320, 16), flow),
     "roi_align, boxes": lambda k: roi_align((1, 100, 152, 256), 800 * k),
     "roi_pool, boxes": lambda k: roi_pool((1, 38, 50, 512), 400 * k),
-    "deform_attention, queries": lambda k: deform_attention(8000 * k),
+    "deform_attention, queries": lambda k: deform_attention(4000 * k),
     "deform_conv, pixels": lambda k: deform_conv((1, 64 * k, 64, 64), 64),
     "conv_transpose, batch": lambda k: conv_transpose((k, 32, 32, 256), 128, 4, 2, 1),
 }

@@ -18,7 +18,9 @@ JDNN, XLA, BUILTIN, MANY_THREADS = "jdnn", "XLA route", "JAX's own", f"{THREADS}
 OURS = JDNN, XLA, BUILTIN, MANY_THREADS
 # A contender other than jdnn is timed in its trial alone if a call takes this many seconds, or if
 # it is a peer that takes this many times as long as the fastest peer.
-_SLOW_SECONDS, _FAR_BEHIND = 0.4, 1.6
+_SLOW_SECONDS, _FAR_BEHIND = 0.3, 1.6
+# Several times what a page fault costs.
+_FAULT_SECONDS = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +74,9 @@ def race(work: Workload, passes: list[str], field: Field, runs: int) -> dict[str
         for name, runner in _others(work, ours, step, field):
             first, outputs = once(runner)
             check_agreement(name, checked_entries(runner, outputs), expected, work.tolerance)
-            # A peer compiles beforehand, and so a slow first call is a fair one.
-            is_fair = name not in OURS and first.seconds > 2 * _SLOW_SECONDS
+            # Peers compile beforehand, so a slow first call is fair unless it paged memory in.
+            warm_up = first.faults * _FAULT_SECONDS
+            is_fair = name not in OURS and first.seconds - warm_up > _SLOW_SECONDS
             trials.append((name, runner, first if is_fair else min(turn(runner, 0.025))))
 
         racing.append(((kind, JDNN), ours))
