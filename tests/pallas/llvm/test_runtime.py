@@ -39,6 +39,15 @@ def test_scratch_larger_than_any_stack_and_a_refusal_of_more():
         using(2**30).block_until_ready()
 
 
+def test_reshapes_that_move_an_axis_of_length_1_cost_no_copy():
+    def kernel(x, out):
+        out[...] = x[...]
+
+    call = compiled(kernel, Shape((2, 1, 12), np.float32))
+    reshaping = jax.jit(lambda x: call(x.reshape(2, 1, 12)).reshape(x.shape))
+    assert " copy(" not in reshaping.lower(normal(2, 3, 4, 1)).compile().as_text()
+
+
 def test_many_python_threads_compile_and_run_at_once():
     def worker(number):
         def kernel(x, out):
