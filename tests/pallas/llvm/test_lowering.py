@@ -8,7 +8,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jdnn.pallas import llvm
-from tests.pallas.llvm.harness import CAPS, Shape, all_pairs, check, compiled, every_target
+from tests.pallas.llvm.harness import (
+    CAPS,
+    Shape,
+    all_pairs,
+    check,
+    check_rows,
+    compiled,
+    every_target,
+)
 from tests.support import HOST, cpu_only, normal
 
 pytestmark = cpu_only
@@ -197,3 +205,13 @@ def test_views_of_refs():
     x = normal(2, 3, 4)
     expected = [x.ravel()[10:15], x[1, 2:, 1:], x[1, 1:]]
     check(kernel, [x, np.int32([10, 7])], expected, HOST)
+
+
+@every_target
+def test_float_remainders_are_exact(target):
+    """Each row has quotients of one size, up to far past 2²⁴, and just beside whole numbers."""
+    rng = np.random.default_rng(0)
+    divisors = rng.standard_normal((40, 16)).astype(np.float32)
+    quotients = np.round(rng.uniform(-1, 1, divisors.shape) * 2.0 ** np.arange(40)[:, None])
+    x = (quotients * divisors).astype(np.float32)
+    check_rows(lambda a, b: [lax.rem(a, b)], [x, divisors], [np.fmod(x, divisors)], target)

@@ -10,8 +10,18 @@ from jax.extend.core import JaxprEqn
 from llvmlite import ir
 
 from jdnn.pallas.llvm import elementary, halves
-from jdnn.pallas.llvm.builder import I1, I32, Builder, Value, each_part, scalar, unsupported
+from jdnn.pallas.llvm.builder import (
+    I1,
+    I32,
+    Builder,
+    Value,
+    each_part,
+    scalar,
+    shaped_like,
+    unsupported,
+)
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
+from jdnn.pallas.llvm.rules.control import switch
 from jdnn.pallas.llvm.rules.lanes import broadcast_operands
 
 # Emits one part of a result, from a builder and the same part of each operand.
@@ -81,6 +91,29 @@ def _division(name: str) -> Emitter:
     return emit
 
 
+def _remainder(builder: Builder, x: ir.Value, divisor: ir.Value) -> ir.Value:
+    """`frem` calls the C library for each lane. But for float32 with a quotient below 2²⁴, dividing
+    and subtracting in float64 is exact."""
+    if not isinstance(x.type, ir.VectorType) or x.type.element != ir.FloatType():
+        return builder.frem(x, divisor)
+    wide = shaped_like(x, ir.DoubleType())
+    a, b = builder.fpext(x, wide), builder.fpext(divisor, wide)
+    quotient = builder.intrinsic("trunc", wide, builder.fdiv(a, b))
+    small, finite = (
+        builder.fcmp_ordered("<", builder.intrinsic("fabs", wide, number), wide(limit))
+        for number, limit in ((quotient, 2.0**24), (b, math.inf))
+    )
+
+    def compute(is_exact: int) -> list[Value]:
+        if not is_exact:
+            return [scalar(builder.frem(x, divisor))]
+        rest = builder.fptrunc(builder.fsub(a, builder.fmul(quotient, b)), x.type)
+        return [scalar(builder.intrinsic("copysign", x.type, rest, x))]
+
+    every_lane = builder.intrinsic("vector.reduce.and", I1, builder.and_(small, finite))
+    return switch(builder, every_lane, 2, compute)[0].only
+
+
 _FLOAT: dict[str, Emitter] = _comparisons(Builder.fcmp_ordered) | {
     "ne": lambda builder, a, b: builder.fcmp_unordered("!=", a, b),
     "add": _fusable(Builder.fadd),
@@ -88,7 +121,7 @@ _FLOAT: dict[str, Emitter] = _comparisons(Builder.fcmp_ordered) | {
     "sub": _fusable(Builder.fsub),
     "mul": _fusable(Builder.fmul),
     "div": Builder.fdiv,
-    "rem": Builder.frem,
+    "rem": _remainder,
     "neg": Builder.fneg,
     "max": _extremum("maximum"),
     "min": _extremum("minimum"),
