@@ -5,6 +5,7 @@ from jdnn.layouts import Blocked, from_blocked, to_blocked
 from jdnn.ops.bias_add import bias_add
 from jdnn.ops.binarize import binarize, sign_ste, unpack_bits
 from jdnn.ops.binary_conv import binary_conv
+from jdnn.ops.conv import conv
 from jdnn.ops.conv_transpose import conv_transpose
 from jdnn.ops.deform_attention import deform_attention
 from jdnn.ops.deform_conv import deform_conv
@@ -18,6 +19,7 @@ __all__ = [
     "bias_add",
     "binarize",
     "binary_conv",
+    "conv",
     "conv_transpose",
     "deform_attention",
     "deform_conv",

@@ -94,15 +94,17 @@ ROI_PICK = Form(
     gpu=gpu_roi.PICK_KERNELS,
 )
 
-# out[n, i·stride + k·dilation - low, (g, o)] += sum_c x[n, i, (g, c)] * filters[k, g, c, o]
+# out[n, j, (g, o)] = sum_{k, c} x[n, j·stride + k·dilation - low, (g, c)] * filters[k, g, c, o]
 #
-# starting from `initial` [(g, o)]. That is there so that a bias costs no pass of its own, and the
-# form is linear only when it is zero.
-CONV_TRANSPOSE = Form(
-    name="transposed convolution",
+# or its transpose, which adds to out[n, j·stride + k·dilation - low] from x[n, j]. Each is the
+# other's gradient. Activations are in blocks (see `layouts.storage`), and filters lie in the order
+# that the options name. The sums start from `bias` [(g, o)], so that it costs no pass of its own;
+# the form is linear only when that is zero.
+CONV = Form(
+    name="convolution",
     results={"out": "n"},
     linear={"x": "n", "filters": ""},
-    indices={"initial": ""},
+    indices={"bias": ""},
     options=options.ConvOptions,
     xla=conv.KERNELS,
     cpu=cpu_conv.KERNELS,

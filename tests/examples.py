@@ -99,6 +99,15 @@ EXAMPLES = {
     "roi_align max": _roi("roi_align", (0, 1), reduce="max", aligned=True),
     "roi_pool max": _roi("roi_pool", (0,)).but(ties=True),
     "roi_pool bilinear": _roi("roi_pool", (0, 1), fraction=9, method="bilinear").but(variant=True),
+    "conv": _both(
+        "conv",
+        [normal(4, 5, 6, 6), normal(3, 2, 3, 38), normal(38)],
+        [MAP, FILTERS, PLAIN],
+        range(3),
+        stride=(2, 1),
+        padding=1,
+        groups=2,
+    ).but(has_gpu_kernels=False, variant=True),
     "conv_transpose": _both(
         "conv_transpose",
         [normal(4, 3, 4, 6), normal(3, 4, 19, 6), normal(38)],

@@ -151,6 +151,23 @@ def roi_pool(choose):
     return _roi(choose, "roi_pool", options, (0,))
 
 
+def conv(choose):
+    rank, groups, n = choose.between(1, 3), choose(1, 1, 2, 5), choose.between(1, 3)
+    kernel = choose([3] * rank, choose.between(1, 4, rank), choose.between(1, 4, rank))
+    stride, dilation = (choose([1] * rank, choose.between(1, 3, rank)) for _ in range(2))
+    padding = [choose.between(0, 3, 2) for _ in kernel]
+    least = np.maximum(np.subtract(kernel, 1) * dilation + 1 - np.sum(padding, 1), 1)
+    sizes = least + choose.between(0, (120, 11, 3)[rank - 1], rank)
+    inputs, outputs = choose((1, 1), *[(choose.channels(), choose.channels())] * 3)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+
+    def draw(data):
+        weight = data.finite(*kernel, inputs, groups * outputs)
+        return [data.values(n, *sizes, groups * inputs), weight, data.values(groups * outputs)]
+
+    return RandomCall("conv", options, draw, [MAP, FILTERS, PLAIN], (0, 1, 2))
+
+
 def conv_transpose(choose):
     rank, groups, n = choose.between(1, 3), choose(1, 1, 2, 5), choose.between(1, 3)
     sizes, kernel = choose.between(1, (120, 11, 4)[rank - 1], rank), choose.between(1, 4, rank)
@@ -259,7 +276,7 @@ def binarize(choose):
 
 MAKERS = [
     *(deform_conv, roi_align, roi_pool, conv_transpose, resample),
-    *(grid_sample, deform_attention, binary_conv, binarize),
+    *(grid_sample, deform_attention, binary_conv, binarize, conv),
 ]
 DTYPES = [np.float32, np.float32, np.float32, jnp.bfloat16, np.float16, np.float64]
 

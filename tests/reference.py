@@ -148,6 +148,10 @@ def convolve(x, weight, *, groups=1, padding=0, pad_value=0, **steps):
     return y
 
 
+def conv(x, weight, bias=None, **options):
+    return convolve(x, weight, **options) + (0 if bias is None else f64(bias))
+
+
 def cubic(u, a):
     if u <= 1:
         return (a + 2) * u**3 - (a + 3) * u**2 + 1

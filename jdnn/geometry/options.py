@@ -4,7 +4,7 @@ import dataclasses
 
 from jax import lax
 
-from jdnn.geometry.polyphase import Axis
+from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.resize import Stencil
 from jdnn.geometry.taps import Rule
 
@@ -38,8 +38,13 @@ class RoiMaxOptions:
 
 @dataclasses.dataclass(frozen=True)
 class ConvOptions:
-    axes: tuple[Axis, ...]
+    conv: Convolution
     precision: lax.PrecisionLike
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the sums must be taken as they are defined, not through a transform."""
+        return self.precision in (lax.Precision.HIGHEST, "highest", "float32")
 
 
 @dataclasses.dataclass(frozen=True)

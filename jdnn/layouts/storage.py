@@ -14,7 +14,7 @@ from jdnn.layouts import tags
 from jdnn.layouts.axes import check_rank
 from jdnn.layouts.blocked import Blocked, Tensor, from_blocked, to_blocked
 from jdnn.primitive.derivatives import unless_differentiated
-from jdnn.typing import Layout
+from jdnn.typing import Layout, Shape
 
 
 class Storage(NamedTuple):
@@ -23,6 +23,15 @@ class Storage(NamedTuple):
     layout: Layout
     channels: int
     tag: str | None = None
+
+    def shape(self, images: int, sizes: Shape) -> Shape:
+        """That of the blocks that hold so many images of these spatial sizes."""
+        if self.tag and _blocks_only_channels(self.tag):
+            block = tags.parse(self.tag).block("c")
+            return images, -(-self.channels // block), *sizes, block
+        if self.tag or self.layout == "channels_last":
+            return images, 1, *sizes, self.channels
+        return images, self.channels, *sizes, 1
 
     def restore(self, blocks: Array) -> Array | Blocked:
         """The reverse of `as_blocks`, for a result with the same channels."""

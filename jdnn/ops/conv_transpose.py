@@ -1,28 +1,21 @@
 """Transposed convolution, also called deconvolution."""
 
-import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jdnn import checks, forms
-from jdnn.dtypes import accumulator_type, common_type
-from jdnn.geometry import options
+from jdnn import checks
 from jdnn.geometry.polyphase import Axis
 from jdnn.geometry.window import Padding, PerAxis, explicit_padding, extent
 from jdnn.layouts import Blocked, Tensor
-from jdnn.layouts.axes import channels_last, filters_last, in_layout
-from jdnn.ops._jit import ARRAY, POST_OPS, WEIGHTS, operator
-from jdnn.ops.bias_add import add_bias, read_bias
-from jdnn.post_ops.chain import PostOp, finish
-from jdnn.primitive.derivatives import with_derivatives_of
-from jdnn.primitive.rules import contract
-from jdnn.typing import Implementation, Layout, Result
+from jdnn.ops._conv import convolve, read_filters, read_maps
+from jdnn.ops._jit import ARRAY, IN_PLACE, POST_OPS, WEIGHTS, operator
+from jdnn.post_ops.chain import PostOp
+from jdnn.typing import Implementation, Layout, Shape
 
 
-@operator(x=ARRAY, weight=WEIGHTS, bias=ARRAY, post_ops=POST_OPS)
+@operator(x=IN_PLACE, weight=WEIGHTS, bias=ARRAY, post_ops=POST_OPS)
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -38,7 +31,7 @@ def conv_transpose(
     precision: lax.PrecisionLike = None,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
-) -> Array:
+) -> Array | Blocked:
     """The transpose of a convolution in 1 to 3 dimensions, as PyTorch's `conv_transpose2d`.
 
     The result starts at the bias. Then along each axis, for every pixel i and tap k,
@@ -79,59 +72,26 @@ def conv_transpose(
       >>> jdnn.conv_transpose(x, weight, stride=2).ravel().tolist()
       [1.0, 10.0, 102.0, 20.0, 200.0]
     """
-    precision = checks.precision(precision)
-    maps = channels_last("x", checks.real("x", x), layout, (1, 2, 3))
-    images, *sizes, channels = maps.shape
-    checks.shape("x", x, 0 not in sizes, "have at least a pixel")
-    filters = _read_filters(
-        weight, layout, len(sizes), channels, checks.integer("groups", groups, 1)
+    maps, storage = read_maps(x, layout)
+    sizes = maps.shape[2:-1]
+    filters = read_filters(weight, storage, len(sizes), groups, transposed=True)
+    return convolve(
+        maps,
+        storage,
+        filters,
+        bias,
+        _geometry(sizes, filters.kernel, stride, padding, output_padding, dilation),
+        transposed=True,
+        post_ops=post_ops,
+        dtype=dtype,
+        precision=precision,
+        implementation=implementation,
     )
-    *kernel, groups, _, outputs = filters.shape
-    axes = _geometry(sizes, kernel, stride, padding, output_padding, dilation)
-    shape = images, *(axis.output for axis in axes), groups * outputs
-    checks.count("the number of pixels in x", images * math.prod(sizes))
-    checks.count("the number of output pixels", math.prod(shape[:-1]))
-    shared, sums = common_type(maps, filters), accumulator_type(maps, filters)
-    zeros = jnp.zeros(shape[-1], sums)
-
-    def from_initial(x: Array, filters: Array, initial: Array) -> Array:
-        static, wanted = options.ConvOptions(axes, precision), {"out": Result(shape, sums)}
-        operands = {"x": x, "filters": filters, "initial": initial}
-        return contract(forms.CONV_TRANSPOSE, static, implementation, wanted, **operands)["out"]
-
-    def with_bias(x: Array, filters: Array, bias: Array) -> Array:
-        return add_bias(from_initial(x, filters, jnp.zeros_like(bias)), bias)
-
-    # With no input channels no kernel runs, so none is there to start from the bias.
-    y = with_derivatives_of(with_bias, from_initial if channels else with_bias)(
-        maps.astype(shared),
-        lax.collapse(filters.astype(shared), 0, len(sizes)),
-        zeros if bias is None else read_bias(bias, shape[-1]).astype(sums),
-    )
-    return finish(in_layout(y, layout), post_ops, checks.result_type(dtype, shared), layout)
-
-
-def _read_filters(weight: Tensor, layout: Layout, rank: int, channels: int, groups: int) -> Array:
-    """[K..., G, IC/G, OC/G], from the weights of this convolution or of the one it transposes."""
-    filters = checks.real("weight", filters_last("weight", weight, layout, rank))
-    *kernel, inner, outer = filters.shape
-    blocked = isinstance(weight, Blocked)
-    if isinstance(weight, Blocked) and "g" in weight.tag.lower():
-        checks.shape("weight", weight, groups in (1, weight.shape[0]), f"have {groups} groups")
-        groups = weight.shape[0]
-    checks.shape(
-        "weight",
-        weight,
-        (inner * groups if blocked else outer) == channels and outer % groups == 0,
-        f"take x's {channels} channels in {groups} equal group(s)",
-    )
-    grouped = filters.reshape(*kernel, inner, groups, outer // groups)
-    return grouped.swapaxes(-2, -3) if blocked else jnp.moveaxis(grouped, -3, -1)
 
 
 def _geometry(
-    sizes: list[int],
-    kernel: list[int],
+    sizes: Shape,
+    kernel: Shape,
     stride: PerAxis,
     padding: Padding,
     extra: PerAxis,

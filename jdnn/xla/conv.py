@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
+from jdnn.geometry.convolution import Convolution, to_blocks
 from jdnn.geometry.options import ConvOptions
 from jdnn.geometry.polyphase import Axis
 from jdnn.typing import Kernels, Result, Shape
@@ -153,23 +154,35 @@ def correlate(
     return slabs.by_tap(lax.map(one_slab, slabs.corners()))
 
 
+def _apply(conv: Convolution, source: Array, filters: Array, precision: lax.PrecisionLike) -> Array:
+    """From blocks to channels-last sums."""
+    maps = conv.read_source(source)
+    if conv.transposed:
+        return convolve_transposed(maps, conv.read_filters(filters), conv.axes, precision)
+    return convolve(maps, conv.adjoint.read_filters(filters), conv.axes, precision)
+
+
 def _forward(
-    options: ConvOptions, result: Result, *, x: Array, filters: Array, initial: Array
+    options: ConvOptions, result: Result, *, x: Array, filters: Array, bias: Array
 ) -> Array:
-    y = convolve_transposed(x, filters, options.axes, options.precision)
-    return y + jnp.expand_dims(initial, range(y.ndim - 1))
+    sums = _apply(options.conv, x, filters, options.precision)
+    return to_blocks(sums + jnp.expand_dims(bias, range(sums.ndim - 1)), result.shape)
 
 
 def _input_gradient(
-    options: ConvOptions, result: Result, *, out: Array, filters: Array, initial: Array
+    options: ConvOptions, result: Result, *, out: Array, filters: Array, bias: Array
 ) -> Array:
-    return convolve(out, filters, options.axes, options.precision)
+    return to_blocks(_apply(options.conv.adjoint, out, filters, options.precision), result.shape)
 
 
 def _filter_gradient(
-    options: ConvOptions, result: Result, *, x: Array, out: Array, initial: Array
+    options: ConvOptions, result: Result, *, x: Array, out: Array, bias: Array
 ) -> Array:
-    return correlate(x, out, result, options.axes, options.precision)
+    conv = options.conv
+    conv, coarse, fine = (conv, x, out) if conv.transposed else (conv.adjoint, out, x)
+    coarse, fine = conv.read_source(coarse), conv.read_target(fine)
+    like = Result((conv.taps, conv.groups, conv.inputs, conv.outputs), result.dtype)
+    return conv.write_filters(correlate(coarse, fine, like, conv.axes, options.precision))
 
 
 KERNELS: Kernels = {"out": _forward, "x": _input_gradient, "filters": _filter_gradient}

@@ -1,0 +1,104 @@
+"""What is static in a convolution or its transpose, and how its arrays lie in memory."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jdnn.geometry.polyphase import Axis
+from jdnn.typing import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """A linear map from source pixels to target pixels, through filters.
+
+    A plain convolution's source is the `output` of its `axes`, and a transposed one's the `input`.
+
+    Attributes:
+      inputs: The source's channels in one group.
+      outputs: The target's channels in one group.
+      order: A letter for each axis of the filters as they lie: group, kernel tap, input and
+        output. As in oneDNN's tags, a capital counts blocks of `block` channels.
+    """
+
+    axes: tuple[Axis, ...]
+    transposed: bool
+    groups: int
+    inputs: int
+    outputs: int
+    order: str
+    block: int = 1
+
+    @property
+    def adjoint(self) -> "Convolution":
+        """The map that takes a cotangent back to the source, through the same filters."""
+        return dataclasses.replace(
+            self,
+            transposed=not self.transposed,
+            inputs=self.outputs,
+            outputs=self.inputs,
+            order=self.order.translate(str.maketrans("iIoO", "oOiI")),
+        )
+
+    @property
+    def source(self) -> Shape:
+        return tuple(axis.input if self.transposed else axis.output for axis in self.axes)
+
+    @property
+    def target(self) -> Shape:
+        return self.adjoint.source
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def filter_shape(self) -> Shape:
+        sizes = {"g": self.groups, "k": self.taps, "i": self.inputs, "o": self.outputs}
+        for capital in filter(str.isupper, self.order):
+            sizes[capital] = -(-sizes[capital.lower()] // self.block)
+            sizes[capital.lower()] = self.block
+        return tuple(sizes[letter] for letter in self.order)
+
+    def read_filters(self, filters: Array) -> Array:
+        """From `order` to [taps, groups, inputs, outputs]."""
+        digits = filters.transpose(self._digits)
+        padded = digits.reshape(self.taps, self.groups, *self._padded_channels)
+        return padded[..., : self.inputs, : self.outputs]
+
+    def write_filters(self, filters: Array) -> Array:
+        """The reverse of `read_filters`."""
+        inputs, outputs = self._padded_channels
+        spare = (0, 0), (0, 0), (0, inputs - self.inputs), (0, outputs - self.outputs)
+        digits = jnp.pad(filters, spare).reshape([self.filter_shape[k] for k in self._digits])
+        return digits.transpose(np.argsort(self._digits))
+
+    @property
+    def _digits(self) -> list[int]:
+        return [self.order.index(letter) for letter in "kgIiOo" if letter in self.order]
+
+    @property
+    def _padded_channels(self) -> tuple[int, int]:
+        sizes = dict(zip(self.order, self.filter_shape, strict=True))
+        return sizes.get("I", 1) * sizes["i"], sizes.get("O", 1) * sizes["o"]
+
+    def read_source(self, source: Array) -> Array:
+        """From [N, blocks, spatial..., block] to channels-last, without the padding lanes."""
+        return from_blocks(source, self.groups * self.inputs)
+
+    def read_target(self, target: Array) -> Array:
+        return self.adjoint.read_source(target)
+
+
+def from_blocks(blocks: Array, channels: int) -> Array:
+    return lax.collapse(jnp.moveaxis(blocks, 1, -2), -2)[..., :channels]
+
+
+def to_blocks(maps: Array, shape: Shape) -> Array:
+    """From channels-last to `shape`, which is [N, blocks, spatial..., block]."""
+    images, blocks, *sizes, block = shape
+    padded = jnp.pad(maps, [(0, 0)] * (maps.ndim - 1) + [(0, blocks * block - maps.shape[-1])])
+    return jnp.moveaxis(padded.reshape(images, *sizes, blocks, block), -2, 1)

@@ -1,0 +1,124 @@
+"""What `conv` and `conv_transpose` share: reading their arrays, and calling the form."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jdnn import checks, forms
+from jdnn.dtypes import accumulator_type, common_type
+from jdnn.geometry.convolution import Convolution, to_blocks
+from jdnn.geometry.options import ConvOptions
+from jdnn.geometry.polyphase import Axis
+from jdnn.layouts import Blocked, Tensor, from_blocked, tags
+from jdnn.layouts.storage import Storage, as_blocks
+from jdnn.ops.bias_add import read_bias
+from jdnn.post_ops.chain import PostOp, finish
+from jdnn.primitive.derivatives import with_derivatives_of
+from jdnn.primitive.rules import contract
+from jdnn.typing import Implementation, Layout, Result, Shape
+
+
+class Filters(NamedTuple):
+    """Weights where they lie. The fields are those of `Convolution`."""
+
+    data: Array
+    kernel: Shape
+    groups: int
+    outputs: int
+    order: str
+    block: int = 1
+
+
+def read_maps(x: Tensor, layout: Layout) -> tuple[Array, Storage]:
+    maps, storage = as_blocks("x", x, layout, (1, 2, 3))
+    checks.shape("x", x, 0 not in maps.shape[2:-1], "have at least a pixel")
+    return checks.real("x", maps), storage
+
+
+def read_filters(
+    weight: Tensor, storage: Storage, rank: int, groups: int, *, transposed: bool
+) -> Filters:
+    """Plain weights of a transposed convolution are those of the convolution that it transposes."""
+    groups = checks.integer("groups", groups, 1)
+    shape, is_last = weight.shape, storage.layout == "channels_last"
+    if isinstance(weight, Blocked):
+        transposed = is_last = False
+        if "g" in weight.tag.lower():
+            checks.shape("weight", weight, groups in (1, shape[0]), f"have {groups} groups")
+            groups, shape = shape[0], (shape[0] * shape[1], *shape[2:])
+    checks.shape("weight", weight, len(shape) == rank + 2, f"have {rank} spatial axes, as x has")
+    whole, in_group, *kernel = (shape[-1], shape[-2], *shape[:-2]) if is_last else shape
+    checks.shape("weight", weight, 0 not in kernel, "have a kernel of at least one tap")
+    checks.shape(
+        "weight",
+        weight,
+        (whole if transposed else in_group * groups) == storage.channels and whole % groups == 0,
+        f"take x's {storage.channels} channels in {groups} equal group(s)",
+    )
+    if isinstance(weight, Blocked):
+        data, order, block = _read_blocked(weight, groups)
+    else:
+        orders = ("kogi", "giok") if transposed else ("kigo", "goik")
+        data, order, block = jnp.asarray(weight), orders[not is_last], 1
+    outputs = in_group if transposed else whole // groups
+    return Filters(checks.real("weight", data), tuple(kernel), groups, outputs, order, block)
+
+
+def _read_blocked(weight: Blocked, groups: int) -> tuple[Array, str, int]:
+    """Tags like "Ohwi16o" and "gOhwi16o" are the kernels' own order. Others are unblocked."""
+    tag = tags.parse(weight.tag)
+    head, spatial = tag.axes.split("i")
+    is_in_order = tag.outer == f"{head}{spatial}i" and [axis for axis, _ in tag.inner] == ["o"]
+    if is_in_order and (groups == 1 or "g" in head):
+        weight._check_unmapped()
+        return weight.data, "gOkio", tag.block("o")
+    return from_blocked(weight, layout="channels_first"), "goik", 1
+
+
+def convolve(
+    maps: Array,
+    storage: Storage,
+    filters: Filters,
+    bias: Tensor | None,
+    axes: tuple[Axis, ...],
+    *,
+    transposed: bool,
+    post_ops: Sequence[PostOp],
+    dtype: DTypeLike | None,
+    precision: lax.PrecisionLike,
+    implementation: Implementation,
+) -> Array | Blocked:
+    """The convolution of `maps` or its transpose, with its bias and post-ops."""
+    weights, _, groups, outputs, order, block = filters
+    conv = Convolution(axes, transposed, groups, storage.channels // groups, outputs, order, block)
+    images, storage = maps.shape[0], storage._replace(channels=groups * outputs)
+    checks.count("the number of pixels in x", images * math.prod(conv.source))
+    checks.count("the number of output pixels", images * math.prod(conv.target))
+    shared, sums = common_type(maps, weights), accumulator_type(maps, weights)
+    wanted = Result(storage.shape(images, conv.target), sums)
+    static = ConvOptions(conv, checks.precision(precision))
+
+    def from_bias(x: Array, filters: Array, bias: Array) -> Array:
+        operands = {"x": x, "filters": filters, "bias": bias}
+        return contract(forms.CONV, static, implementation, {"out": wanted}, **operands)["out"]
+
+    def then_bias(x: Array, filters: Array, bias: Array) -> Array:
+        _, blocks, *sizes, block = wanted.shape
+        ones = (1,) * len(sizes)
+        per_channel = to_blocks(bias.reshape(1, *ones, len(bias)), (1, blocks, *ones, block))
+        return from_bias(x, filters, jnp.zeros_like(bias)) + per_channel
+
+    zeros = jnp.zeros(storage.channels, sums)
+    # With no input channels no kernel runs, so none is there to start from the bias.
+    y = with_derivatives_of(then_bias, from_bias if conv.inputs else then_bias)(
+        maps.astype(shared),
+        weights.astype(shared).reshape(conv.filter_shape),
+        zeros if bias is None else read_bias(bias, storage.channels).astype(sums),
+    )
+    plain = storage.restore(y)
+    plain = from_blocked(plain, layout=storage.layout) if isinstance(plain, Blocked) else plain
+    return finish(plain, post_ops, checks.result_type(dtype, shared), storage.layout)

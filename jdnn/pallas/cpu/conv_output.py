@@ -1,0 +1,20 @@
+"""Where a convolution's sums go: the bias, the epilogue, and the result's layout."""
+
+import dataclasses
+
+from jax import Array
+
+from jdnn.geometry.convolution import to_blocks
+from jdnn.typing import Result
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """`result` is [N, blocks, spatial..., block]. `bias` [channels] has the accumulator type."""
+
+    result: Result
+    bias: Array
+
+    def finish(self, sums: Array) -> Array:
+        """The result from channels-last sums that already hold the bias, outside any kernel."""
+        return to_blocks(sums, self.result.shape)
