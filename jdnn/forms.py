@@ -110,14 +110,17 @@ CONV = Form(
     cpu=cpu_conv.KERNELS,
 )
 
-# out[n, j..., c] = sum_{i...} x[n, i..., c] * the product over the axes of stencil[j, i]
+# out[n, b, j..., c] = sum_{i...} x[n, b, i..., c] * the product over the axes of stencil[j, i]
 #
-# The gradient applies the transposed stencils, so it is a gather too. If every stencil only
-# copies, values of any type pass through exactly.
+# for channel c of block b (see `layouts.storage`). The gradient applies the transposed stencils.
+# If every stencil only copies, values of any type pass through exactly. The sums then go through
+# an epilogue, whose operands are `per_image` and `shared`. The form is linear only without one.
 RESAMPLE = Form(
     name="resampling",
     results={"out": "n"},
     linear={"x": "n"},
+    indices={"per_image": "n", "shared": ""},
+    lists=("per_image", "shared"),
     options=options.ResampleOptions,
     xla=resample.KERNELS,
     cpu=cpu_resample.KERNELS,

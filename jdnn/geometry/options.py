@@ -5,7 +5,8 @@ import dataclasses
 from jax import lax
 
 from jdnn.geometry.convolution import Convolution
-from jdnn.geometry.resize import Stencil
+from jdnn.geometry.epilogue import Epilogue
+from jdnn.geometry.resize import Scaling
 from jdnn.geometry.taps import Rule
 
 
@@ -49,7 +50,8 @@ class ConvOptions:
 
 @dataclasses.dataclass(frozen=True)
 class ResampleOptions:
-    stencils: tuple[Stencil, ...]  # One for each spatial axis.
+    axes: tuple[Scaling, ...]
+    epilogue: Epilogue
 
 
 @dataclasses.dataclass(frozen=True)

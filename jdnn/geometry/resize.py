@@ -1,19 +1,31 @@
-"""Stencils: the fixed, sparse linear maps that resampling applies along one axis."""
+"""Where resampling reads along one axis, and with what weights.
+
+The formulas take NumPy or JAX arrays. A short axis evaluates them once, into a `Stencil`. On a long
+one that table would outweigh the data, so the compiled program evaluates them as it goes.
+"""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from fractions import Fraction
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
+import jax
 import numpy as np
+from jax import Array
 
 from jdnn.geometry.cubic import cubic_far, cubic_near
+from jdnn.geometry.stencil import Stencil
 
 Coordinates = Literal[
     "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"
 ]
 Rounding = Literal["half_up", "half_down", "floor", "ceil"]
+Numbers = TypeVar("Numbers", Array, np.ndarray)
+
+# A table of so many taps is built and compiled in a few hundredths of a second.
+MOST_LISTED_TAPS = 2**17
 
 
 class Filter(NamedTuple):
@@ -26,100 +38,180 @@ class Filter(NamedTuple):
     exclude_outside: bool
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stencil:
-    """Target j is the sum over t < counts[j] of weights[j, t] * source[pixels[j, t]].
+class Position(NamedTuple, Generic[Numbers]):
+    """floor + rest / denominator, in source pixels. For "nearest", floor is the chosen pixel."""
 
-    A target names each pixel once, and never with weight 0. Unused places hold `sources`.
+    floor: Numbers
+    rest: Numbers
+
+
+class Mass(NamedTuple, Generic[Numbers]):
+    """A filter's weight before, inside and after the source."""
+
+    before: Numbers
+    inside: Numbers
+    after: Numbers
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """One axis. Target j reads around the position (slope·j + offset) / denominator.
+
+    Its taps are the pixels floor + step, for each of `steps`. To find one, `locate` the target,
+    sum its `mass` over all the steps, and pass both to `tap`.
     """
 
     sources: int
-    counts: np.ndarray
-    pixels: np.ndarray
-    weights: np.ndarray
-
-    @classmethod
-    def from_taps(
-        cls, targets: int, sources: int, target: np.ndarray, pixel: np.ndarray, weight: np.ndarray
-    ) -> "Stencil":
-        """From flat lists of taps, in any order and with any repeats."""
-        pairs, repeats = np.unique(target.astype(np.int64) * sources + pixel, return_inverse=True)
-        weight = np.bincount(repeats, weight)
-        (target, pixel), weight = np.divmod(pairs[weight != 0], sources), weight[weight != 0]
-        counts = np.bincount(target, minlength=targets)
-        place = np.arange(len(target)) - (np.cumsum(counts) - counts)[target]
-        shape = targets, max(counts.max(), 1)
-        pixels, weights = np.full(shape, sources, np.uint32), np.zeros(shape)
-        pixels[target, place], weights[target, place] = pixel, weight
-        return cls(sources, counts.astype(np.int32), pixels, weights)
-
-    @property
-    def targets(self) -> int:
-        return len(self.counts)
-
-    @property
-    def is_full(self) -> bool:
-        """Whether every target has as many taps as the table is wide."""
-        return bool(self.weights.all())
+    targets: int
+    slope: int
+    offset: int
+    denominator: int
+    squeeze: Fraction  # The filter is stretched by 1 / squeeze.
+    filter: Filter
 
     @property
     def copies(self) -> bool:
         """Whether every target is one source pixel, unchanged."""
-        return bool((self.counts == 1).all() and (self.weights == 1).all())
+        return self.filter.method == "nearest" or (not self.is_long and self.stencil.copies)
+
+    @property
+    def is_identity(self) -> bool:
+        in_step = self.targets == 1 or (self.slope, self.offset) == (self.denominator, 0)
+        return self.sources == self.targets and self.filter.method == "nearest" and in_step
+
+    @property
+    def steps(self) -> range:
+        if self.filter.method == "nearest":
+            return range(1)
+        reach = math.ceil((2 if self.filter.method == "cubic" else 1) / self.squeeze)
+        return range(1 - reach, reach + 1)
 
     @functools.cached_property
-    def transposed(self) -> "Stencil":
-        target, place = np.nonzero(self.weights)
-        taps = self.pixels[target, place], target, self.weights[target, place]
-        return Stencil.from_taps(self.sources, self.targets, *taps)
+    def most_readers(self) -> int:
+        """At least as many targets as read any one source pixel."""
+        pixels = np.array([0, self.sources // 2, self.sources - 1])
+        first, stop = self.readers(pixels, 1)
+        return int((stop - first).max()) + 1
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the stencil or its transpose would be too large to list."""
+        listed = max(self.targets * len(self.steps), self.sources * self.most_readers // 2)
+        return listed > MOST_LISTED_TAPS
+
+    @property
+    def stencil(self) -> Stencil:
+        return _stencil(self)
+
+    def locate(self, targets: Numbers) -> Position[Numbers]:
+        """Exactly, in 64 bits. A position far outside moves to where one tap is on the edge."""
+        xp, steps = targets.__array_namespace__(), self.steps
+        # Unsigned division is the cheaper, so the offset's whole pixels are added afterwards.
+        whole, part = divmod(self.offset, self.denominator)
+        with jax.enable_x64(True):
+            numerator = targets.astype(np.uint64) * self.slope + part
+            quotient = numerator // self.denominator
+            rest = (numerator - quotient * self.denominator).astype(np.int64)
+            floor = quotient.astype(np.int64) + whole
+            if self.filter.method == "nearest":
+                floor += (rest >= self._rounds_up_from).astype(np.int64)
+            floor = xp.clip(floor, -steps[-1], self.sources - 1 - steps[0]).astype(np.int32)
+            is_narrow = self.denominator * 2 * len(steps) < 2**31
+            return Position(floor, rest.astype(np.int32) if is_narrow else rest)
+
+    def mass(self, at: Position[Numbers], step: Numbers, dtype: np.dtype) -> Mass[Numbers]:
+        """What one step adds to a target's mass."""
+        xp, pixel = at.floor.__array_namespace__(), at.floor + step
+        weight, before, after = self._filter(at, step, dtype), pixel < 0, pixel >= self.sources
+        return Mass(*(xp.where(part, weight, 0) for part in (before, ~(before | after), after)))
+
+    def tap(
+        self, at: Position[Numbers], step: Numbers, mass: Mass[Numbers]
+    ) -> tuple[Numbers, Numbers]:
+        """A pixel inside the source, and its weight, which is 0 if the step is outside.
+
+        A target's weights sum to 1. The mass outside is dropped, or goes to the pixel on the edge.
+        """
+        xp, pixel, last = at.floor.__array_namespace__(), at.floor + step, self.sources - 1
+        before, inside, after = mass
+        if self.filter.exclude_outside:
+            # A position far enough out to have no tap inside still takes the edge.
+            before, after = (xp.where(inside == 0, side, 0) for side in (before, after))
+        weight = self.mass(at, step, inside.dtype).inside
+        weight += xp.where(pixel == 0, before, 0) + xp.where(pixel == last, after, 0)
+        return xp.clip(pixel, 0, last), weight / (inside + before + after)
+
+    def readers(self, start: Numbers, count: int) -> tuple[Numbers, Numbers]:
+        """The first and the stop of a range that holds every target that reads these pixels."""
+        xp, slope = start.__array_namespace__(), max(self.slope, 1)
+
+        def first_from(pixel: Numbers) -> Numbers:
+            target = -((self.offset - pixel * self.denominator) // slope)
+            return xp.clip(target, 0, self.targets).astype(np.int32)
+
+        with jax.enable_x64(True):
+            start = start.astype(np.int64)
+            first = first_from(start - max(self.steps[-1], 1))
+            stop = first_from(start + count - self.steps[0])
+            at_start, at_end = start == 0, start + count >= self.sources
+            return xp.where(at_start, 0, first), xp.where(at_end, self.targets, stop)
+
+    @property
+    def _rounds_up_from(self) -> int:
+        """The least rest at which "nearest" takes the next pixel."""
+        d = self.denominator
+        least = {"half_up": (d + 1) // 2, "half_down": d // 2 + 1, "floor": d, "ceil": 1}
+        return least[self.filter.rounding]
+
+    def _filter(self, at: Position[Numbers], step: Numbers, dtype: np.dtype) -> Numbers:
+        xp, a = at.floor.__array_namespace__(), self.filter.cubic_a
+        unit = self.denominator / self.squeeze
+        with jax.enable_x64(True):
+            distance = xp.abs(step.astype(at.rest.dtype) * self.denominator - at.rest)
+            if self.filter.method == "nearest":
+                return xp.ones_like(distance, dtype)
+            u = distance.astype(dtype) * float(1 / unit)
+            # The filter is 0 at whole distances, which rounding must not miss.
+            for whole in (1, 2) if self.filter.method == "cubic" else (1,):
+                if (whole * unit).denominator == 1:
+                    u = xp.where(distance == int(whole * unit), whole, u)
+        if self.filter.method == "linear":
+            return xp.where(u < 1, 1 - u, 0)
+        return xp.where(u < 1, cubic_near(u, a), xp.where(u < 2, cubic_far(u, a), 0))
 
 
-def _positions(size: int, output: int, ratio: Fraction, coordinates: str) -> tuple[np.ndarray, int]:
-    """Each output pixel's position in the input, as numerators over one denominator."""
-    o, up, down = np.arange(output, dtype=np.int64), ratio.numerator, ratio.denominator
+def scaling_for(
+    size: int, output: int, ratio: Fraction, coordinates: Coordinates, filter_: Filter
+) -> Scaling:
+    up, down = ratio.numerator, ratio.denominator
     match coordinates:
         case "align_corners" | "pytorch_half_pixel" if output == 1:
-            return o, 1
+            line = 1, 0, 1
         case "align_corners":
-            return o * (size - 1), output - 1
+            line = size - 1, 0, output - 1
         case "asymmetric":
-            return o * down, up
+            line = down, 0, up
         case "half_pixel_symmetric":
-            return (2 * o + 1 - output) * down + (size - 1) * up, 2 * up
-    return (2 * o + 1) * down - up, 2 * up
+            line = 2 * down, (1 - output) * down + (size - 1) * up, 2 * up
+        case _:
+            line = 2 * down, down - up, 2 * up
+    slope, offset, denominator = (term // math.gcd(*line) for term in line)
+    squeeze = ratio if filter_.antialias and ratio < 1 else Fraction(1)
+    if size == 1 or denominator == squeeze == 1:  # Then every filter has one tap.
+        filter_ = filter_._replace(method="nearest")
+    return Scaling(size, output, slope, offset, denominator, squeeze, filter_)
+
+
+def shrinking_first(axes: Sequence[Scaling], transposed: bool) -> list[tuple[int, Scaling]]:
+    """The axes that change anything, numbered, in the order that keeps what is between smallest."""
+    passes = [(k, axis) for k, axis in enumerate(axes) if not axis.is_identity]
+    return sorted(passes, key=lambda p: p[1].targets / p[1].sources, reverse=transposed)
 
 
 @functools.lru_cache(maxsize=256)
-def stencil_for(
-    size: int, output: int, ratio: Fraction, coordinates: Coordinates, filter_: Filter
-) -> Stencil:
-    method, rounding, antialias, cubic_a, exclude_outside = filter_
-    numerators, denominator = _positions(size, output, ratio, coordinates)
-    floor, rest = np.divmod(numerators[:, None], denominator)
-    if method == "nearest":
-        rounds_up = {
-            "half_up": 2 * rest >= denominator,
-            "half_down": 2 * rest > denominator,
-            "floor": 0,
-            "ceil": rest > 0,
-        }
-        pixels, weights = floor + rounds_up[rounding], np.ones(floor.shape)
-    else:
-        squeeze = ratio if antialias and ratio < 1 else Fraction(1)
-        reach = math.ceil((2 if method == "cubic" else 1) / squeeze)
-        steps = np.arange(1 - reach, reach + 1)
-        distance = np.abs(steps * denominator - rest).astype(float) * squeeze.numerator
-        u = distance / float(denominator * squeeze.denominator)
-        if method == "cubic":
-            weights = np.select([u < 1, u < 2], [cubic_near(u, cubic_a), cubic_far(u, cubic_a)])
-        else:
-            weights = np.maximum(1 - u, 0)
-        pixels = floor + steps
-        kept = weights * ((pixels >= 0) & (pixels < size))
-        # A position far enough out to have no tap inside still takes the edge.
-        weights = np.where(exclude_outside & (kept.sum(1, keepdims=True) != 0), kept, weights)
-        weights /= weights.sum(1, keepdims=True)
-    targets = np.repeat(np.arange(output), pixels.shape[1])
-    return Stencil.from_taps(
-        output, size, targets, pixels.clip(0, size - 1).ravel(), weights.ravel()
-    )
+def _stencil(axis: Scaling) -> Stencil:
+    targets, steps = np.meshgrid(np.arange(axis.targets), np.array(axis.steps), sparse=True)
+    at = axis.locate(targets)
+    mass = Mass(*(part.sum(0) for part in axis.mass(at, steps, np.dtype(float))))
+    taps = np.broadcast_arrays(targets, *axis.tap(at, steps, mass))
+    return Stencil.from_taps(axis.targets, axis.sources, *taps)

@@ -35,6 +35,7 @@ ARRAY = Role()
 IN_PLACE = Role(stays_blocked=True)  # For `layouts.storage.as_blocks`.
 WEIGHTS = Role(is_weights=True, stays_blocked=True)
 POST_OPS = Role(read_chain)
+FUSED_POST_OPS = Role(read_chain, stays_blocked=True)  # For `ops._epilogue.with_epilogue`.
 
 
 class Operator(Protocol[Parameters]):

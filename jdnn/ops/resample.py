@@ -11,19 +11,21 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jdnn import checks, forms
-from jdnn.dtypes import FLOATS, accumulator_type
+from jdnn.dtypes import accumulator_type
 from jdnn.geometry import options
-from jdnn.geometry.resize import Coordinates, Filter, Rounding, stencil_for
+from jdnn.geometry.epilogue import Epilogue
+from jdnn.geometry.resize import Coordinates, Filter, Rounding, scaling_for
 from jdnn.geometry.window import PerAxis
-from jdnn.layouts import Tensor
-from jdnn.layouts.axes import channels_last, in_layout
-from jdnn.ops._jit import ARRAY, POST_OPS, operator
-from jdnn.post_ops.chain import PostOp, finish
+from jdnn.layouts import Blocked, Tensor
+from jdnn.layouts.storage import as_blocks
+from jdnn.ops._epilogue import with_epilogue
+from jdnn.ops._jit import FUSED_POST_OPS, IN_PLACE, operator
+from jdnn.post_ops.chain import PostOp
 from jdnn.primitive.rules import contract
 from jdnn.typing import Implementation, Layout, Result
 
 
-@operator(x=ARRAY, post_ops=POST_OPS)
+@operator(x=IN_PLACE, post_ops=FUSED_POST_OPS)
 def resample(
     x: Tensor,
     size: PerAxis | None = None,
@@ -39,7 +41,7 @@ def resample(
     dtype: DTypeLike | None = None,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
-) -> Array:
+) -> Array | Blocked:
     """Resizes 1 to 3 spatial axes. The defaults are oneDNN's, and the options ONNX's.
 
     On an axis of I pixels resized to O, with r the scale if one is given and O/I if not, output
@@ -55,7 +57,8 @@ def resample(
 
     Positions are worked out in exact integers. A pixel of weight 0 is not read, so a NaN reaches
     only the outputs that depend on it. Sums are at least float32, so interpolated integers are
-    exact only up to 2^24.
+    exact only up to 2^24. Every layout is read and written in place, and an axis of millions of
+    samples compiles as quickly as a short one.
 
     Args:
       x: `[N, I..., C]`, of any float or integer type.
@@ -68,7 +71,8 @@ def resample(
       antialias: For "linear" and "cubic": whether to widen the filter by 1/r when shrinking.
       cubic_a: The cubic's coefficient.
       exclude_outside: Whether to drop taps outside x and rescale the rest, not repeat the edge.
-      post_ops: Steps from `jdnn.post_ops`.
+      post_ops: Steps from `jdnn.post_ops`. They and the conversion to `dtype` run inside the CPU's
+        kernel, unless a derivative is taken.
       dtype: The result's type; by default x's. Integers are rounded, halves to even, and saturated.
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
       implementation: "pallas", "xla", or None for the fastest verified route.
@@ -89,33 +93,36 @@ def resample(
     checks.number("cubic_a", cubic_a)
     if antialias and method == "nearest":
         raise ValueError('antialias is True, but must be False with method="nearest"')
-    x = checks.array("x", x)
-    checks.real("x", x)
-    maps = channels_last("x", x, layout, (1, 2, 3))
-    images, *sizes, channels = maps.shape
+    maps, storage = as_blocks("x", x, layout, (1, 2, 3))
+    checks.real("x", maps)
+    images, blocks, *sizes, block = maps.shape
     checks.shape("x", x, 0 not in sizes, "have at least a pixel")
     outputs, ratios = _sizes_and_ratios(sizes, size, scale)
     for what, (*outer, last) in (("x", sizes), ("the result", outputs)):
-        checks.count(f"the number of lines in {what}", images * math.prod(outer))
-        checks.count(f"the length of a line of {what}", last * channels)
+        checks.count(f"the number of lines in {what}", images * blocks * math.prod(outer))
+        checks.count(f"the length of a line of {what}", last * block)
 
     filter_ = Filter(kind, rounding, antialias, cubic_a, exclude_outside)
-    axes = zip(sizes, outputs, ratios, strict=True)
-    stencils = tuple(stencil_for(*axis, coordinates, filter_) for axis in axes)
+    lengths = zip(sizes, outputs, ratios, strict=True)
+    axes = tuple(scaling_for(*axis, coordinates, filter_) for axis in lengths)
+    for axis in axes:
+        checks.count("an axis of x with the filter's width", axis.sources + len(axis.steps) - 1)
 
-    dtype = checks.result_type(dtype, x.dtype)
-    maps = maps.astype(jnp.uint8) if x.dtype == bool else maps
-    if all(stencil.copies for stencil in stencils):
-        computed = maps.dtype
-    elif x.dtype == bool:
+    wanted = Result((images, blocks, *outputs, block), checks.result_type(dtype, maps.dtype))
+    copies = all(axis.copies for axis in axes)
+    if maps.dtype == bool and not copies:
         raise TypeError(f'x has type bool, but must be a number with method="{method}"')
-    else:
-        computed = dtype if dtype in FLOATS and not post_ops else accumulator_type(x)
-    wanted = {"out": Result((images, *outputs, channels), computed)}
-    y = contract(forms.RESAMPLE, options.ResampleOptions(stencils), implementation, wanted, x=maps)[
-        "out"
-    ]
-    return finish(in_layout(y, layout), post_ops, dtype, layout)
+    maps = maps.astype(jnp.uint8) if maps.dtype == bool else maps
+
+    def compute(maps: Array, epilogue: Epilogue, operands: Sequence[Array], like: Result) -> Array:
+        static = options.ResampleOptions(axes, epilogue)
+        arrays = epilogue.split(operands)
+        return contract(forms.RESAMPLE, static, implementation, {"out": like}, x=maps, **arrays)[
+            "out"
+        ]
+
+    sums = maps.dtype if copies else accumulator_type(maps, wanted)
+    return storage.restore(with_epilogue(compute, maps, sums, post_ops, wanted, storage))
 
 
 def _sizes_and_ratios(

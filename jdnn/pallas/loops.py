@@ -51,6 +51,20 @@ def each_block(size: int, width: int) -> LaneLoop:
     return lambda body: fold_blocks(size, width, lambda lanes, _: body(lanes), None)
 
 
+def cover(size: int, width: int, lanes: int) -> LaneLoop:
+    """Like `each_block` with no code for a tail, for a body that may run twice on an element.
+
+    The slices are equally many whole vectors of `lanes`, and the last is moved back to fit.
+    """
+    count = pl.cdiv(size, width)
+    width = min(pl.cdiv(size, count * lanes) * lanes, size)
+
+    def start(block: Index) -> Index:
+        return block * width if size % width == 0 else jnp.minimum(block * width, size - width)
+
+    return lambda body: each(count)(lambda block: body(lanes_at(start(block), width)))
+
+
 def dot(size: int, width: int, term: Callable[[Lanes], Array]) -> Array:
     """The sum of `term(lanes)` over all lanes, across vectors first."""
     width = min(width, size)

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jdnn import checks
-from jdnn.dtypes import accumulator_type, convert
+from jdnn.geometry.epilogue import Epilogue
 from jdnn.post_ops.eltwise import ALGORITHMS, leaky
-from jdnn.typing import Layout
+from jdnn.typing import Layout, Shape
 
 BINARY: dict[str, Callable[..., Array]] = {
     "add": jnp.add,
@@ -45,41 +45,61 @@ def read_chain(name: str, steps: object) -> tuple[PostOp, ...]:
     return tuple(steps)
 
 
-def _apply(step: PostOp, v: Array, layout: Layout) -> Array:
-    given = {
-        name: _broadcastable(f"{name} of the post-op {step.name!r}", operand, v, layout)
-        for name, operand in step.operands.items()
-    }
-    match step.name:
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """Steps without their operands, which makes them hashable: an `Epilogue`'s chain."""
+
+    # Each step's name, and those of its operands.
+    steps: tuple[tuple[str, tuple[str, ...]], ...]
+
+    def __call__(self, v: Array, operands: Sequence[Array]) -> Array:
+        remaining = iter(operands)
+        for name, keys in self.steps:
+            v = _apply(name, v, {key: next(remaining) for key in keys})
+        return v
+
+
+def unzip(steps: Sequence[PostOp]) -> tuple[Chain | None, list[tuple[str, object]]]:
+    """The chain, if there are steps, and its operands, each after the name that errors give it."""
+    chain = Chain(tuple((step.name, tuple(step.operands)) for step in steps))
+    operands = [
+        (f"{key} of the post-op {step.name!r}", operand)
+        for step in steps
+        for key, operand in step.operands.items()
+    ]
+    return chain if steps else None, operands
+
+
+def _apply(name: str, v: Array, given: dict[str, Array]) -> Array:
+    match name:
         case "sum":
             return v + given["scale"] * (given["old"] - given["zero_point"])
         case "prelu":
             return leaky(v, given["weight"], v >= 0)
-        case name if name in BINARY:
+        case _ if name in BINARY:
             return BINARY[name](v, *(given[key] for key in sorted(given))).astype(v.dtype)
-    return ALGORITHMS[step.name](v, **given)
+    return ALGORITHMS[name](v, **given)
 
 
-def _broadcastable(name: str, value: object, v: Array, layout: Layout) -> Array:
+def broadcastable(name: str, value: object, shape: Shape, layout: Layout) -> Array:
+    """An operand with the rank of a result of this shape and layout."""
     operand = checks.array(name, value)
     checks.real(name, operand)
     shaped = operand
-    if operand.ndim == 1:
-        shaped = jnp.expand_dims(operand, range(v.ndim - 1))
+    if operand.ndim <= 1:
+        shaped = jnp.expand_dims(operand, range(len(shape) - operand.ndim))
         shaped = shaped if layout == "channels_last" else jnp.moveaxis(shaped, -1, 1)
-    fits = shaped.ndim == 0 or (
-        shaped.ndim == v.ndim
-        and all(n in (1, m) for n, m in zip(shaped.shape, v.shape, strict=True))
-    )
-    needs = f"be a scalar, one per channel, or the result's {v.shape} with any sizes set to 1"
-    checks.shape(name, operand, fits, needs)
-    return shaped.astype(v.dtype)
+    needs = f"be a scalar, one per channel, or the result's {shape} with any sizes set to 1"
+    checks.shape(name, operand, broadcasts(shaped.shape, shape), needs)
+    return shaped
 
 
-def finish(v: Array, chain: Sequence[PostOp], dtype: np.dtype, layout: Layout) -> Array:
-    """Runs the chain in at least float32 on a result that is already in `layout`."""
-    if chain:
-        v = v.astype(accumulator_type(v, jax.ShapeDtypeStruct((), dtype)))
-    for step in chain:
-        v = _apply(step, v, layout)
-    return convert(v, dtype)
+def broadcasts(own: Shape, shape: Shape) -> bool:
+    return len(own) == len(shape) and all(n in (1, m) for n, m in zip(own, shape, strict=True))
+
+
+def finish(v: Array, steps: Sequence[PostOp], dtype: np.dtype, layout: Layout) -> Array:
+    """Runs the steps outside any kernel, on a result that is already in `layout`."""
+    chain, named = unzip(steps)
+    operands = [broadcastable(name, operand, v.shape, layout) for name, operand in named]
+    return Epilogue(chain).apply(v, operands, dtype)

@@ -1,20 +1,34 @@
 """`forms.RESAMPLE` in XLA: one axis at a time, those that shrink most first."""
 
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
+from jdnn.geometry.epilogue import Epilogue
 from jdnn.geometry.options import ResampleOptions
-from jdnn.geometry.resize import Stencil
-from jdnn.typing import Result
-from jdnn.xla.transpose import for_each
+from jdnn.geometry.resize import Mass, Scaling, shrinking_first
+from jdnn.geometry.stencil import Stencil
+from jdnn.typing import Kernels, Result
+
+Carry = TypeVar("Carry")
 
 # Up to this many taps are written out, for XLA to fuse; more are a loop, to compile quickly.
 _UNROLLED_TAPS = 8
+# A long axis is a loop over chunks that read and write at most about so many pixels.
+_CHUNK = 8192
 
 
-def _along(x: Array, axis: int, stencil: Stencil, sums: np.dtype) -> Array:
+def _zeros(like: Array, axis: int, size: int, dtype: np.dtype) -> Array:
+    return jnp.zeros_like(like, dtype, shape=(*like.shape[:axis], size, *like.shape[axis + 1 :]))
+
+
+def _along_short(x: Array, axis: int, stencil: Stencil, sums: np.dtype) -> Array:
     if stencil.copies:
         return jnp.take(x, stencil.pixels[:, 0], axis, mode="clip")
     others = [k for k in range(x.ndim) if k != axis]
@@ -23,18 +37,132 @@ def _along(x: Array, axis: int, stencil: Stencil, sums: np.dtype) -> Array:
         pixels = jnp.take(x, tap[0], axis, mode="fill", fill_value=0)
         return total + pixels.astype(sums) * jnp.expand_dims(tap[1], others), None
 
-    zeros = jnp.zeros_like(x, sums, shape=(*x.shape[:axis], stencil.targets, *x.shape[axis + 1 :]))
     taps = jnp.asarray(stencil.pixels.T), jnp.asarray(stencil.weights.T, sums)
-    return lax.scan(add_tap, zeros, taps, unroll=_UNROLLED_TAPS)[0]
+    return lax.scan(add_tap, _zeros(x, axis, stencil.targets, sums), taps, unroll=_UNROLLED_TAPS)[0]
 
 
-def _resample(name: str, options: ResampleOptions, result: Result, **given: Array) -> Array:
-    stencils = options.stencils
-    (x,) = given.values()
-    by_axis = enumerate(stencils if name == "out" else [s.transposed for s in stencils], 1)
-    for axis, stencil in sorted(by_axis, key=lambda pair: pair[1].targets / pair[1].sources):
-        x = _along(x, axis, stencil, accumulator_type(x, result))
+def _fold_chunks(
+    size: int, length: int, step: Callable[[Array, Carry], Carry], carry: Carry
+) -> Carry:
+    """Folds over the starts of chunks that cover `size`."""
+    count = np.int32(math.ceil(size / length))
+    return lax.fori_loop(np.int32(0), count, lambda k, c: step(k * length, c), carry)
+
+
+def _chunk_sizes(scaling: Scaling) -> tuple[int, int]:
+    """The targets and the steps whose taps are worked out at once."""
+    targets = _CHUNK * scaling.denominator // max(scaling.slope, scaling.denominator)
+    steps = len(scaling.steps)
+    return min(max(targets, 1), scaling.targets), math.ceil(steps / math.ceil(steps / _CHUNK))
+
+
+def _fold_taps(
+    scaling: Scaling,
+    start: Array,
+    sums: np.dtype,
+    add: Callable[[Array, Array, Carry], Carry],
+    carry: Carry,
+) -> Carry:
+    """Folds `add(pixels, weights, carry)`, both [steps, targets], over a chunk's taps."""
+    (length, width), steps = _chunk_sizes(scaling), scaling.steps
+    at = scaling.locate(start + lax.broadcasted_iota(jnp.int32, (1, length), 1))
+    first_steps = steps[0] + lax.broadcasted_iota(jnp.int32, (width, 1), 0)
+
+    def add_mass(skipped: Array, total: Mass[Array]) -> Mass[Array]:
+        mass = scaling.mass(at, first_steps + skipped, sums)
+        return jax.tree.map(lambda a, b: a + b.sum(0, keepdims=True), total, mass)
+
+    mass = _fold_chunks(len(steps), width, add_mass, Mass(*jnp.zeros((3, 1, length), sums)))
+
+    def add_taps(skipped: Array, carry: Carry) -> Carry:
+        return add(*scaling.tap(at, first_steps + skipped, mass), carry)
+
+    return _fold_chunks(len(steps), width, add_taps, carry)
+
+
+def _weighted(values: Array, axis: int, weights: Array) -> Array:
+    """For values that have the weights' two axes from `axis` on. A weight of 0 hides a NaN."""
+    weights = jnp.expand_dims(weights, [*range(axis), *range(axis + 2, values.ndim)])
+    return jnp.where(weights == 0, 0, values.astype(weights.dtype) * weights)
+
+
+def _along_long(x: Array, axis: int, scaling: Scaling, sums: np.dtype, dtype: np.dtype) -> Array:
+    length, _ = _chunk_sizes(scaling)
+
+    def add(pixels: Array, weights: Array, total: Array) -> Array:
+        values = jnp.take(x, pixels, axis, mode="clip")
+        if scaling.copies:
+            return values.squeeze(axis)
+        return total + _weighted(values, axis, weights).sum(axis)
+
+    def write_chunk(start: Array, out: Array) -> Array:
+        start = jnp.minimum(start, scaling.targets - length)
+        zeros = _zeros(x, axis, length, x.dtype if scaling.copies else sums)
+        chunk = Epilogue().apply(_fold_taps(scaling, start, sums, add, zeros), [], dtype)
+        return lax.dynamic_update_slice_in_dim(out, chunk, start, axis)
+
+    out = _zeros(x, axis, scaling.targets, dtype)
+    return _fold_chunks(scaling.targets, length, write_chunk, out)
+
+
+def _back_along_long(cotangent: Array, axis: int, scaling: Scaling, sums: np.dtype) -> Array:
+    """Each chunk scatters into a window of its own, so that no sum is a chain of millions."""
+    length, width = _chunk_sizes(scaling)
+    window = min(length * scaling.slope // scaling.denominator + width + 1, scaling.sources)
+
+    def add_chunk(start: Array, total: Array) -> Array:
+        targets = start + lax.broadcasted_iota(jnp.int32, (1, length), 1)
+        values = jnp.take(cotangent, targets, axis, mode="fill", fill_value=0)
+
+        def add(pixels: Array, weights: Array, total: Array) -> Array:
+            first = jnp.minimum(pixels[0, 0], scaling.sources - window)
+            at = (*[slice(None)] * axis, pixels - first)
+            part = _zeros(total, axis, window, sums).at[at].add(_weighted(values, axis, weights))
+            part += lax.dynamic_slice_in_dim(total, first, window, axis)
+            return lax.dynamic_update_slice_in_dim(total, part, first, axis)
+
+        return _fold_taps(scaling, start, sums, add, total)
+
+    zeros = _zeros(cotangent, axis, scaling.sources, sums)
+    return _fold_chunks(scaling.targets, length, add_chunk, zeros)
+
+
+def _forward(
+    options: ResampleOptions,
+    result: Result,
+    *,
+    x: Array,
+    per_image: Sequence[Array],
+    shared: Sequence[Array],
+) -> Array:
+    epilogue, sums = options.epilogue, accumulator_type(x, result)
+    passes = shrinking_first(options.axes, transposed=False)
+    for k, scaling in passes:
+        if not scaling.is_long:
+            x = _along_short(x, k + 2, scaling.stencil, sums)
+        elif k == passes[-1][0] and not epilogue.chain:
+            x = _along_long(x, k + 2, scaling, sums, result.dtype)
+        else:
+            x = _along_long(x, k + 2, scaling, sums, x.dtype if scaling.copies else sums)
+    return epilogue.apply(x, epilogue.merge(per_image, shared), result.dtype)
+
+
+def _backward(
+    options: ResampleOptions,
+    result: Result,
+    *,
+    out: Array,
+    per_image: Sequence[Array],
+    shared: Sequence[Array],
+) -> Array:
+    x = options.epilogue.transpose(out, options.epilogue.merge(per_image, shared))
+    sums = accumulator_type(x, result)
+    for k, scaling in shrinking_first(options.axes, transposed=True):
+        if scaling.is_long:
+            x = _back_along_long(x, k + 2, scaling, sums)
+        else:
+            x = _along_short(x, k + 2, scaling.stencil.transposed, sums)
     return x
 
 
-KERNELS = for_each(_resample, "out", "x")
+KERNELS: Kernels = {"out": _forward, "x": _backward}

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jdnn
-from jdnn.geometry.resize import Filter, stencil_for
+from jdnn.geometry.resize import Filter, scaling_for
 from tests import reference
 from tests.support import (
     assert_close,
@@ -40,7 +40,7 @@ def test_known_values(route):
 
 def assert_nearest_is_the_integer_formula(size, output):
     options = "half_pixel", Filter("nearest", "half_up", False, -0.75, False)
-    pixels = stencil_for(size, output, Fraction(output, size), *options).pixels[:, 0]
+    pixels = scaling_for(size, output, Fraction(output, size), *options).stencil.pixels[:, 0]
     np.testing.assert_array_equal(pixels, (2 * np.arange(output) + 1) * size // (2 * output))
 
 
