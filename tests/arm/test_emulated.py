@@ -61,4 +61,4 @@ def test_every_operator_equals_xla(processor, passes, tmp_path, subtests):
 def test_the_vector_operations(tmp_path):
     """With this processor's extensions; and the dot products, which use them, also without."""
     tests = "tests/pallas/llvm/test_intrinsics.py", "-k", "host or dot_add"
-    run_python_on("sve", tmp_path, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
+    run_python_on("masked sve", tmp_path, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests)
