@@ -14,14 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jdnn.geometry.resize import Stencil
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu import resample_uint8_tables as tables
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro.epilogue import LineWriter
 from jdnn.pallas.cpu.resample_uint8_tables import LOW_BITS, STRIP_VECTORS, Bands, Columns
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import chunk, each, fold, lanes_at
-from jdnn.typing import GridPoint, Index, Ref, Result, Shaped
+from jdnn.typing import GridPoint, Index, Ref, Shaped
 
+SCHEDULES = ("resample_uint8",)
+# With more channels, a pixel fills enough of a vector for the other schedules.
+_MOST_CHANNELS = 8
 # Lines that are filtered at once, to share the loads of the tables and hide the sums' latency.
 _LINES_AT_ONCE = 4
 # A band reads about this many lines side by side, each fetched so far ahead.
@@ -53,22 +58,24 @@ def _filter(read: Sequence[Ref], columns: Columns[Ref], vector: Index) -> list[A
     return [total.astype(jnp.float32) for total in joined]
 
 
-def can_run(cpu: Cpu, x: Shaped, stencils: Sequence[Stencil]) -> bool:
+def can_run(cpu: Cpu, stencils: Sequence[Stencil], x: Shaped, result: Shaped) -> bool:
+    is_picture = x.dtype == np.uint8 and len(stencils) == 2 and x.shape[-1] <= _MOST_CHANNELS
     return (
-        x.dtype == np.uint8
-        and len(stencils) == 2
+        is_picture
+        and accumulator_type(result) == np.float32
         and tables.columns(stencils[1], x.shape[-1], cpu.lanes(np.float32)) is not None
     )
 
 
-def resample(cpu: Cpu, result: Result, x: Array, stencils: Sequence[Stencil]) -> Array:
+def resample_picture(x: Array, stencils: Sequence[Stencil], writer: LineWriter) -> Array:
     """A grid point owns a band of one plane's output lines, and crosses it a strip at a time.
 
     Under a strip it filters every line that the band reads, into scratch that stays in L1, and
     then blends each output line from there. Neighbouring bands filter some lines twice, so the more
     taps there are, the taller a band is.
     """
-    (down, across), channels, lanes = stencils, x.shape[-1], cpu.lanes(np.float32)
+    (down, across), cpu, channels = stencils, writer.cpu, x.shape[-1]
+    lanes, length = cpu.lanes(np.float32), across.targets * channels
     found = tables.columns(across, channels, lanes)
     assert found
     columns, denominator = found
@@ -84,7 +91,13 @@ def resample(cpu: Cpu, result: Result, x: Array, stencils: Sequence[Stencil]) ->
     prefetches = min(math.ceil(strip * across.sources / across.targets / 64), STRIP_VECTORS)
 
     def resample_uint8(
-        ids: GridPoint, x: Ref, columns: Columns[Ref], bands: Bands[Ref], out: Ref, filtered: Ref
+        ids: GridPoint,
+        x: Ref,
+        columns: Columns[Ref],
+        bands: Bands[Ref],
+        operands: list[Ref],
+        out: Ref,
+        filtered: Ref,
     ) -> None:
         plane, band = ids
 
@@ -112,10 +125,13 @@ def resample(cpu: Cpu, result: Result, x: Array, stencils: Sequence[Stencil]) ->
                     return filtered[bands.slots[line, t], :] * bands.weights[line, t]
 
                 total = fold(taps - 1, lambda t, total: total + term(t + 1), term(0), unroll=3)
-                rounded = simd.saturate(simd.round_to_int32(total), jnp.uint8)
-                simd.store(out.at[plane, line], number * strip, rounded)
+                if out.dtype == np.uint8 and not writer.epilogue.chain:
+                    # These sums are finite and small, which makes their conversion cheaper.
+                    total = simd.saturate(simd.round_to_int32(total), jnp.uint8)
+                size = min(strip, length)
+                place = lanes_at(jnp.minimum(number * strip, length - size), size)
+                writer.store(operands, out, plane * down.targets + line)(place, total[:size])
 
     x = x.reshape(-1, down.sources, across.sources * channels)
-    planes = Result((len(x), down.targets, across.targets * channels), result.dtype)
-    buffer = scratch(np.float32, band_lines, strip)
-    return cpu.run(resample_uint8, planes, (len(x), band_count), (x, columns, bands), [buffer])
+    arrays, buffer = (x, columns, bands, writer.arrays), scratch(np.float32, band_lines, strip)
+    return cpu.run(resample_uint8, writer.lines, (len(x), band_count), arrays, [buffer])

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jdnn.geometry.resize import Stencil
+from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.llvm.intrinsics import BLOCK_BYTES
 from jdnn.typing import Ref
 
@@ -95,9 +95,11 @@ def columns(stencil: Stencil, channels: int, lanes: int) -> tuple[Columns[np.nda
         return None
 
     def by_vector(table: np.ndarray) -> np.ndarray:
-        """[outputs, taps] to [vectors, pairs, blocks, 8], for a whole number of strips."""
-        table = np.pad(table, [(0, -len(table) % (STRIP_VECTORS * lanes)), (0, 0)], "edge")
-        table = table.reshape(-1, lanes, table.shape[1] // 2, 2).swapaxes(1, 2)
+        """[outputs, taps] to [vectors, pairs, blocks, 8]. The last strip ends where a line does."""
+        strip, last = STRIP_VECTORS * lanes, len(table) - 1
+        starts = np.arange(0, len(table), strip).clip(max=max(len(table) - strip, 0))
+        table = table[np.minimum(starts[:, None] + np.arange(strip), last)]
+        table = table.reshape(-1, lanes, table.shape[-1] // 2, 2).swapaxes(1, 2)
         return table.reshape(*table.shape[:2], -1, BLOCK_BYTES // 2)
 
     def flat(table: np.ndarray) -> np.ndarray:
