@@ -98,13 +98,14 @@ ROI_PICK = Form(
 #
 # or its transpose, which adds to out[n, j·stride + k·dilation - low] from x[n, j]. Each is the
 # other's gradient. Activations are in blocks (see `layouts.storage`), and filters lie in the order
-# that the options name. The sums start from `bias` [(g, o)], so that it costs no pass of its own;
-# the form is linear only when that is zero.
+# that the options name. The sums start from `bias` [(g, o)], so that it costs no pass of its own,
+# and go through an epilogue, as RESAMPLE's do. The form is linear only with neither.
 CONV = Form(
     name="convolution",
     results={"out": "n"},
     linear={"x": "n", "filters": ""},
-    indices={"bias": ""},
+    indices={"bias": "", "per_image": "n", "shared": ""},
+    lists=("per_image", "shared"),
     options=options.ConvOptions,
     xla=conv.KERNELS,
     cpu=cpu_conv.KERNELS,

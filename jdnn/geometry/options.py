@@ -41,6 +41,7 @@ class RoiMaxOptions:
 class ConvOptions:
     conv: Convolution
     precision: lax.PrecisionLike
+    epilogue: Epilogue
 
     @property
     def is_exact(self) -> bool:

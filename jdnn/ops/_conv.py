@@ -9,14 +9,16 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jdnn import checks, forms
-from jdnn.dtypes import accumulator_type, common_type
+from jdnn.dtypes import FLOATS, accumulator_type, common_type
 from jdnn.geometry.convolution import Convolution, to_blocks
+from jdnn.geometry.epilogue import Epilogue
 from jdnn.geometry.options import ConvOptions
 from jdnn.geometry.polyphase import Axis
 from jdnn.layouts import Blocked, Tensor, from_blocked, tags
 from jdnn.layouts.storage import Storage, as_blocks
+from jdnn.ops._epilogue import with_epilogue
 from jdnn.ops.bias_add import read_bias
-from jdnn.post_ops.chain import PostOp, finish
+from jdnn.post_ops.chain import PostOp
 from jdnn.primitive.derivatives import with_derivatives_of
 from jdnn.primitive.rules import contract
 from jdnn.typing import Implementation, Layout, Result, Shape
@@ -99,26 +101,38 @@ def convolve(
     checks.count("the number of pixels in x", images * math.prod(conv.source))
     checks.count("the number of output pixels", images * math.prod(conv.target))
     shared, sums = common_type(maps, weights), accumulator_type(maps, weights)
-    wanted = Result(storage.shape(images, conv.target), sums)
-    static = ConvOptions(conv, checks.precision(precision))
+    wanted = Result(storage.shape(images, conv.target), checks.result_type(dtype, shared))
+    precision = checks.precision(precision)
 
-    def from_bias(x: Array, filters: Array, bias: Array) -> Array:
-        operands = {"x": x, "filters": filters, "bias": bias}
-        return contract(forms.CONV, static, implementation, {"out": wanted}, **operands)["out"]
+    def compute(
+        inputs: Sequence[Array], epilogue: Epilogue, operands: Sequence[Array], like: Result
+    ) -> Array:
+        def from_bias(x: Array, filters: Array, bias: Array) -> Array:
+            static = ConvOptions(conv, precision, epilogue)
+            arrays = {"x": x, "filters": filters, "bias": bias, **epilogue.split(operands)}
+            return contract(forms.CONV, static, implementation, {"out": like}, **arrays)["out"]
 
-    def then_bias(x: Array, filters: Array, bias: Array) -> Array:
-        _, blocks, *sizes, block = wanted.shape
-        ones = (1,) * len(sizes)
-        per_channel = to_blocks(bias.reshape(1, *ones, len(bias)), (1, blocks, *ones, block))
-        return from_bias(x, filters, jnp.zeros_like(bias)) + per_channel
+        def then_bias(x: Array, filters: Array, bias: Array) -> Array:
+            y = from_bias(x, filters, jnp.zeros_like(bias)).astype(sums)
+            return (y + _in_blocks(bias, like.shape)).astype(like.dtype)
 
-    zeros = jnp.zeros(storage.channels, sums)
-    # With no input channels no kernel runs, so none is there to start from the bias.
-    y = with_derivatives_of(then_bias, from_bias if conv.inputs else then_bias)(
-        maps.astype(shared),
-        weights.astype(shared).reshape(conv.filter_shape),
-        zeros if bias is None else read_bias(bias, storage.channels).astype(sums),
-    )
-    plain = storage.restore(y)
-    plain = from_blocked(plain, layout=storage.layout) if isinstance(plain, Blocked) else plain
-    return finish(plain, post_ops, checks.result_type(dtype, shared), storage.layout)
+        if not conv.inputs:  # No kernel runs, so none is there to start from the bias.
+            y = jnp.broadcast_to(_in_blocks(inputs[-1], like.shape), like.shape)
+            return epilogue.apply(y, operands, like.dtype)
+        if epilogue.chain or like.dtype not in FLOATS:  # Derivatives never see these.
+            return from_bias(*inputs)
+        if like.dtype.itemsize > sums.itemsize:  # No cotangent is to be wider than the sums.
+            return compute(inputs, epilogue, operands, Result(like.shape, sums)).astype(like.dtype)
+        return with_derivatives_of(then_bias, from_bias)(*inputs)
+
+    start = jnp.zeros(storage.channels) if bias is None else read_bias(bias, storage.channels)
+    inputs = maps.astype(shared), weights.astype(shared).reshape(conv.filter_shape)
+    y = with_epilogue(compute, (*inputs, start.astype(sums)), sums, post_ops, wanted, storage)
+    return storage.restore(y)
+
+
+def _in_blocks(bias: Array, shape: Shape) -> Array:
+    """One value per channel, to be broadcast to blocks of this shape."""
+    _, blocks, *sizes, block = shape
+    ones = (1,) * len(sizes)
+    return to_blocks(bias.reshape(1, *ones, len(bias)), (1, blocks, *ones, block))

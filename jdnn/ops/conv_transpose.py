@@ -10,12 +10,12 @@ from jdnn.geometry.polyphase import Axis
 from jdnn.geometry.window import Padding, PerAxis, explicit_padding, extent
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._conv import convolve, read_filters, read_maps
-from jdnn.ops._jit import ARRAY, IN_PLACE, POST_OPS, WEIGHTS, operator
+from jdnn.ops._jit import ARRAY, FUSED_POST_OPS, IN_PLACE, WEIGHTS, operator
 from jdnn.post_ops.chain import PostOp
 from jdnn.typing import Implementation, Layout, Shape
 
 
-@operator(x=IN_PLACE, weight=WEIGHTS, bias=ARRAY, post_ops=POST_OPS)
+@operator(x=IN_PLACE, weight=WEIGHTS, bias=ARRAY, post_ops=FUSED_POST_OPS)
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -57,7 +57,8 @@ def conv_transpose(
       output_padding: What is added at the high end; less than the stride or the dilation.
       dilation: One integer, or one per axis; 1 is dense.
       groups: G.
-      post_ops: Steps from `jdnn.post_ops`, applied after the bias.
+      post_ops: Steps from `jdnn.post_ops`, applied after the bias. They and the conversion to
+        `dtype` run inside the CPU's kernel, unless a derivative is taken.
       dtype: The result's type; by default, the float type that x and weight share. Integers are
         rounded, halves to even, and saturated.
       precision: That of the matrix product on a GPU or TPU. A CPU always has full precision.

@@ -163,22 +163,42 @@ def _apply(conv: Convolution, source: Array, filters: Array, precision: lax.Prec
 
 
 def _forward(
-    options: ConvOptions, result: Result, *, x: Array, filters: Array, bias: Array
+    options: ConvOptions,
+    result: Result,
+    *,
+    x: Array,
+    filters: Array,
+    bias: Array,
+    **lists: Sequence[Array],
 ) -> Array:
     sums = _apply(options.conv, x, filters, options.precision)
-    return to_blocks(sums + jnp.expand_dims(bias, range(sums.ndim - 1)), result.shape)
+    y = to_blocks(sums + jnp.expand_dims(bias, range(sums.ndim - 1)), result.shape)
+    return options.epilogue.apply(y, options.epilogue.merge(**lists), result.dtype)
 
 
 def _input_gradient(
-    options: ConvOptions, result: Result, *, out: Array, filters: Array, bias: Array
+    options: ConvOptions,
+    result: Result,
+    *,
+    out: Array,
+    filters: Array,
+    bias: Array,
+    **lists: Sequence[Array],
 ) -> Array:
+    out = options.epilogue.transpose(out, options.epilogue.merge(**lists))
     return to_blocks(_apply(options.conv.adjoint, out, filters, options.precision), result.shape)
 
 
 def _filter_gradient(
-    options: ConvOptions, result: Result, *, x: Array, out: Array, bias: Array
+    options: ConvOptions,
+    result: Result,
+    *,
+    x: Array,
+    out: Array,
+    bias: Array,
+    **lists: Sequence[Array],
 ) -> Array:
-    conv = options.conv
+    conv, out = options.conv, options.epilogue.transpose(out, options.epilogue.merge(**lists))
     conv, coarse, fine = (conv, x, out) if conv.transposed else (conv.adjoint, out, x)
     coarse, fine = conv.read_source(coarse), conv.read_target(fine)
     like = Result((conv.taps, conv.groups, conv.inputs, conv.outputs), result.dtype)

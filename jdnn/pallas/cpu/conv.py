@@ -6,7 +6,7 @@ gradient from a source and the target's cotangent. It is always asked for as tha
 convolution, since a transposed one's is its adjoint's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -63,23 +63,46 @@ def _convolve(
 
 
 def _forward(
-    cpu: Cpu, options: ConvOptions, result: Result, *, x: Array, filters: Array, bias: Array
+    cpu: Cpu,
+    options: ConvOptions,
+    result: Result,
+    *,
+    x: Array,
+    filters: Array,
+    bias: Array,
+    **lists: Sequence[Array],
 ) -> Array:
-    return _convolve(cpu, options, options.conv, x, filters, Output(result, bias))
+    output = Output(result, bias, options.epilogue, options.epilogue.merge(**lists))
+    return _convolve(cpu, options, options.conv, x, filters, output)
 
 
 def _input_gradient(
-    cpu: Cpu, options: ConvOptions, result: Result, *, out: Array, filters: Array, bias: Array
+    cpu: Cpu,
+    options: ConvOptions,
+    result: Result,
+    *,
+    out: Array,
+    filters: Array,
+    bias: Array,
+    **lists: Sequence[Array],
 ) -> Array:
+    out = options.epilogue.transpose(out, options.epilogue.merge(**lists))
     conv = options.conv.adjoint
     zeros = jnp.zeros(conv.groups * conv.outputs, accumulator_type(filters))
     return _convolve(cpu, options, conv, out, filters, Output(result, zeros))
 
 
 def _filter_gradient(
-    cpu: Cpu, options: ConvOptions, result: Result, *, x: Array, out: Array, bias: Array
+    cpu: Cpu,
+    options: ConvOptions,
+    result: Result,
+    *,
+    x: Array,
+    out: Array,
+    bias: Array,
+    **lists: Sequence[Array],
 ) -> Array:
-    conv = options.conv
+    conv, out = options.conv, options.epilogue.transpose(out, options.epilogue.merge(**lists))
     conv, source, cotangent = (conv.adjoint, out, x) if conv.transposed else (conv, x, out)
     name = schedule_for(cpu, conv, source, kind="correlate", is_exact=options.is_exact)
     correlate = _SCHEDULES[name].correlate

@@ -1,10 +1,12 @@
 """Where a convolution's sums go: the bias, the epilogue, and the result's layout."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from jax import Array
 
 from jdnn.geometry.convolution import to_blocks
+from jdnn.geometry.epilogue import Epilogue
 from jdnn.typing import Result
 
 
@@ -14,7 +16,11 @@ class Output:
 
     result: Result
     bias: Array
+    epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
+    operands: Sequence[Array] = ()
 
     def finish(self, sums: Array) -> Array:
         """The result from channels-last sums that already hold the bias, outside any kernel."""
-        return to_blocks(sums, self.result.shape)
+        return self.epilogue.apply(
+            to_blocks(sums, self.result.shape), self.operands, self.result.dtype
+        )
