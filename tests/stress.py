@@ -3,21 +3,35 @@
     python -m tests.stress [first seed] [programs] [draws of data for each]
 
 A program is one choice of operator, shapes, options, type and layout, with all its gradients.
-One in four runs against guard pages, and the rest in each instruction set in turn.
+One in four runs against guard pages, and the rest in various instruction sets. Those on the
+default route take the schedule that it picks; the others take any that can run, at random.
 """
 
 import contextlib
+import dataclasses
+import importlib
+import pkgutil
 import sys
 
 import jax
 import numpy as np
 
 import jdnn
+from jdnn.pallas import cpu
+from jdnn.pallas.cpu.device import Cpu
 from tests.examples import FILTERS, MAP, channels_first
 from tests.random_calls import DTYPES, Chooser, Data, random_call
 from tests.support import CPU_MACHINES, HOST, TOLERANCE, GuardedCpu, moving
 
 MACHINES = [GuardedCpu(HOST, threads=3), "pallas", CPU_MACHINES["sse4.2"], CPU_MACHINES["wide"]]
+SCHEDULES = sorted(
+    {
+        name
+        for module in pkgutil.iter_modules(cpu.__path__, f"{cpu.__name__}.")
+        for name in getattr(importlib.import_module(module.name), "SCHEDULES", ())
+    }
+)
+SAMPLERS = "resample", "grid_sample", "roi_align", "roi_pool"
 
 
 @contextlib.contextmanager
@@ -54,9 +68,26 @@ def taps_that_meet_nan(x, weight, *, stride, dilation, padding, output_padding, 
     return kept, cut
 
 
+def on_pictures(call):
+    """The same call on uint8, which has no gradient. Pixels may tie, so nor has a maximum."""
+
+    def draw(data):
+        x, *others = call.draw(data)
+        return [data.bytes(*x.shape), *others]
+
+    options = call.options | ({"dtype": np.float32} if call.name == "resample" else {})
+    wrt = () if options.get("reduce") == "max" else tuple(k for k in call.wrt if k)
+    return dataclasses.replace(call, options=options, draw=draw, wrt=wrt)
+
+
 def check_program(seed, draws, machine=None):
     call, choose = random_call(seed), Chooser([seed, 1])
     dtype, layout = choose(*DTYPES), choose("channels_last", "channels_first", "blocked")
+    machine = machine or choose(*MACHINES)
+    if isinstance(machine, Cpu):
+        machine = dataclasses.replace(machine, forced=tuple(choose.rng.permutation(SCHEDULES)))
+    if call.name in SAMPLERS and dtype == np.float32 and choose(False, False, True):
+        call = on_pictures(call)
     layout = layout if call.kinds[0] == MAP else "channels_last"
     options = {} if layout == "channels_last" else {"layout": "channels_first"}
 
@@ -80,7 +111,7 @@ def check_program(seed, draws, machine=None):
 
         return function, jax.jit(run)
 
-    (function, compiled), (_, plain) = on(machine or MACHINES[seed % 4]), on("xla")
+    (function, compiled), (_, plain) = on(machine), on("xla")
     with x64_on_all_threads(dtype == np.float64):
         for draw in range(draws):
             data = Data([seed, draw], dtype, hostile=draw > 0)
@@ -100,7 +131,7 @@ def check_program(seed, draws, machine=None):
                 expected[2] = np.where(cut & ~kept, unharmed, expected[2])
             for k, pair in enumerate(zip(got, expected, strict=True)):
                 try:
-                    assert_same(*pair, TOLERANCE[np.dtype(dtype).name] if call.wrt else 0)
+                    assert_same(*pair, 0 if "bin" in call.name else TOLERANCE[np.dtype(dtype).name])
                 except AssertionError as error:
                     what = f"{call.name} {call.options} {np.dtype(dtype)} {layout}"
                     raise AssertionError(f"seed {seed}, draw {draw}, result {k}: {what}") from error
