@@ -95,17 +95,43 @@ def store_masked(builder: Builder, span: Span, value: Value, live: Value) -> Non
 
 
 def gather(builder: Builder, span: Span, starts: Value, count: int = 1) -> list[Value]:
-    """`span[starts + k]` for each k below `count`. Up to 8 bytes of neighbours are read at once."""
+    """`span[starts + k]` for each k below `count`. Neighbours are read together."""
     step = 8 // span.dtype.itemsize if span.size * span.dtype.itemsize >= 8 else 1
-    by_part = [
-        [
-            element
-            for skipped in range(0, count, step)
-            for element in _gather_run(builder, span, part, range(count)[skipped:][:step])
-        ]
-        for part in starts.parts
-    ]
+
+    def gather_part(part: ir.Value) -> list[ir.Value]:
+        if span.dtype.itemsize == 4 and count >= 4 and part.type.count >= 4:
+            return _gather_quads(builder, span, part, count)
+        runs = (range(count)[skipped:][:step] for skipped in range(0, count, step))
+        return [element for run in runs for element in _gather_run(builder, span, part, run)]
+
+    by_part = map(gather_part, starts.parts)
     return [Value(parts, starts.lanes) for parts in zip(*by_part, strict=True)]
+
+
+def _gather_quads(builder: Builder, span: Span, starts: ir.Value, count: int) -> list[ir.Value]:
+    """Loads four 32-bit neighbours for each lane, and transposes them in blocks of 4 by 4.
+
+    If `count` is no multiple of 4, the last four overlap those before them.
+    """
+    quad, lanes = ir.VectorType(element_type(span.dtype), 4), starts.type.count
+    runs = [span.window(builder, start, count) for start in _scalars(builder, starts)]
+    blocks = np.arange(0, lanes, 4)[:, None]
+
+    def mix(a: ir.Value, b: ir.Value, *picks: int) -> ir.Value:
+        return builder.take([a, b], (blocks + np.array(picks)).ravel())
+
+    elements: list[ir.Value] = []
+    while len(elements) < count:
+        first = min(len(elements), count - 4)
+        quads = [builder.load(run.at(builder, first), typ=quad, align=4) for run in runs]
+        a, b, c, d = (builder.take(quads[k::4], np.arange(lanes)) for k in range(4))
+        zips = [
+            [mix(*pair, k, k + lanes, k + 1, k + 1 + lanes) for pair in ((a, b), (c, d))]
+            for k in (0, 2)
+        ]
+        columns = [mix(*pair, k, k + 1, k + lanes, k + 1 + lanes) for pair in zips for k in (0, 2)]
+        elements += columns[len(elements) - first :]
+    return elements
 
 
 def _gather_run(builder: Builder, span: Span, starts: ir.Value, run: range) -> list[ir.Value]:

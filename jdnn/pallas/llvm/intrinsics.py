@@ -123,8 +123,9 @@ def gather(ref: Ref, indices: Array) -> Array:
 def gather_runs(ref: Ref, starts: Array, count: int) -> list[Array]:
     """`[ref[starts + k] for k in range(count)]`, at the cost of one gather for every 8 bytes.
 
-    This reads both of a linear filter's float32 taps at once, or two RGB pixels of uint8. A run
-    that would leave the ref, or has a negative start, is moved to end at the ref's end.
+    This reads both of a linear filter's float32 taps at once, or two RGB pixels of uint8. Four or
+    more 32-bit elements are read 16 bytes at a time. A run that would leave the ref, or has a
+    negative start, is moved to end at the ref's end.
     """
     _require(1 <= count <= _length(ref), f"ref must hold a run of {count}", ref)
     is_index = starts.ndim > 0 and starts.dtype.kind in "iu" and starts.dtype.itemsize <= 4

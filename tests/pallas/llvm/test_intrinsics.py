@@ -75,7 +75,7 @@ def test_a_masked_store_stays_inside_its_buffer(target):
 @pytest.mark.parametrize(
     ("dtype", "size", "counts"),
     [
-        (np.float32, 29, (1, 2, 3)),
+        (np.float32, 29, (1, 2, 3, 6)),
         (np.float16, 29, (1, 2, 5)),
         (np.uint8, 29, (1, 3, 6)),
         (np.uint8, 3, (1, 3)),
