@@ -130,15 +130,19 @@ def traceable(name: str, value: object) -> object:
     return jax.tree.map(read, value, is_leaf=is_leaf)
 
 
-def real(name: str, value: object) -> Array:
-    """Floats pass, and integers become float32."""
+def numeric(name: str, value: object) -> Array:
+    """Floats and integers pass, and booleans become uint8."""
     x = array(name, value)
-    if x.dtype in FLOATS:
-        return x
-    if np.dtype(x.dtype).kind not in "iub":
+    if x.dtype not in FLOATS and np.dtype(x.dtype).kind not in "iub":
         floats = ", ".join(dtype.name for dtype in FLOATS)
         raise TypeError(f"{name} has type {x.dtype}, but must be an integer or one of {floats}")
-    return x.astype(jnp.float32)
+    return x.astype(jnp.uint8) if x.dtype == bool else x
+
+
+def real(name: str, value: object) -> Array:
+    """Floats pass, and integers become float32."""
+    x = numeric(name, value)
+    return x if x.dtype in FLOATS else x.astype(jnp.float32)
 
 
 def result_type(dtype: DTypeLike | None, default: np.dtype) -> np.dtype:

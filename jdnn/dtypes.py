@@ -15,6 +15,11 @@ def accumulator_type(*arrays: Shaped) -> np.dtype:
     return np.dtype(np.float64 if any(a.dtype == np.float64 for a in arrays) else np.float32)
 
 
+def float_type(array: Shaped) -> np.dtype:
+    """The array's own type, or float32 for integers."""
+    return array.dtype if array.dtype in FLOATS else np.dtype(np.float32)
+
+
 def accumulators(results: Results) -> dict[str, Result]:
     """The same shapes in their accumulator types, for results that a kernel adds to."""
     return {k: jax.ShapeDtypeStruct(v.shape, accumulator_type(v)) for k, v in results.items()}

@@ -17,14 +17,15 @@ from jdnn.pallas.gpu import roi as gpu_roi
 from jdnn.primitive.form import Form
 from jdnn.xla import binary, conv, deform_conv, gather, resample, roi
 
-# out[n, p, (g, c)] = sum_{k, t} weight_t * x[n, row_t, (g, c)]
+# out[n, b, p, (g, c)] = sum_{k, t} weight_t * x[n, b, row_t, (g, c)]
 #
-# for point p, group g and sample k. The operator's rule gives each sample's taps t, a row and a
-# weight, from `coordinates` [N, P, G, K, axes] and `scale` [N, P, G, K]. Listed, the taps would be
-# several times that size. A tap of weight 0 adds exactly 0, even from a NaN.
+# for block b of channels (see `layouts.storage`), point p, group g and sample k. The operator's
+# rule gives each sample's taps t, a row and a weight, from `coordinates` [N, P, G, K, axes] and
+# `scale` [N, P, G, K], which is 1 if it is left out. Listed, the taps would be several times that
+# size. A tap of weight 0 adds exactly 0, even from a NaN. x and out may be integers.
 GATHER = Form(
     name="weighted gather",
-    results={"out": "np"},
+    results={"out": "n.p"},
     linear={"x": "n", "scale": "np", "coordinate_tangents": "np"},
     indices={"coordinates": "np"},
     lists=("coordinate_tangents",),

@@ -18,6 +18,10 @@ class NoOptions:
 @dataclasses.dataclass(frozen=True)
 class GatherOptions:
     rule: Rule  # From a sample's coordinates to its taps.
+    # Taps come in runs of so many, which in the map are among as many consecutive rows.
+    run: int = 1
+    # Bounds the rows from a sample's first tap in the map to its last, both counted.
+    reach: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,14 +6,15 @@ an array for each axis and each tap, because XLA's CPU backend vectorises poorly
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdnn.typing import Arrays, Index, Results
+from jdnn.dtypes import FLOATS, accumulator_type, convert
+from jdnn.typing import Arrays, Index, Result, Results, Shaped
 
 # A pixel along one axis, and its weight.
 Tap = tuple[Array, Array]
@@ -84,6 +85,11 @@ def apply(
     return slopes, rows
 
 
+def weight_type(likes: Mapping[str, Shaped]) -> np.dtype:
+    """The type of a gather's weights and sums, given its operands and results."""
+    return accumulator_type(likes["x"], likes["out"])
+
+
 def through_listed_taps(
     compute: Callable[..., Arrays],
     wanted: Results,
@@ -94,8 +100,9 @@ def through_listed_taps(
     """The `wanted` results or gradients of a gather, from a function that takes its taps as arrays.
 
     That is `compute(wanted, groups, positions, rows=, weight=, ...)`, as in `forms.DEFORM_CONV`.
+    It sees x and out channels-last, and is asked only for floats.
     """
-    coordinates = arrays.pop("coordinates")
+    coordinates, dtype = arrays.pop("coordinates"), weight_type({**wanted, **arrays})
     images, points, groups, positions, rank = coordinates.shape
     flat = images, points * groups * positions
     position = lax.rem(lax.broadcasted_iota(jnp.uint32, flat, 1), jnp.uint32(positions))
@@ -108,16 +115,32 @@ def through_listed_taps(
         weights, rows = apply(rule, position, along, by_axis(coordinates), scale.reshape(flat))
         return jnp.stack(weights, axis=1), jnp.stack(rows, axis=1)
 
-    scale = arrays.pop("scale", None)
-    if scale is None:
-        scale = jnp.ones(coordinates.shape[:-1], wanted["scale"].dtype)
+    scale = arrays.pop("scale", jnp.ones(coordinates.shape[:-1], dtype))
     weight, pull_back, rows = jax.vjp(listed, coordinates, scale, has_aux=True)
-    direct = {name: like for name, like in wanted.items() if name in ("out", "x")}
-    if direct:
+    arrays = {name: _join_blocks(array, groups) for name, array in arrays.items()}
+    maps = {name: like for name, like in wanted.items() if name in ("out", "x")}
+    direct = {}
+    for name, like in maps.items():
+        _, blocks, size, block = like.shape
+        is_stored = name == "out" and like.dtype in FLOATS
+        direct[name] = Result((images, size, blocks * block), like.dtype if is_stored else dtype)
+    if maps:
         arrays["weight"] = weight
-    if len(direct) < len(wanted):
-        direct["weight"] = jax.ShapeDtypeStruct(weight.shape, weight.dtype)
+    if len(maps) < len(wanted):
+        direct["weight"] = Result(weight.shape, dtype)
     results = compute(direct, groups, positions, rows=rows, **arrays)
+    for name, like in maps.items():
+        results[name] = _split_blocks(convert(results[name], like.dtype), groups, like.shape[1])
     if "weight" in results:
         results["coordinates"], results["scale"] = pull_back(results["weight"])
     return results
+
+
+def _join_blocks(array: Array, groups: int) -> Array:
+    """[N, B, S, (G, C)] to [N, S, (G, B, C)]."""
+    return lax.collapse(jnp.moveaxis(array.reshape(*array.shape[:3], groups, -1), 1, 3), 2)
+
+
+def _split_blocks(array: Array, groups: int, blocks: int) -> Array:
+    """The reverse of `_join_blocks`."""
+    return lax.collapse(jnp.moveaxis(array.reshape(*array.shape[:2], groups, blocks, -1), 3, 1), 3)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks, forms
-from jdnn.dtypes import accumulator_type
+from jdnn.dtypes import accumulator_type, float_type
 from jdnn.geometry import options
 from jdnn.geometry.taps import Taps, any_nan, combine, linear_taps
 from jdnn.layouts import Tensor
@@ -51,7 +51,7 @@ def deform_attention(
       >>> jdnn.deform_attention(value, [(1, 2), (1, 1)], centres, weights).tolist()
       [[[11.0]]]
     """
-    value, locations = checks.real("value", value), checks.real("locations", locations)
+    value, locations = checks.numeric("value", value), checks.real("locations", locations)
     shapes = _read_shapes(spatial_shapes)
     pixels = [math.prod(shape) for shape in shapes]
     _check_arrays(value, locations, weights, shapes)
@@ -72,13 +72,13 @@ def deform_attention(
 
     return contract(
         forms.GATHER,
-        options.GatherOptions(rule),
+        options.GatherOptions(rule, run=2, reach=max(width for _, width in shapes) + 2),
         implementation,
-        {"out": Result((images, queries, heads * value.shape[-1]), value.dtype)},
-        x=lax.collapse(value, 2),
+        {"out": Result((images, 1, queries, heads * value.shape[-1]), float_type(value))},
+        x=lax.collapse(value, 2)[:, None],
         coordinates=lax.collapse(locations, 3, 5).astype(accumulator_type(value, locations)),
         scale=lax.collapse(checks.real("weights", weights), 3).astype(accumulator_type(value)),
-    )["out"]
+    )["out"].squeeze(1)
 
 
 def _read_shapes(shapes: object) -> list[tuple[int, ...]]:

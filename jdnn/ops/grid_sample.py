@@ -9,20 +9,21 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jdnn import checks, forms
-from jdnn.dtypes import FLOATS, accumulator_type, convert
+from jdnn.dtypes import FLOATS, accumulator_type, convert, float_type
 from jdnn.geometry import options
 from jdnn.geometry.cubic import cubic_far, cubic_near
 from jdnn.geometry.taps import FAR_OUTSIDE, Tap, Taps, any_nan, combine, linear_taps
-from jdnn.layouts import Tensor
-from jdnn.layouts.axes import channels_last, in_layout
-from jdnn.ops._jit import ARRAY, operator
+from jdnn.layouts import Blocked, Tensor
+from jdnn.layouts.storage import as_blocks
+from jdnn.ops._jit import ARRAY, IN_PLACE, operator
 from jdnn.primitive.rules import contract
 from jdnn.typing import Implementation, Layout, Result
 
 _CUBIC_A = -0.75
+_TAPS_PER_AXIS = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
-@operator(x=ARRAY, grid=ARRAY)
+@operator(x=IN_PLACE, grid=ARRAY)
 def grid_sample(
     x: Tensor,
     grid: Tensor,
@@ -33,7 +34,7 @@ def grid_sample(
     dtype: DTypeLike | None = None,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
-) -> Array:
+) -> Array | Blocked:
     """Interpolates x at each point of a grid, as `torch.nn.functional.grid_sample`.
 
     On an axis of n pixels, the grid value v stands for the position
@@ -68,13 +69,13 @@ def grid_sample(
     kind = checks.method(method, ("nearest", "linear", "cubic"))
     checks.choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     checks.flag("align_corners", align_corners)
-    x, grid = checks.array("x", x), checks.real("grid", grid)
-    dtype = checks.result_type(dtype, checks.real("x", x).dtype)
-    maps = channels_last("x", x, layout, (2, 3))
-    (images, *sizes, channels), rank = maps.shape, x.ndim - 2
+    maps, storage = as_blocks("x", x, layout, (2, 3))
+    maps, grid = checks.numeric("x", maps), checks.real("grid", grid)
+    dtype = checks.result_type(dtype, float_type(maps))
+    (images, blocks, *sizes, _), rank = maps.shape, maps.ndim - 3
     if kind == "cubic" and rank == 3:
         raise ValueError(f'method is "{method}", but must be "nearest" or "linear" when x is 3-D')
-    fits = grid.ndim == x.ndim and (grid.shape[0], grid.shape[-1]) == (images, rank)
+    fits = grid.ndim == rank + 2 and (grid.shape[0], grid.shape[-1]) == (images, rank)
     checks.shape("grid", grid, fits, f"have batch {images}, {rank} spatial axes, and {rank} last")
     checks.map_size("x", sizes)
     # A grid's sign is one more digit.
@@ -89,33 +90,41 @@ def grid_sample(
         ]
         return combine(axes, sizes, scale, any_nan(values))
 
-    def sample(maps: Array, dtype: np.dtype) -> Array:
-        samples, sums = (images, points, 1, 1), accumulator_type(maps)
-        coordinates = lax.stop_gradient(grid) if kind == "nearest" else grid
-        return contract(
-            forms.GATHER,
-            options.GatherOptions(rule),
-            implementation,
-            {"out": Result((images, points, maps.shape[-1]), dtype)},
-            x=lax.collapse(maps, 1, -1),
-            coordinates=coordinates.astype(accumulator_type(maps, grid)).reshape(*samples, rank),
-            scale=jnp.ones(samples, sums),
-        )["out"]
+    is_smooth = kind != "nearest" and dtype in FLOATS
+    coordinates = (grid if is_smooth else lax.stop_gradient(grid)).astype(
+        accumulator_type(maps, grid, Result((), dtype))
+    )
+    run = _TAPS_PER_AXIS[kind]
+    reach = (run - 1) * sum(math.prod(sizes[axis + 1 :]) for axis in range(rank)) + 1
 
-    if kind == "nearest" and x.dtype.kind in "iu" and x.dtype.itemsize > 2 and dtype.kind in "iu":
+    def sample(maps: Array, dtype: np.dtype) -> Array:
+        y = contract(
+            forms.GATHER,
+            options.GatherOptions(rule, run, reach),
+            implementation,
+            {"out": Result((images, blocks, points, maps.shape[-1]), dtype)},
+            x=lax.collapse(maps if dtype in FLOATS else lax.stop_gradient(maps), 2, -1),
+            coordinates=coordinates.reshape(images, points, 1, 1, rank),
+        )["out"]
+        return y.reshape(images, blocks, *grid.shape[1:-1], maps.shape[-1])
+
+    if (
+        kind == "nearest"
+        and maps.dtype.kind in "iu"
+        and maps.dtype.itemsize > 2
+        and dtype.kind in "iu"
+    ):
         # A float32 holds 16 bits exactly, so wide integers travel as several such digits.
-        digits = sample(maps.view(jnp.uint16).astype(jnp.float32), np.dtype(np.float32))
-        y = convert(digits, np.dtype(np.uint16)).view(x.dtype)
-    else:
-        maps = maps.astype(dtype) if dtype == np.float64 else checks.real("x", maps)
-        y = sample(maps, dtype if dtype in FLOATS else accumulator_type(maps))
-    y = convert(y, dtype)
-    return in_layout(y.reshape(*grid.shape[:-1], channels), layout)
+        digits = sample(maps.view(jnp.uint16), np.dtype(np.uint16))
+        return storage.restore(convert(digits.view(maps.dtype), dtype))
+    return storage.restore(sample(maps, dtype))
 
 
 def _taps(value: Array, size: int, method: str, mode: str, aligned: bool) -> list[Tap]:
     """Nearest and linear pad the position. Cubic pads each of its four pixels instead."""
     position = (value + 1) / 2 * (size - 1) if aligned else ((value + 1) * size - 1) / 2
+    if (method, mode) == ("linear", "zeros"):
+        return linear_taps(position, size)  # Which takes NaN to be outside too.
     usable = jnp.isfinite(position) if mode == "reflection" else ~jnp.isnan(position)
     position = jnp.where(usable, position, 0)
     origin, span = (0.0, size - 1) if aligned else (-0.5, size)
@@ -139,5 +148,5 @@ def _taps(value: Array, size: int, method: str, mode: str, aligned: bool) -> lis
     floor = jnp.floor(position)
     t = position - floor
     pieces = (cubic_far, 1 + t), (cubic_near, t), (cubic_near, 1 - t), (cubic_far, 2 - t)
-    weights = [chunk(distance, _CUBIC_A) for chunk, distance in pieces]
+    weights = [piece(distance, _CUBIC_A) for piece, distance in pieces]
     return [(pad(floor + k).astype(jnp.int32), weight) for k, weight in enumerate(weights, -1)]

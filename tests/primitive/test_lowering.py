@@ -14,7 +14,8 @@ def test_shared_gradients_take_one_call(name):
     example = EXAMPLES[name]
     gradients = jax.jit(jax.grad(lambda *arrays: example.call(*arrays).sum(), example.wrt))
     # Before XLA's passes, so that it does not hang on XLA's merging two calls.
-    assert len(re.findall(r"@jdnn_\w+_back_", gradients.lower(*example.arrays).as_text())) == 1
+    text = gradients.lower(*example.arrays).as_text()
+    assert len(re.findall(r"@jdnn_(\w+_back|correlate)_", text)) == 1
 
 
 @cpu_only

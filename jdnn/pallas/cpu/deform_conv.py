@@ -47,8 +47,9 @@ def _sample(
         @each_block(gemm.length, gemm.cpu.vector_block(gemm.dtype))
         def store_block(lanes: Lanes) -> None:
             channels = shifted(lanes, segment * gemm.length)
+            x, zeros = arrays["x"], jnp.zeros(lanes.size, gemm.dtype)
             columns[i, lanes] = sampling.add_up(
-                arrays["x"], image, channels, (1, rows.shape[1]), tap
+                lambda row: x[image, row, channels], x.shape[1], zeros, (1, rows.shape[1]), tap
             )
 
 

@@ -6,7 +6,6 @@ from functools import partial, reduce
 import jax.numpy as jnp
 from jax import Array
 
-from jdnn.dtypes import accumulators
 from jdnn.geometry.options import GatherOptions
 from jdnn.geometry.taps import through_listed_taps
 from jdnn.pallas.gpu.device import Gpu, Span, TileIndex, Tiling, tile
@@ -145,8 +144,8 @@ def _backward(
     coordinate_tangents: list[Array],
     **arrays: Array,
 ) -> Arrays:
-    gather_back, sums = partial(_gather_back, gpu), accumulators(wanted)
-    return through_listed_taps(gather_back, sums, options.rule, coordinate_tangents, arrays)
+    gather_back = partial(_gather_back, gpu)
+    return through_listed_taps(gather_back, wanted, options.rule, coordinate_tangents, arrays)
 
 
 KERNELS: Kernels = {"out": _forward, FUSED: _backward}

@@ -1,0 +1,189 @@
+"""What all of the gather's kernels share: its sizes, and the taps of one vector of samples.
+
+Taps never reach memory. A kernel applies the operator's rule (see `geometry.taps`) to a vector of
+coordinates, and uses the taps from L1. An image's samples are numbered as memory has them: by
+point, group and position. A sum is what one point adds up in one group of channels.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry import taps
+from jdnn.geometry.options import GatherOptions
+from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel
+from jdnn.typing import Arrays, Index, Lanes, Ref, Refs, Results, Shaped
+
+# The numbers of a vector of samples: consecutive, or any.
+Which = Lanes | Array
+PullBack = Callable[[list[Array]], tuple[list[Array], Array]]
+
+
+class Samples(NamedTuple):
+    """What the rule reads. Each is [N, samples, axes], but the scale has no axes."""
+
+    coordinates: Ref
+    tangents: list[Ref]
+    scale: Ref | None
+
+
+class Vector(NamedTuple):
+    """Some samples of one group, and the count and start of the lanes that are to be used."""
+
+    which: Which
+    live: tuple[Index, Index]
+
+
+def unsigned(index: Index) -> Array:
+    """An index in the type that costs least to clamp."""
+    return jnp.asarray(index).astype(jnp.uint32)
+
+
+def window(index: Index, length: int, size: int) -> Lanes:
+    """One of the slices of `length` that cover `size`. The last is moved back to end with it.
+
+    So no loop has a tail. Where two windows overlap, they store the same values.
+    """
+    start = unsigned(index * length)
+    return lanes_at(jnp.minimum(start, size - length) if size % length else start, length)
+
+
+def window_length(size: int, most: int, multiple: int = 1) -> int:
+    """The length, of up to about `most`, at which windows overlap least."""
+    even = pl.cdiv(size, pl.cdiv(size, most))
+    return min(pl.cdiv(even, multiple) * multiple, size)
+
+
+def numbers(which: Which) -> Array:
+    if isinstance(which, Array):
+        return which
+    return unsigned(which.start) + lax.iota(jnp.uint32, which.size)
+
+
+class Gather:
+    """One call of the form, whichever of its results or gradients are wanted."""
+
+    def __init__(
+        self,
+        cpu: Cpu,
+        options: GatherOptions,
+        wanted: Results,
+        arrays: Arrays,
+        tangents: Sequence[Array],
+    ):
+        likes: dict[str, Shaped] = {**wanted, **arrays}
+        self.cpu, self.options, self.dtype = cpu, options, taps.weight_type(likes)
+        self.images, self.blocks, self.pixels, block = likes["x"].shape
+        _, self.points, self.groups, self.positions, rank = likes["coordinates"].shape
+        self.depth, self.sums = block // self.groups, self.points * self.groups
+        self.lanes = min(cpu.lanes(self.dtype), self.points * self.positions)
+        coordinates, *along = (lax.collapse(a, 1, 4) for a in (arrays["coordinates"], *tangents))
+        scale = lax.collapse(arrays["scale"], 1) if "scale" in arrays else None
+        self.samples = Samples(coordinates, along, scale)  # type: ignore[arg-type]
+        # Jitted, so that it is traced once for all kernels.
+        self._rule = jax.jit(options.rule)
+        kinds = accumulator_type(coordinates), self.dtype, jnp.uint32
+        coordinate, one, position = (jax.ShapeDtypeStruct([self.lanes], kind) for kind in kinds)
+        self.taps = len(jax.eval_shape(self._rule, [coordinate] * rank, one, position)[0])
+
+    def taps_of(self, samples: Samples, image: Index, which: Which) -> taps.Taps:
+        rule, coordinates, scale = self._read(samples, image, which)
+        return rule(coordinates, scale)
+
+    def rows_and_pull_back(
+        self, samples: Samples, image: Index, which: Lanes
+    ) -> tuple[list[Array], PullBack]:
+        """The pull-back leads from the weights' gradients to those of coordinates and scale."""
+        _, pull_back, rows = jax.vjp(*self._read(samples, image, which), has_aux=True)
+        return rows, pull_back
+
+    def _read(
+        self, samples: Samples, image: Index, which: Which
+    ) -> tuple[Callable[[list[Array], Array], taps.Taps], list[Array], Array]:
+        """The rule as a function of coordinates and scale, and those two."""
+
+        def by_axis(ref: Ref) -> list[Array]:
+            if isinstance(which, Array):
+                return [ref[image, which, jnp.full_like(which, k)] for k in range(ref.shape[2])]
+            return list(jnp.unstack(ref[image, which], axis=1))
+
+        position = lax.rem(numbers(which), jnp.uint32(self.positions))
+        rule = functools.partial(
+            taps.apply, self._rule, position, list(map(by_axis, samples.tangents))
+        )
+        ones = jnp.ones(self.lanes, self.dtype)
+        scale = ones if samples.scale is None else samples.scale[image, which]
+        return rule, by_axis(samples.coordinates), scale
+
+    def in_group(self, group: Index, counted: Array) -> Array:
+        """The numbers of samples that are `counted` within their group."""
+        point = quotient(counted, self.positions)
+        return counted + (point * (self.groups - 1) + unsigned(group)) * self.positions
+
+    def vector_in_group(self, group: Index, index: Index) -> Vector:
+        """One of the vectors that cover a group's samples, in order."""
+        size = self.points * self.positions
+        start, (count, _) = window(index, self.lanes, size).start, chunk(index, self.lanes, size)
+        live = count, self.lanes - count
+        if self.groups == 1 or self.positions % self.lanes == 0:
+            return Vector(lanes_at(self.in_group(group, unsigned(start)), self.lanes), live)
+        return Vector(self.in_group(group, numbers(lanes_at(start, self.lanes))), live)
+
+    def tiling(self, size: int, length: int) -> "Tiling":
+        tiles = self.images * pl.cdiv(size, length)
+        return Tiling(self.images, size, length, self.cpu.chunk_size(tiles))
+
+
+class Tiling(NamedTuple):
+    """Windows of `length` over each image's `size` items. A grid point takes a `span` of them."""
+
+    images: int
+    size: int
+    length: int
+    span: int
+
+    @property
+    def grid(self) -> tuple[int]:
+        return (pl.cdiv(self.images * pl.cdiv(self.size, self.length), self.span),)
+
+    def each_tile(self, grid_point: Index) -> Callable[[Callable[[Index, Lanes], None]], None]:
+        """Runs the decorated function on an image and a window of it."""
+        shape = self.images, pl.cdiv(self.size, self.length)
+
+        def run(body: Callable[[Index, Lanes], None]) -> None:
+            @each(*chunk(grid_point, self.span, shape[0] * shape[1]))
+            def one_tile(number: Index) -> None:
+                image, index = unravel(unsigned(number), shape)
+                body(image, window(index, self.length, self.size))
+
+        return run
+
+
+def by_sample(wanted: Results) -> Results:
+    """The gradients of coordinates and scale, shaped as `Samples` are."""
+    return {
+        name: jax.eval_shape(lambda array: lax.collapse(array, 1, 4), like)
+        for name, like in wanted.items()
+    }
+
+
+def store_gradients(
+    gradients: Refs, image: Index, which: Lanes, by_axis: list[Array], of_scale: Array
+) -> None:
+    if "coordinates" in gradients:
+        gradients["coordinates"][image, which] = jnp.stack(by_axis, axis=1)
+    if "scale" in gradients:
+        gradients["scale"][image, which] = of_scale
+
+
+def widened(vector: Array, lanes: int) -> Array:
+    """A vector with zeros after it."""
+    more = lanes - len(vector)
+    return jnp.concatenate([vector, jnp.zeros(more, vector.dtype)]) if more else vector
