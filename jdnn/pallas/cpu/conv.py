@@ -15,7 +15,14 @@ from jax import Array
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.options import ConvOptions
-from jdnn.pallas.cpu import conv_taps
+from jdnn.pallas.cpu import (
+    conv_depthwise,
+    conv_depthwise_window,
+    conv_taps,
+    conv_winograd,
+    conv_winograd_gradient,
+    conv_winograd_tiles,
+)
 from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.typing import Kernels, Result, Shaped
@@ -37,6 +44,12 @@ class Schedule(NamedTuple):
 
 _SCHEDULES = {
     "direct": Schedule(lambda conv, source: True, conv_taps.convolve, conv_taps.correlate),
+    "depthwise": Schedule(
+        conv_depthwise_window.fits, conv_depthwise.convolve, conv_depthwise.correlate
+    ),
+    "winograd": Schedule(
+        conv_winograd_tiles.fits, conv_winograd.convolve, conv_winograd_gradient.correlate
+    ),
 }
 SCHEDULES = tuple(_SCHEDULES)
 
@@ -50,6 +63,10 @@ def schedule_for(
         for name, schedule in _SCHEDULES.items()
         if getattr(schedule, kind) and schedule.fits(conv, source)
     ]
+    if "depthwise" in possible and conv_depthwise_window.pays(conv):
+        return cpu.choose("depthwise", possible)
+    if "winograd" in possible and not is_exact and conv_winograd_tiles.pays(conv, source.shape[0]):
+        return cpu.choose("winograd", possible)
     return cpu.choose("direct", possible)
 
 

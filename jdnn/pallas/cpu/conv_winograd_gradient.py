@@ -1,0 +1,186 @@
+"""The "winograd" schedule's gradient of the filters."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu.conv_winograd_tiles import (
+    FLOAT,
+    Tiling,
+    combine,
+    each_vector,
+    outer_products,
+    tile_buffer,
+)
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro.gemm import BLOCK_HEIGHT, SPLIT_K_PARTS, add_partial_sums, panel_width
+from jdnn.pallas.cpu.micro.rows import (
+    Slabs,
+    clear_buffer,
+    each_index,
+    even_chunk,
+    is_finite,
+    round_up,
+    row_shape,
+    store_lanes,
+)
+from jdnn.pallas.loops import chunk, each, lanes_at, quotient, split_k_tiles, within
+from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
+
+# The sums for this many inputs and outputs, and a batch of this many tiles, share L2.
+_INPUTS, _OUTPUTS, _TILES = 48, 64, 28
+# With fewer tiles, clearing a partial sum and transforming it back would take a tenth of the time.
+_FEWEST_TILES = 128
+
+
+def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
+    """Gᵀ[Σ (Bᵀ·tile·B) ⊙ (A·cotangent·Aᵀ)]G, where the sum over tiles is a GEMM for each point.
+
+    A grid point owns a slab of inputs by a slab of outputs in one row phase, summed over its own
+    span of the strips. If that is not finite, it is summed again directly.
+    """
+    tiling, lanes = Tiling.cheapest(conv, len(source)), cpu.lanes(FLOAT)
+    phases, points, across = tiling.stride, tiling.points, tiling.strip_tiles
+    width = round_up(even_chunk(conv.inputs, round_up(_INPUTS // phases, lanes)), lanes)
+    inputs = Slabs(cpu, conv.groups, conv.inputs, width)
+    panel = round_up(even_chunk(conv.outputs, panel_width(cpu, FLOAT)), lanes)
+    panels = even_chunk(pl.cdiv(conv.outputs, panel), _OUTPUTS // panel)
+    outputs = Slabs(cpu, conv.groups, conv.outputs, panels * panel)
+    height = next(rows for rows in (BLOCK_HEIGHT, 4) if phases * width % rows == 0)
+    blocks, batch = (conv.groups, phases, inputs.per_group, outputs.per_group), _TILES // across
+    copies = tiling.strips * across // _FEWEST_TILES
+    span = split_k_tiles(tiling.strips, SPLIT_K_PARTS, math.prod(blocks), copies)
+    batch = even_chunk(span, batch)
+
+    def add_products(sums: Ref, depth: Index, left: Ref, right: Ref) -> None:
+        """sums += left.T @ right"""
+
+        @each_index(panels, phases * width // height)
+        def add_block(index: Index, block: Index) -> None:
+            rows, columns = lanes_at(block * height, height), lanes_at(index * panel, panel)
+            own, scalars, vectors = sums.at[rows, columns], left.at[:, rows], right.at[:, columns]
+            totals = outer_products(
+                depth,
+                lambda d: [scalars[d, i] for i in range(height)],
+                lambda d: vectors[d],
+                [own[i] for i in range(height)],
+            )
+            for i, total in enumerate(totals):
+                own[i] = total
+
+    def winograd_dfilters(
+        ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, *buffers: Ref
+    ) -> None:
+        part, group, row_phase, input_slab, output_slab = ids
+        rows, maps, tiles, cotangents, sums, taps = buffers
+        count, first = chunk(part, span, tiling.strips)
+        slabs = group * inputs.per_group + input_slab, group * outputs.per_group + output_slab
+
+        def read_cotangent(strip: Index, row: Index) -> None:
+            outputs.read(cotangent, tiling.target_run(strip, 0, row), slabs[1], maps.at[row])
+
+        clear_buffer(sums)
+
+        @each(quotient(count + batch - 1, batch))
+        def add_batch(index: Index) -> None:
+            strips = jnp.minimum(batch, count - index * batch)
+
+            @each(strips)
+            def transform_strip(k: Index) -> None:
+                strip, own = first + index * batch + k, lanes_at(k * across, across)
+
+                def store(phase: Index, a: Index, b: int, tile: Index, at: Lanes, v: Array) -> None:
+                    place = lanes_at(phase * width + at.start, at.size)
+                    tiles.at[:, own][a * points + b, tile, place] = v
+
+                tiling.transform_source(inputs, source, (strip, row_phase, slabs[0]), rows, store)
+                each(tiling.size)(lambda row: read_cotangent(strip, row))
+                _transform_cotangent(tiling, outputs, maps, cotangents.at[:, own])
+
+            @each(points**2)
+            def add_point(point: Index) -> None:
+                add_products(sums.at[point], strips * across, tiles.at[point], cotangents.at[point])
+
+        _transform_sums(tiling, outputs, sums, taps)
+
+        @pl.when(~is_finite(taps, phases * width, outputs.width))
+        def repair() -> None:
+            clear_buffer(taps)
+
+            @each_index(count, tiling.size, tiling.taps)
+            def add_row(strip: Index, row: Index, a: Index) -> None:
+                run = tiling.source_run(first + strip, row_phase, row + a)
+                target = tiling.target_run(first + strip, 0, row)
+                inputs.read(source, run, slabs[0], rows.at[0])
+                read_cotangent(first + strip, row)
+                inside = within(run.row, conv.source[0], 0) & (target.row < conv.target[0])
+
+                @each_index(phases * inside.astype(jnp.int32), tiling.taps, target.length, width)
+                def add_term(phase: Index, b: Index, pixel: Index, i: Index) -> None:
+                    column = tiling.source_column(phase, pixel + b)
+                    is_pair = within(run.start + column, conv.source[1], 0)
+                    is_pair &= target.start + pixel < conv.target[1]
+                    term = rows[0, column, i] * maps[row, pixel, : outputs.width]
+                    taps[a * tiling.taps + b, phase * width + i] += jnp.where(is_pair, term, 0)
+
+        (low, real_inputs), (start, real_outputs) = inputs.span(input_slab), outputs.span(slabs[1])
+
+        @each_index(tiling.taps, tiling.taps, phases, real_inputs)
+        def write_row(a: Index, b: Index, phase: Index, i: Index) -> None:
+            into = out.at[part, tiling.tap((row_phase, phase), (a, b)), low + i]
+            live = real_outputs if outputs.is_ragged else None
+            store_lanes(into, start, taps[a * tiling.taps + b, phase * width + i], live)
+
+    parts = pl.cdiv(tiling.strips, span)
+    sums = cpu.run(
+        winograd_dfilters,
+        Result((parts, conv.taps, conv.inputs, conv.groups * conv.outputs), FLOAT),
+        (parts, *blocks),
+        [array.reshape(row_shape(array.shape)) for array in (source, cotangent)],
+        [
+            inputs.buffer(FLOAT, points, pixels=tiling.source_pixels),
+            outputs.buffer(FLOAT, points, pixels=tiling.target_pixels),
+            tile_buffer(points**2, tiles=batch * across, width=phases * width),
+            tile_buffer(points**2, tiles=batch * across, width=outputs.width),
+            tile_buffer(points**2, tiles=phases * width, width=outputs.width),
+            scratch(FLOAT, tiling.taps**2, phases * width, outputs.width),
+        ],
+    )
+    total = add_partial_sums(sums).reshape(conv.taps, conv.inputs, conv.groups, conv.outputs)
+    return conv.write_filters(total.swapaxes(1, 2))
+
+
+def _transform_cotangent(tiling: Tiling, slabs: Slabs, rows: Ref, tiles: Ref) -> None:
+    """A·cotangent·Aᵀ for a strip."""
+    matrix, size = tiling.transforms.outputs.T, range(tiling.size)
+
+    @each_vector(slabs, tiling.target_pixels)
+    def transform_down(pixel: Index, lanes: Lanes) -> None:
+        for row, vector in enumerate(combine(matrix, [rows[k, pixel, lanes] for k in size])):
+            rows[row, pixel, lanes] = vector
+
+    @each_vector(slabs, tiling.points, tiling.strip_tiles)
+    def transform_across(row: Index, tile: Index, lanes: Lanes) -> None:
+        pixels = [rows[row, tile * tiling.size + k, lanes] for k in size]
+        for column, vector in enumerate(combine(matrix, pixels)):
+            tiles[row * tiling.points + column, tile, lanes] = vector
+
+
+def _transform_sums(tiling: Tiling, slabs: Slabs, sums: Ref, taps: Ref) -> None:
+    """Gᵀ·sums·G. The first pass is made in place."""
+    matrix, points = tiling.transforms.taps.T, tiling.points
+
+    @each_vector(slabs, points, taps.shape[1])
+    def transform_down(column: Index, i: Index, lanes: Lanes) -> None:
+        vectors = [sums[k * points + column, i, lanes] for k in range(points)]
+        for a, vector in enumerate(combine(matrix, vectors)):
+            sums[a * points + column, i, lanes] = vector
+
+    @each_vector(slabs, tiling.taps, taps.shape[1])
+    def transform_across(a: Index, i: Index, lanes: Lanes) -> None:
+        vectors = [sums[a * points + k, i, lanes] for k in range(points)]
+        for b, vector in enumerate(combine(matrix, vectors)):
+            taps[a * tiling.taps + b, i, lanes] = vector

@@ -1,0 +1,220 @@
+"""How Winograd's schedule cuts a 2-D convolution into tiles, and transforms them.
+
+A stride splits each axis into phases, and each phase is a convolution of stride 1 with `taps` 2
+or 3. A strided convolution sums its phases, and a transposed one interleaves them.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.geometry import winograd
+from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.micro.rows import Run, Slabs, each_index, even_chunk
+from jdnn.pallas.loops import each, fold, lanes_at, unravel
+from jdnn.typing import Index, Lanes, Ref, Shaped
+
+FLOAT = np.dtype(np.float32)
+# Pixels across a strip of tiles, whose rows then stay in L1 while they are transformed.
+_STRIP_PIXELS = 32
+# Taps, stride and dilation.
+_KERNELS = {(3, 1, 1), (4, 2, 1), (6, 2, 1)}
+_FEWEST_CHANNELS, _MARGIN = 16, 0.9
+# What it takes to make and store one transformed number, in multiply-adds of a GEMM.
+_TILE_COST, _FILTER_COST = 12, 48
+
+
+def fits(conv: Convolution, source: Shaped) -> bool:
+    """Never in float64, which is asked for where accuracy matters."""
+    kinds = {(axis.taps, axis.stride, axis.dilation) for axis in conv.axes}
+    is_square = len(conv.axes) == 2 and len(kinds) == 1 and kinds <= _KERNELS
+    return is_square and source.dtype != np.float64 and math.prod(conv.filter_shape) < 2**31
+
+
+def pays(conv: Convolution, images: int) -> bool:
+    """Whether the estimated time is clearly below that of the sums as they are defined."""
+    pixels = images * math.prod(axis.input for axis in conv.axes)
+    is_wide = min(conv.inputs, conv.outputs) >= _FEWEST_CHANNELS
+    return is_wide and Tiling.cheapest(conv, images).cost() < _MARGIN * pixels * conv.taps
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A tile is `size` by `size` target pixels of one phase. A strip is some tiles of one row."""
+
+    conv: Convolution
+    images: int
+    size: int
+
+    @classmethod
+    def cheapest(cls, conv: Convolution, images: int) -> "Tiling":
+        """Large tiles save the most products, but overhang small maps and enlarge the filters."""
+        sizes = range(2, winograd.MOST_PRODUCTS - cls(conv, images, 2).taps + 2)
+        return min((cls(conv, images, size) for size in sizes), key=cls.cost)
+
+    def cost(self) -> float:
+        """The time for one pair of an input and an output, in multiply-adds of a GEMM."""
+        conv, tiles = self.conv, self.strips * self.strip_tiles
+        transforms = _TILE_COST / conv.inputs + _TILE_COST / conv.outputs
+        return (self.stride * self.points) ** 2 * (tiles * (1 + transforms) + _FILTER_COST)
+
+    @property
+    def stride(self) -> int:
+        return self.conv.axes[0].stride
+
+    @property
+    def source_step(self) -> int:
+        return 1 if self.conv.transposed else self.stride
+
+    @property
+    def target_step(self) -> int:
+        return self.stride if self.conv.transposed else 1
+
+    @property
+    def taps(self) -> int:
+        return self.conv.axes[0].taps // self.stride
+
+    @property
+    def points(self) -> int:
+        """The side of a transformed tile."""
+        return self.size + self.taps - 1
+
+    @functools.cached_property
+    def transforms(self) -> winograd.Transforms:
+        return winograd.transforms(self.size, self.taps)
+
+    @property
+    def strip_tiles(self) -> int:
+        across = pl.cdiv(self.conv.target[1], self.size * self.target_step)
+        return even_chunk(across, _STRIP_PIXELS // self.size)
+
+    @property
+    def strip_grid(self) -> tuple[int, int, int]:
+        (height, width), side = self.conv.target, self.size * self.target_step
+        return self.images, pl.cdiv(height, side), pl.cdiv(width, side * self.strip_tiles)
+
+    @property
+    def strips(self) -> int:
+        return math.prod(self.strip_grid)
+
+    @property
+    def source_pixels(self) -> int:
+        """Across a strip, for all phases."""
+        one_phase = self.size * self.strip_tiles + self.taps - 1
+        return self.source_step * one_phase + self.target_step - 1
+
+    @property
+    def target_pixels(self) -> int:
+        return self.target_step * self.size * self.strip_tiles
+
+    def shift(self, axis: int, phase: Index) -> Index:
+        """The source pixel under a phase's first tap, at its first target pixel."""
+        low = self.conv.axes[axis].low
+        return (phase + low) // self.stride - self.taps + 1 if self.conv.transposed else phase - low
+
+    def tap(self, phases: Sequence[Index], taps: Sequence[Index]) -> Index:
+        """The flat index in the kernel of one of a phase's taps."""
+        row, column = (
+            (phase + axis.low) % self.stride + self.stride * (self.taps - 1 - tap)
+            if self.conv.transposed
+            else phase + self.stride * tap
+            for axis, phase, tap in zip(self.conv.axes, phases, taps, strict=True)
+        )
+        return row * self.conv.axes[1].taps + column
+
+    def source_run(self, strip: Index, row_phase: Index, row: Index) -> Run:
+        image, down, across = unravel(strip, self.strip_grid)
+        top = self.source_step * (down * self.size + row) + self.shift(0, row_phase)
+        left = self.source_step * across * self.size * self.strip_tiles + self.shift(1, 0)
+        return Run(image, 0, top, left, self.source_pixels)
+
+    def target_run(self, strip: Index, row_phase: Index, row: Index) -> Run:
+        image, down, across = unravel(strip, self.strip_grid)
+        top = self.target_step * (down * self.size + row) + row_phase
+        return Run(image, 0, top, across * self.target_pixels, self.target_pixels)
+
+    def source_column(self, phase: Index, pixel: Index) -> Index:
+        """Where a pixel of one phase is in a source run."""
+        return self.source_step * pixel + self.shift(1, phase) - self.shift(1, 0)
+
+    def transform_source(
+        self,
+        slabs: Slabs,
+        source: Ref,
+        at: tuple[Index, Index, Index],
+        rows: Ref,
+        store: Callable[[Index, Index, int, Index, Lanes, Array], None],
+    ) -> None:
+        """Bᵀ·tile·B for the strip, row phase and slab `at`.
+
+        Calls `store(column phase, row, column, tile, lanes, vector)`. Tiles overlap, so the
+        vertical pass is made first, and once for each pixel.
+        """
+        (strip, row_phase, slab), points = at, range(self.points)
+
+        @each(self.points)
+        def read_row(row: Index) -> None:
+            slabs.read(source, self.source_run(strip, row_phase, row), slab, rows.at[row])
+
+        @each_vector(slabs, self.source_pixels)
+        def transform_down(pixel: Index, lanes: Lanes) -> None:
+            column = [rows[row, pixel, lanes] for row in points]
+            for row, vector in enumerate(combine(self.transforms.pixels, column)):
+                rows[row, pixel, lanes] = vector
+
+        @each_vector(slabs, self.stride, self.points, self.strip_tiles)
+        def transform_across(phase: Index, row: Index, tile: Index, lanes: Lanes) -> None:
+            span = self.source_step * (self.points - 1) + 1
+            window = rows.at[row, lanes_at(self.source_column(phase, tile * self.size), span)]
+            pixels = [window[self.source_step * k, lanes] for k in points]
+            for column, vector in enumerate(combine(self.transforms.pixels, pixels)):
+                store(phase, row, column, tile, lanes, vector)
+
+
+def tile_buffer(*points: int, tiles: int, width: int) -> Ref:
+    """[points..., tile, channel]. An odd number of tiles spreads points over the cache's sets."""
+    return scratch(FLOAT, *points, tiles | 1, width)
+
+
+def each_vector(slabs: Slabs, *counts: Index) -> Callable[[Callable[..., None]], None]:
+    """`each_index`, with an unrolled innermost loop over the vectors of a slab."""
+    lanes = slabs.cpu.lanes(FLOAT)
+    vectors = each(slabs.width // lanes, unroll=2)
+
+    def decorate(body: Callable[..., None]) -> None:
+        each_index(*counts)(lambda *at: vectors(lambda k: body(*at, lanes_at(k * lanes, lanes))))
+
+    return decorate
+
+
+def combine(matrix: np.ndarray, vectors: Sequence[Array]) -> list[Array]:
+    """`matrix @ vectors`. A term with the factor 1 goes first, so that the others are FMAs."""
+
+    def dot(row: np.ndarray) -> Array:
+        order = sorted(np.flatnonzero(row).tolist(), key=lambda k: row[k] != 1)
+        terms = (vectors[k] if row[k] == 1 else float(row[k]) * vectors[k] for k in order)
+        return functools.reduce(jnp.add, terms)
+
+    return list(map(dot, matrix))
+
+
+def outer_products(
+    depth: Index,
+    column: Callable[[Index], Sequence[Array]],
+    row: Callable[[Index], Array],
+    sums: Sequence[Array],
+) -> list[Array]:
+    """The GEMM microkernel: adds `column(d)[i] * row(d)` to `sums[i]`, for every d."""
+
+    def step(d: Index, sums: list[Array]) -> list[Array]:
+        vector = row(d)
+        return [total + scalar * vector for total, scalar in zip(sums, column(d), strict=True)]
+
+    return fold(depth, step, list(sums), unroll=2)
