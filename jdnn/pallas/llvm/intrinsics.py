@@ -139,15 +139,18 @@ def _neighbours(starts: Array, *, count: int) -> list[Array]:
     return [starts + k for k in range(count)]
 
 
-def prefetch(ref: Ref, *index: ArrayLike) -> None:
-    """Starts to bring the cache line of the element `ref[*index]` into the nearest cache."""
+def prefetch(ref: Ref, *index: ArrayLike, ahead: Iterable[int] = (0,)) -> None:
+    """Starts to bring the cache line of the element `ref[*index]` into the nearest cache.
+
+    Or the lines so many bytes `ahead` of it, which may be outside the ref: a prefetch never faults.
+    """
     element = ref[index]
     _require(element.ndim == 0, "index must select one element", element)
-    _prefetch(element)
+    _prefetch(element, ahead=tuple(ahead))
 
 
 @functools.partial(_primitive, kept=True)
-def _prefetch(element: Array) -> list[Array]:
+def _prefetch(element: Array, *, ahead: tuple[int, ...]) -> list[Array]:
     return []
 
 

@@ -235,7 +235,7 @@ def test_fast_conversions_to_integers_and_that_any_result_is_safe_to_gather_at(t
 
 
 def prefetching(x, at, out):
-    pl.loop(0, len(HOSTILE))(lambda k: simd.prefetch(x, 1, at[k]))
+    pl.loop(0, len(HOSTILE))(lambda k: simd.prefetch(x, 1, at[k], ahead=(0, 64, 2**30)))
     out[...] = x[0]
 
 

@@ -148,7 +148,9 @@ def _prefetch(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[
     """The operand is a load that nothing else uses, so only its address remains."""
     (address,) = operands[0].only.operands
     for_reading, all_levels, of_data = I32(0), I32(3), I32(1)
-    lowering.builder.call_named("llvm.prefetch.p0", VOID, address, for_reading, all_levels, of_data)
+    for distance in eqn.params["ahead"]:
+        at = lowering.builder.gep(address, [I64(distance)], source_etype=I8)
+        lowering.builder.call_named("llvm.prefetch.p0", VOID, at, for_reading, all_levels, of_data)
     return []
 
 
