@@ -7,7 +7,7 @@ one that table would outweigh the data, so the compiled program evaluates them a
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -23,6 +23,7 @@ Coordinates = Literal[
 ]
 Rounding = Literal["half_up", "half_down", "floor", "ceil"]
 Numbers = TypeVar("Numbers", Array, np.ndarray)
+Constant = Callable[[np.ndarray, type], Numbers]
 
 # A table of so many taps is built and compiled in a few hundredths of a second.
 MOST_LISTED_TAPS = 2**17
@@ -103,20 +104,35 @@ class Scaling:
     def stencil(self) -> Stencil:
         return _stencil(self)
 
-    def locate(self, targets: Numbers) -> Position[Numbers]:
-        """Exactly, in 64 bits. A position far outside moves to where one tap is on the edge."""
-        xp, steps = targets.__array_namespace__(), self.steps
-        # Unsigned division is the cheaper, so the offset's whole pixels are added afterwards.
-        whole, part = divmod(self.offset, self.denominator)
+    def locate(self, first: Numbers, count: int, constant: Constant[Numbers]) -> Position[Numbers]:
+        """So many consecutive targets, exactly. `constant(array, dtype)` takes in a NumPy array.
+
+        A position far outside moves to where one tap is on the edge.
+        """
+        xp, steps, denominator = first.__array_namespace__(), self.steps, self.denominator
+
+        def widen(a: np.ndarray) -> Numbers:
+            """In halves, since JAX may cut a constant to 32 bits."""
+            high, low = constant(a >> 32, np.int32), constant(a % 2**32, np.uint32)
+            return high.astype(np.int64) << 32 | low.astype(np.int64)
+
+        # Only the first needs a division, and an unsigned one is the cheaper.
+        known = np.divmod(np.arange(count) * self.slope + self.offset, denominator)
         with jax.enable_x64(True):
-            numerator = targets.astype(np.uint64) * self.slope + part
-            quotient = numerator // self.denominator
-            rest = (numerator - quotient * self.denominator).astype(np.int64)
-            floor = quotient.astype(np.int64) + whole
+            moved = divmod(first.astype(np.uint64) * self.slope, denominator)
+            floor, rest = (
+                widen(a) + b.astype(np.int64)
+                for a, b in zip(known, moved, strict=True)
+            )
+            carries = rest >= denominator
+            floor, rest = (
+                floor + carries.astype(np.int64),
+                xp.where(carries, rest - denominator, rest),
+            )
             if self.filter.method == "nearest":
                 floor += (rest >= self._rounds_up_from).astype(np.int64)
             floor = xp.clip(floor, -steps[-1], self.sources - 1 - steps[0]).astype(np.int32)
-            is_narrow = self.denominator * 2 * len(steps) < 2**31
+            is_narrow = denominator * 2 * len(steps) < 2**31
             return Position(floor, rest.astype(np.int32) if is_narrow else rest)
 
     def mass(self, at: Position[Numbers], step: Numbers, dtype: np.dtype) -> Mass[Numbers]:
@@ -210,8 +226,8 @@ def shrinking_first(axes: Sequence[Scaling], transposed: bool) -> list[tuple[int
 
 @functools.lru_cache(maxsize=256)
 def _stencil(axis: Scaling) -> Stencil:
-    targets, steps = np.meshgrid(np.arange(axis.targets), np.array(axis.steps), sparse=True)
-    at = axis.locate(targets)
+    targets, steps = np.arange(axis.targets), np.array(axis.steps)[:, None]
+    at = axis.locate(targets[:1], axis.targets, np.asarray)
     mass = Mass(*(part.sum(0) for part in axis.mass(at, steps, np.dtype(float))))
     taps = np.broadcast_arrays(targets, *axis.tap(at, steps, mass))
     return Stencil.from_taps(axis.targets, axis.sources, *taps)

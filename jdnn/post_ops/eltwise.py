@@ -17,8 +17,8 @@ def leaky(v: Array, slope: Array | float, passes: Array) -> Array:
     return jnp.where(passes, v, slope * jnp.where(passes | (jnp.isinf(v) & (slope == 0)), 0, v))
 
 
-def _relu(v: Array, alpha: Array | float = 0.0) -> Array:
-    return leaky(v, alpha, v > 0)
+def _relu(v: Array, alpha: Array | None = None) -> Array:
+    return jax.nn.relu(v) if alpha is None else leaky(v, alpha, v > 0)
 
 
 def _elu(v: Array, alpha: Array | float = 1.0) -> Array:

@@ -21,7 +21,7 @@ Carry = TypeVar("Carry")
 # Up to this many taps are written out, for XLA to fuse; more are a loop, to compile quickly.
 _UNROLLED_TAPS = 8
 # A long axis is a loop over chunks that read and write at most about so many pixels.
-_CHUNK = 8192
+_CHUNK = 4096
 
 
 def _zeros(like: Array, axis: int, size: int, dtype: np.dtype) -> Array:
@@ -65,7 +65,7 @@ def _fold_taps(
 ) -> Carry:
     """Folds `add(pixels, weights, carry)`, both [steps, targets], over a chunk's taps."""
     (length, width), steps = _chunk_sizes(scaling), scaling.steps
-    at = scaling.locate(start + lax.broadcasted_iota(jnp.int32, (1, length), 1))
+    at = scaling.locate(start.reshape(1, 1), length, lambda a, dtype: jnp.asarray(a[None], dtype))
     first_steps = steps[0] + lax.broadcasted_iota(jnp.int32, (width, 1), 0)
 
     def add_mass(skipped: Array, total: Mass[Array]) -> Mass[Array]:
@@ -118,6 +118,7 @@ def _back_along_long(cotangent: Array, axis: int, scaling: Scaling, sums: np.dty
             first = jnp.minimum(pixels[0, 0], scaling.sources - window)
             at = (*[slice(None)] * axis, pixels - first)
             part = _zeros(total, axis, window, sums).at[at].add(_weighted(values, axis, weights))
+            part = lax.optimization_barrier(part)  # Or XLA would scatter into the total.
             part += lax.dynamic_slice_in_dim(total, first, window, axis)
             return lax.dynamic_update_slice_in_dim(total, part, first, axis)
 

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.epilogue import Store
+from jdnn.pallas.cpu.micro.streams import streamed
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.loops import Carry, cover, each, fold, lanes_at, shifted
 from jdnn.typing import Index, Lanes, Ref
@@ -56,6 +57,7 @@ class LineFilter:
     length: int
     dtype: np.dtype
     sums: np.dtype
+    is_staged: bool  # Whether the source is scratch, and not x.
 
     # Whether the source must be scratch of `dtype`, with `padding` after the segment's pixels.
     needs_staging: ClassVar[bool] = False
@@ -125,7 +127,8 @@ class ChannelFilter(LineFilter):
         def value(target: Index, channels: Lanes) -> Array:
             def read(pixel: Array) -> Array:
                 start = (pixel - before) * self.channels + jnp.uint32(channels.start)
-                return source[lanes_at(start, channels.size)].astype(self.dtype)
+                at = lanes_at(start, channels.size)
+                return (source[at] if self.is_staged else streamed(source, at)).astype(self.dtype)
 
             def add(pixel: Array, weight: Array, total: Array) -> Array:
                 return total + read(pixel) * weight

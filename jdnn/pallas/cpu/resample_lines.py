@@ -8,14 +8,15 @@ the side that has more lines:
 - Rolling: each source line is filtered once, into a window of recent lines, which are blended into
   the result.
 
-A grid point owns one segment of some consecutive lines. Segments are short enough for the scratch
-to stay in the nearest cache.
+A tile is one segment of a band of consecutive lines, and a grid point owns some consecutive tiles.
+A blend keeps up to 8 vectors of sums in registers while its lines pass.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,11 +27,15 @@ from jdnn.dtypes import FLOATS
 from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.epilogue import LineWriter, Store
+from jdnn.pallas.cpu.micro.streams import streamed
 from jdnn.pallas.cpu.resample_filters import ChannelFilter, LineFilter, fold_taps, tap_lists
 from jdnn.pallas.loops import chunk, cover, each, fold, shifted, unravel
 from jdnn.typing import GridPoint, Index, Lanes, Ref
 
-_SEGMENT_BYTES = 8192
+# Long runs stream best from memory, and the scratch has to fit only the second-level cache.
+_SEGMENT_BYTES, _SCRATCH_BYTES = 2**16, 2**18
+# A thread fills this much of the result before it moves on, so that each fresh page has one writer.
+_BAND_BYTES = 2**20
 # Work that neighbouring grid points both do is at most about one part in so many of their own.
 _SHARED_PART = 8
 
@@ -69,10 +74,16 @@ class Plan:
             return self.source_type
         return np.dtype(np.float32 if self.source_type in FLOATS else np.int32)
 
+    @property
+    def slots(self) -> list[int]:
+        """The window's size along each outer axis. No two lines of one blend share a slot."""
+        return [pl.next_power_of_2(s.band.width) if self.rolls else 1 for s in self.outer]
+
     @functools.cached_property
     def filter(self) -> LineFilter:
         last, lanes = self.stencils[-1], self.cpu.lanes(self.dtype)
-        length = _SEGMENT_BYTES / self.dtype.itemsize / self.channels
+        room = min(_SEGMENT_BYTES, _SCRATCH_BYTES / math.prod(self.slots))
+        length = room / self.dtype.itemsize / self.channels
         if self.stages:
             stride = last.sources / last.targets
             length = max(length / max(stride, 1), _SHARED_PART * (last.band.width / stride - 1))
@@ -80,7 +91,7 @@ class Plan:
         aligned = length + -length % (lanes // math.gcd(lanes, self.channels))
         if aligned - length <= length / _SHARED_PART:
             length = min(aligned, last.targets)
-        return self.kind(self.cpu, last, self.channels, length, self.dtype, self.sums)
+        return self.kind(self.cpu, last, self.channels, length, self.dtype, self.sums, self.stages)
 
     @property
     def filtered_per_line(self) -> float:
@@ -88,6 +99,18 @@ class Plan:
         *others, nearest = self.outer
         used = np.count_nonzero(nearest.transposed.counts)
         return used / nearest.targets * math.prod(float(s.counts.mean()) for s in others)
+
+    def tile_height(self, lines: int) -> int:
+        line_bytes = self.stencils[-1].targets * self.channels * self.dtype.itemsize
+        height = min(
+            self.cpu.chunk_size(lines, among=len(self.filter.targets)),
+            pl.cdiv(_BAND_BYTES, line_bytes),
+        )
+        if not self.rolls:
+            return height
+        nearest = self.outer[-1]
+        shared = max(nearest.band.width - 1, 1) * nearest.targets / nearest.sources
+        return max(height, math.ceil(_SHARED_PART / 2 * shared))
 
     @property
     def is_possible(self) -> bool:
@@ -100,7 +123,8 @@ class Plan:
         blend = 1 + math.prod(float(s.counts.mean()) for s in self.outer) / 2
         staged = self.stages * vectors * self.filter.span / self.filter.length
         if self.rolls:
-            return self.filtered_per_line * (1.5 * staged + self.filter.cost) + vectors * blend
+            filtered = self.filtered_per_line * (1 + 2 / _SHARED_PART)
+            return filtered * (1.5 * staged + self.filter.cost) + vectors * blend
         return staged * blend + self.filter.cost
 
 
@@ -114,21 +138,17 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
     )
     line_count, segments = writer.lines.shape[0], len(filter_.targets)
     most = math.prod(stencil.pixels.shape[1] for stencil in outer)
-    # No two lines of one blend share a slot of the window.
-    slots = [pl.next_power_of_2(s.band.width) if plan.rolls else 1 for s in outer]
+    slots = plan.slots
     size, span = filter_.length * channels, filter_.span * channels
-    height = cpu.chunk_size(line_count, among=segments)
-    if plan.rolls:
-        growth = outer[-1].targets / outer[-1].sources
-        height = max(
-            height, math.ceil(_SHARED_PART / 2 * max(outer[-1].band.width - 1, 1) * growth)
-        )
+    height = plan.tile_height(line_count)
+    tiles = pl.cdiv(line_count, height) * segments
+    share = cpu.chunk_size(tiles, per_thread=8)
 
     def over(size: int) -> Callable[[Callable[[Lanes], None]], None]:
         return cover(size, cpu.vector_block(sums), cpu.lanes(sums))
 
-    def resample(
-        ids: GridPoint,
+    def resample_tile(
+        tile: Index,
         x: Ref,
         outer_tables: Sequence[Sequence[Ref]],
         starts: Ref,
@@ -142,7 +162,7 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
         window: Ref,
         held: Ref,
     ) -> None:
-        segment = ids[0]
+        band, segment = unravel(tile, (tiles // segments, segments))
         start, first = starts[segment], filter_.first_target(segment)
 
         def list_lines(line: Index) -> Index:
@@ -166,12 +186,17 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
             count = descend(0, jnp.uint32(plane), zero, jnp.ones((), sums), zero)
             return most if all(stencil.is_full for stencil in outer) else count.astype(jnp.int32)
 
-        def blend(ref: Ref, rows: Ref, count: Index, lanes: Lanes) -> Array:
+        def blend(count: Index, lanes: Lanes) -> Array:
+            def read(k: Index) -> Array:
+                return (
+                    window[line_slots[k], lanes] if plan.rolls else streamed(x.at[lines[k]], lanes)
+                )
+
             def add(k: Index, total: Array) -> Array:
-                return total + ref[rows[k], lanes].astype(sums) * scales[k]
+                return total + read(k).astype(sums) * scales[k]
 
             if not plan.blends:
-                return ref[rows[0], lanes]
+                return read(0)
             return fold(count, add, jnp.zeros(lanes.size, sums), 2)
 
         def filter_staged(read: Callable[[Lanes], Array], store: Store) -> None:
@@ -183,7 +208,7 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
 
         def filter_line(line: Array, store: Store) -> None:
             if plan.stages:
-                return filter_staged(lambda lanes: x[line, lanes], store)
+                return filter_staged(functools.partial(streamed, x.at[line]), store)
             return filter_.apply(tables, segment, x.at[line], 0, store)
 
         def roll_window(k: Index) -> None:
@@ -198,7 +223,7 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
         def empty_slot(slot: Index) -> None:
             held[slot] = jnp.uint32(x.shape[0])
 
-        @each(*chunk(ids[1], height, line_count))
+        @each(*chunk(band, height, line_count))
         def one_line(line: Index) -> None:
             count, store_in_line = list_lines(line), writer.store(operands, out, line)
 
@@ -207,16 +232,19 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
 
             if plan.rolls:
                 each(count)(roll_window)
-                over(size)(lambda lanes: store(lanes, blend(window, line_slots, count, lanes)))
+                over(size)(lambda lanes: store(lanes, blend(count, lanes)))
             elif plan.blends:
-                filter_staged(functools.partial(blend, x, lines, count), store)
+                filter_staged(functools.partial(blend, count), store)
             else:
                 filter_line(lines[0], store)
+
+    def resample(ids: GridPoint, *refs: Any) -> None:
+        each(*chunk(ids[0], share, tiles))(lambda tile: resample_tile(tile, *refs))
 
     return cpu.run(
         resample,
         writer.lines,
-        (segments, pl.cdiv(line_count, height)),
+        (pl.cdiv(tiles, share),),
         (
             lax.collapse(lax.collapse(x, 0, -2), 1),
             [tap_lists(stencil, sums) for stencil in outer],

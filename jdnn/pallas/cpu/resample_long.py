@@ -19,6 +19,7 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.resize import Mass, Scaling
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.epilogue import LineWriter
+from jdnn.pallas.cpu.micro.streams import streamed
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.loops import (
     chunk,
@@ -71,6 +72,9 @@ def resample_axis(
     lanes, height = cpu.lanes(sums), min(row_count, max(_ROWS // pl.cdiv(depth, 16), 1))
     length = _tile_length(scaling, transposed, max(_TILE_ELEMENTS // (height * depth), 1), lanes)
 
+    gathers = is_last and depth == 1 and not transposed
+    unroll = len(steps) if len(steps) <= 4 else 1  # Then the two loops over steps share their work.
+
     def resample_long(
         ids: GridPoint,
         x: Ref,
@@ -114,23 +118,24 @@ def resample_axis(
                     @each_block(depth, cpu.vector_block(total_type))
                     def one_block(block: Lanes) -> None:
                         at = row, shifted(block, (written - start) * depth)
-                        totals[at] = add(totals[at], x[line, shifted(block, lane)], weight)
+                        value = streamed(x.at[line], shifted(block, lane))
+                        totals[at] = add(totals[at], value, weight)
 
         def add_taps(first: Array, count: Array) -> None:
             """For one vector of targets, of which `count` are wanted."""
-            at = scaling.locate(first + lax.iota(jnp.int32, lanes))
+            at = scaling.locate(first, lanes, intrinsics.constant)
 
             def add_mass(k: Index, total: Mass[Array]) -> Mass[Array]:
                 mass = scaling.mass(at, jnp.int32(k + steps[0]), weight_type)
                 return jax.tree.map(jnp.add, total, mass)
 
             zeros = jnp.zeros(lanes, weight_type)
-            mass = fold(len(steps), add_mass, Mass(zeros, zeros, zeros))
+            mass = fold(len(steps), add_mass, Mass(zeros, zeros, zeros), unroll)
 
-            @each(len(steps), steps[0])
+            @each(len(steps), steps[0], unroll if gathers else 1)
             def one_step(step: Index) -> None:
                 pixel, weight = scaling.tap(at, jnp.int32(step), mass)
-                if is_last and depth == 1 and not transposed:
+                if gathers:
                     return gather_taps(first, pixel, weight)
                 pixels[...], weights[...] = pixel, weight
                 return each(count)(lambda k: add_tap(first + k, pixels[k], weights[k]))

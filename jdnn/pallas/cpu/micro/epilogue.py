@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.micro.streams import prefetch_ahead, streamed
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.loops import lanes_at, unravel
 from jdnn.typing import Index, Lanes, Ref, Result, Shape
@@ -58,6 +59,7 @@ class LineWriter:
         readers = [self._reader(ref, operand.shape, line) for ref, operand in pairs]
 
         def store(lanes: Lanes, sums: Array) -> None:
+            prefetch_ahead(out.at[line], lanes)
             out[line, lanes] = self.epilogue.apply(sums, [r(lanes) for r in readers], out.dtype)
 
         return store
@@ -85,7 +87,7 @@ class LineWriter:
             scalar = ref[row, 0]
             return lambda _: scalar
         if shape[-2:] == self.result.shape[-2:]:
-            return lambda lanes: ref[row, lanes]
+            return lambda lanes: streamed(ref.at[row], lanes)
         return per_channel if shape[-2] == 1 else per_pixel
 
     def _row(self, shape: Shape, line: Index) -> Index:
