@@ -120,10 +120,7 @@ class Scaling:
         known = np.divmod(np.arange(count) * self.slope + self.offset, denominator)
         with jax.enable_x64(True):
             moved = divmod(first.astype(np.uint64) * self.slope, denominator)
-            floor, rest = (
-                widen(a) + b.astype(np.int64)
-                for a, b in zip(known, moved, strict=True)
-            )
+            floor, rest = (widen(a) + b.astype(np.int64) for a, b in zip(known, moved, strict=True))
             carries = rest >= denominator
             floor, rest = (
                 floor + carries.astype(np.int64),

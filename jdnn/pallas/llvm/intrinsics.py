@@ -9,7 +9,6 @@ Memory is addressed through a view with one axis, such as `x.at[image, channel]`
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +18,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.typing import ArrayLike, DTypeLike
 
-# A kernel's ref, or a view of one. JAX exports no type for a view.
-Ref: TypeAlias = jax.Ref
+from jdnn.typing import Ref
+
 Definition = Callable[..., list[Array]]
 
 # By the name of the primitive.
