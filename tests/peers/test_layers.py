@@ -1,5 +1,6 @@
 """On every layer that the benchmarks time, each peer computes what jdnn does."""
 
+import jax
 import pytest
 
 from benchmarks.contenders import JaxRunner, check_agreement, checked_entries, peer_runners
@@ -10,7 +11,9 @@ from benchmarks.layers import LAYERS
 def test_peers_agree(layer, optimised):
     work = layer.make()
     ours = JaxRunner(work, work.call, step=False)
-    expected, peers = checked_entries(ours, ours()), list(peer_runners(work, step=False))
+    with jax.default_matmul_precision(None):  # The suite's own would rule out Winograd.
+        expected = checked_entries(ours, ours())
+    peers = list(peer_runners(work, step=False))
     assert peers
     for name, runner in peers:
         check_agreement(name, checked_entries(runner, runner()), expected, work.tolerance)

@@ -25,7 +25,7 @@ def resize(x, scales=None, sizes=None, **attributes):
     return run("Resize", 19, x, None, scales, sizes, **attributes)
 
 
-OPSETS = {"DeformConv": 19, "RoiAlign": 16, "MaxRoiPool": 16, "ConvTranspose": 19, "GridSample": 20}
+OPSETS = {"DeformConv": 19, "RoiAlign": 16, "MaxRoiPool": 16, "ConvTranspose": 19, "GridSample": 20, "Conv": 19}
 names = {name: partial(run, name, opset) for name, opset in OPSETS.items()} | {"Resize": resize}
 section = Section("ONNX", names, channels_first=True)
 
@@ -58,6 +58,11 @@ def test_roi_pool_recipe(row):
     # 57 pixels in 7 bins is where float32 edges differ from exact ones.
     rois = np.r_[rois_of_all_sizes(30, 140), np.float32([[0, 0, 0, 112, 8]])]
     row.check(x=normal(2, 3, 15, 70), rois=rois, size=[3, 7], options={"spatial_scale": 0.5})
+
+
+@section.recipes("`Conv(")
+def test_conv_recipe(row):
+    row.check(x=normal(2, 4, 7, 9), w=normal(6, 2, 3, 4), b=normal(6), s=[2, 3], g=2, **PADS)
 
 
 @section.recipes("ConvTranspose")

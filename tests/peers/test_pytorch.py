@@ -50,6 +50,14 @@ def test_roi_recipes(row, listed):
     row.check(x=normal(2, 3, 15, 20), rois=rois, size=(3, 7), s=0.5, options=options)
 
 
+@section.recipes("`conv2d")
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_conv_recipe(row):
+    strided = {"stride": (2, 3), "padding": 1, "dilation": 2}
+    options = Each(*({"groups": 2} | o for o in (strided, {"padding": "same"}, {"padding": "valid"})))
+    row.check(x=normal(2, 4, 7, 9), w=normal(6, 2, 3, 2), b=normal(6), options=options)
+
+
 @section.recipes("conv_transpose2d")
 def test_conv_transpose_recipe(row):
     options = {"stride": (2, 3), "padding": 1, "output_padding": 1, "dilation": 2, "groups": 2}
