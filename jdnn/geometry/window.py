@@ -16,6 +16,13 @@ def extent(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
 
 
+def named_padding(name: str) -> str:
+    """TensorFlow's name. PyTorch and Keras write the same in lower case."""
+    name = name.upper() if name in ("same", "valid") else name
+    checks.choice("padding", name, ("SAME", "VALID"))
+    return name
+
+
 def explicit_padding(padding: Padding, rank: int) -> list[tuple[int, int]]:
     """Numeric padding, as a (low, high) pair per axis."""
     pairs = []
@@ -52,8 +59,9 @@ class Window:
         self.dilation = checks.integers("dilation", dilation, rank)
         extents = tuple(map(extent, kernel, self.dilation))
         if isinstance(padding, str):
-            checks.choice("padding", padding, ("SAME", "VALID"))
-            padding = tuple(lax.padtype_to_pads(sizes, extents, self.stride, padding))
+            padding = tuple(
+                lax.padtype_to_pads(sizes, extents, self.stride, named_padding(padding))
+            )
         self.padding = explicit_padding(padding, rank)
         padded = tuple(size + sum(pair) for size, pair in zip(sizes, self.padding, strict=True))
         checks.count("the padded size of x", max(padded))

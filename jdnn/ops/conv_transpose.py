@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jdnn import checks
 from jdnn.geometry.polyphase import Axis
-from jdnn.geometry.window import Padding, PerAxis, explicit_padding, extent
+from jdnn.geometry.window import Padding, PerAxis, explicit_padding, extent, named_padding
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._conv import convolve, read_filters, read_maps
 from jdnn.ops._jit import ARRAY, FUSED_POST_OPS, IN_PLACE, WEIGHTS, operator
@@ -103,7 +103,7 @@ def _geometry(
     dilations = checks.integers("dilation", dilation, rank)
     extras = checks.integers("output_padding", extra, rank, least=0)
     if isinstance(padding, str):
-        checks.choice("padding", padding, ("SAME", "VALID"))
+        padding = named_padding(padding)
         if any(extras):
             raise ValueError(f"output_padding is {extra}, but must be 0 with padding={padding!r}")
     for k, (size, taps, step, gap) in enumerate(

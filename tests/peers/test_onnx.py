@@ -25,7 +25,14 @@ def resize(x, scales=None, sizes=None, **attributes):
     return run("Resize", 19, x, None, scales, sizes, **attributes)
 
 
-OPSETS = {"DeformConv": 19, "RoiAlign": 16, "MaxRoiPool": 16, "ConvTranspose": 19, "GridSample": 20, "Conv": 19}
+OPSETS = {
+    "DeformConv": 19,
+    "RoiAlign": 16,
+    "MaxRoiPool": 16,
+    "ConvTranspose": 19,
+    "GridSample": 20,
+    "Conv": 19,
+}
 names = {name: partial(run, name, opset) for name, opset in OPSETS.items()} | {"Resize": resize}
 section = Section("ONNX", names, channels_first=True)
 

@@ -54,7 +54,9 @@ def test_roi_recipes(row, listed):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_conv_recipe(row):
     strided = {"stride": (2, 3), "padding": 1, "dilation": 2}
-    options = Each(*({"groups": 2} | o for o in (strided, {"padding": "same"}, {"padding": "valid"})))
+    options = Each(
+        *({"groups": 2} | o for o in (strided, {"padding": "same"}, {"padding": "valid"}))
+    )
     row.check(x=normal(2, 4, 7, 9), w=normal(6, 2, 3, 2), b=normal(6), options=options)
 
 

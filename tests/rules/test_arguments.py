@@ -1,6 +1,7 @@
 """An argument as people write it gives the result of the clean one."""
 
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,13 @@ def test_every_name_of_a_method(function, arrays, options, name, other_name):
     options |= {"implementation": "xla"}
     programs = (program(function, *arrays, method=m, **options) for m in (name, other_name))
     assert len(set(programs)) == 1
+
+
+@pytest.mark.parametrize("function", [jdnn.conv, jdnn.conv_transpose])
+@pytest.mark.parametrize("name", ["same", "valid"])
+def test_padding_in_lower_case(function, name):
+    call = partial(program, function, X, normal(3, 2, 2, 2), implementation="xla")
+    assert call(padding=name) == call(padding=name.upper())
 
 
 class ForeignTensor:
