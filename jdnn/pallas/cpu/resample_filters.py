@@ -123,12 +123,15 @@ class ChannelFilter(LineFilter):
     ) -> None:
         first, lanes = self.first_target(segment), self.cpu.lanes(self.sums)
         before = jnp.asarray(skipped).astype(jnp.uint32)
+        # A prefetch is wasted on pixels that are skipped, and repeated on ones under a vector.
+        is_dense = self.stencil.counts.sum() >= self.stencil.sources
+        streams = is_dense and self.channels >= lanes and not self.is_staged
 
         def value(target: Index, channels: Lanes) -> Array:
             def read(pixel: Array) -> Array:
                 start = (pixel - before) * self.channels + jnp.uint32(channels.start)
                 at = lanes_at(start, channels.size)
-                return (source[at] if self.is_staged else streamed(source, at)).astype(self.dtype)
+                return (streamed(source, at) if streams else source[at]).astype(self.dtype)
 
             def add(pixel: Array, weight: Array, total: Array) -> Array:
                 return total + read(pixel) * weight
