@@ -90,14 +90,14 @@ class Scaling:
     @functools.cached_property
     def most_readers(self) -> int:
         """At least as many targets as read any one source pixel."""
-        pixels = np.array([0, self.sources // 2, self.sources - 1])
-        first, stop = self.readers(pixels, 1)
-        return int((stop - first).max()) + 1
+        first, stop = self.readers(np.array([0, self.sources - 1]), 1)
+        between_edges = len(self.steps) * self.denominator // max(self.slope, 1) + 1
+        return max(int((stop - first).max()), min(between_edges, self.targets))
 
     @property
     def is_long(self) -> bool:
         """Whether the stencil or its transpose would be too large to list."""
-        listed = max(self.targets * len(self.steps), self.sources * self.most_readers // 2)
+        listed = max(self.targets * len(self.steps), self.sources * max(self.most_readers // 2, 1))
         return listed > MOST_LISTED_TAPS
 
     @property

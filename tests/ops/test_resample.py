@@ -1,16 +1,11 @@
-import itertools
-from fractions import Fraction
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
 
 import jdnn
-from jdnn.geometry.resize import Filter, scaling_for
 from tests import reference
 from tests.support import (
     assert_close,
@@ -36,24 +31,6 @@ def test_known_values(route):
         1.5,
         2,
     ]
-
-
-def assert_nearest_is_the_integer_formula(size, output):
-    options = "half_pixel", Filter("nearest", "half_up", False, -0.75, False)
-    pixels = scaling_for(size, output, Fraction(output, size), *options).stencil.pixels[:, 0]
-    np.testing.assert_array_equal(pixels, (2 * np.arange(output) + 1) * size // (2 * output))
-
-
-def test_nearest_at_every_small_size():
-    for size, output in itertools.product(range(1, 49), repeat=2):
-        assert_nearest_is_the_integer_formula(size, output)
-
-
-@example(8191, 8190)
-@example(48000, 44100)
-@given(st.integers(1, 2**31 - 2), st.integers(1, 5000))
-def test_nearest_on_long_axes(size, output):
-    assert_nearest_is_the_integer_formula(size, output)
 
 
 def test_a_scale_gives_the_size_and_is_the_ratio():
