@@ -36,16 +36,21 @@ GATHER = Form(
     gpu=gpu_gather.KERNELS,
 )
 
-# sample[n, p, k, c] = sum_t weight[n, t, (p, g, k)] * x[n, rows[n, t, (p, g, k)], c]
+# position[n, p, (g, k)] = origins[:, p] + k·dilation + coordinates[n, p, (g, k)]
+# sample[n, p, k, c] = scale[n, p, (g, k)] * x[n, position[n, p, (g, k)], c]
 # out[n, p, (h, o)] = sum_{k, i} sample[n, p, k, (h, i)] * filters[k, h, i, o]
 #
-# for kernel position k, and a channel c in offset group g. Taps are listed, and otherwise GATHER's.
+# for kernel position k, and a channel c in offset group g (see `geometry.deformation`). The scale
+# may be left out. Activations are stored as [N, 1, pixels, C], or channels-first as
+# [N, C, pixels, 1]. The sums go through an epilogue, whose operands are `per_image` and `shared`.
+# The form is linear only without one.
 DEFORM_CONV = Form(
     name="deformable convolution",
-    results={"out": "np"},
-    linear={"x": "n", "weight": "n.p", "filters": ""},
-    indices={"rows": "n.p"},
-    fused=("x", "weight"),
+    results={"out": "n.p"},
+    linear={"x": "n", "scale": "n.p", "coordinate_tangents": "n.p", "filters": ""},
+    indices={"coordinates": "n.p", "origins": ".p", "per_image": "n.p", "shared": ""},
+    lists=("coordinate_tangents", "per_image", "shared"),
+    fused=("x", "scale", "coordinates"),
     options=options.DeformConvOptions,
     xla=deform_conv.KERNELS,
     cpu=cpu_deform_conv.KERNELS,

@@ -93,7 +93,8 @@ class Chooser:
 
 
 def deform_conv(choose):
-    kernel, sizes, options, output = choose.window(2, 13)
+    rank = choose(1, 2, 2, 2, 3)
+    kernel, sizes, options, output = choose.window(rank, (130, 13, 5)[rank - 1])
     groups, moves, n = choose(1, 1, 2, 3), choose(1, 1, 2, 3), choose.between(1, 2)
     channels, features = math.lcm(groups, moves) * choose.channels(), groups * choose.channels()
     if choose(*[False] * 4, True):
@@ -101,7 +102,7 @@ def deform_conv(choose):
     taps = moves * math.prod(kernel)
 
     def draw(data):
-        offset = data.coordinates(2 * data.rng.standard_normal((n, *output, 2 * taps)))
+        offset = data.coordinates(2 * data.rng.standard_normal((n, *output, rank * taps)))
         weight = data.finite(*kernel, channels // groups, features)
         return [
             data.values(n, *sizes, channels),

@@ -36,29 +36,29 @@ def sample(image, position):
 
 def deform_conv(x, offset, weight, bias=None, mask=None, *, border="zeros", **window):
     x, offset, weight = map(f64, (x, offset, weight))
-    stride, dilation = (per_axis(window.get(key, 1), 2) for key in ("stride", "dilation"))
-    low = [pair[0] for pair in pairs(window.get("padding", 0), 2)]
-    kh, kw, inputs, features = weight.shape
-    channels, offset_groups = x.shape[-1], offset.shape[-1] // (2 * kh * kw)
+    *kernel, inputs, features = weight.shape
+    rank, channels, positions = len(kernel), x.shape[-1], math.prod(kernel)
+    stride, dilation = (per_axis(window.get(key, 1), rank) for key in ("stride", "dilation"))
+    low = [pair[0] for pair in pairs(window.get("padding", 0), rank)]
+    offset_groups = offset.shape[-1] // (rank * positions)
     outputs, share = features // (channels // inputs), channels // offset_groups
     y = np.zeros((*offset.shape[:-1], features)) + (0 if bias is None else f64(bias))
-    for n, i, j, a, b in each(*offset.shape[:-1], kh, kw):
-        column = np.zeros(channels)
+    for at, (k, tap) in itertools.product(each(*offset.shape[:-1]), enumerate(each(*kernel))):
+        column, origin = np.zeros(channels), np.multiply(at[1:], stride) - low
         for g in range(offset_groups):
-            q = (g * kh + a) * kw + b
-            origin = np.multiply((i, j), stride) + np.multiply((a, b), dilation) - low
-            p = origin + offset[n, i, j, 2 * q : 2 * q + 2]
+            q = g * positions + k
+            p = origin + np.multiply(tap, dilation) + offset[at][rank * q : rank * (q + 1)]
             if border == "legacy":
-                if not ((p >= 0) & (p < x.shape[1:3])).all():
+                if not ((p >= 0) & (p < x.shape[1:-1])).all():
                     continue
-                p = np.minimum(p, np.subtract(x.shape[1:3], 1))
+                p = np.minimum(p, np.subtract(x.shape[1:-1], 1))
             mine = slice(g * share, (g + 1) * share)
-            column[mine] = sample(x[n, ..., mine], p) * (
-                1 if mask is None else float(mask[n, i, j, q])
+            column[mine] = sample(x[at[0], ..., mine], p) * (
+                1 if mask is None else float(mask[at][q])
             )
         for g in range(channels // inputs):
             mine = slice(g * outputs, (g + 1) * outputs)
-            y[n, i, j, mine] += column[g * inputs : (g + 1) * inputs] @ weight[a, b, :, mine]
+            y[at][mine] += column[g * inputs : (g + 1) * inputs] @ weight[tap][:, mine]
     return y
 
 

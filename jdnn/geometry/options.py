@@ -5,6 +5,7 @@ import dataclasses
 from jax import lax
 
 from jdnn.geometry.convolution import Convolution
+from jdnn.geometry.deformation import Deformation
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.geometry.resize import Scaling
 from jdnn.geometry.taps import Rule
@@ -26,8 +27,9 @@ class GatherOptions:
 
 @dataclasses.dataclass(frozen=True)
 class DeformConvOptions:
-    offset_groups: int
+    deformation: Deformation
     precision: lax.PrecisionLike
+    epilogue: Epilogue
 
 
 @dataclasses.dataclass(frozen=True)

@@ -73,10 +73,15 @@ class Window:
             )
         self.output = tuple(room // step + 1 for room, step in zip(spare, self.stride, strict=True))
 
-    def taps(self, groups: int = 1) -> list[Array]:
-        """For each axis, the input pixel under every tap: [outputs..., groups, kernel...], flat."""
-        rank, indices = len(self.kernel), _flat_indices((*self.output, groups, *self.kernel))
+    def origins(self) -> list[Array]:
+        """For each axis, the input pixel under the first tap of every output, flat."""
+        axes = zip(_flat_indices(self.output), self.stride, self.padding, strict=True)
+        return [index * step - low for index, step, (low, _) in axes]
+
+    def taps(self) -> list[Array]:
+        """For each axis, the input pixel under every tap: [outputs..., kernel...], flat."""
+        rank, indices = len(self.kernel), _flat_indices((*self.output, *self.kernel))
         return [
-            indices[k] * self.stride[k] + indices[rank + 1 + k] * self.dilation[k] - low
+            indices[k] * self.stride[k] + indices[rank + k] * self.dilation[k] - low
             for k, (low, _) in enumerate(self.padding)
         ]

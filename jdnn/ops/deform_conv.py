@@ -1,25 +1,32 @@
 """Deformable convolution, v1 and modulated v2."""
 
+import dataclasses
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jdnn import checks, forms
 from jdnn.dtypes import accumulator_type, common_type
-from jdnn.geometry import options
-from jdnn.geometry.taps import FAR_OUTSIDE, any_nan, combine, linear_taps
+from jdnn.geometry.deformation import Deformation, Operand
+from jdnn.geometry.epilogue import Epilogue
+from jdnn.geometry.options import DeformConvOptions
 from jdnn.geometry.window import Padding, PerAxis, Window
 from jdnn.layouts import Tensor
-from jdnn.layouts.axes import channels_last, filters_last, in_layout
-from jdnn.ops._jit import ARRAY, WEIGHTS, operator
-from jdnn.ops.bias_add import add_bias, read_bias
+from jdnn.layouts.axes import filters_last
+from jdnn.layouts.storage import Storage, as_blocks
+from jdnn.ops._epilogue import with_epilogue
+from jdnn.ops._jit import ARRAY, POST_OPS, WEIGHTS, operator
+from jdnn.ops.bias_add import read_bias
+from jdnn.post_ops.chain import PostOp
 from jdnn.primitive.rules import contract
-from jdnn.typing import Implementation, Layout, Result
+from jdnn.typing import Arrays, Implementation, Layout, Result
 
 
-@operator(x=ARRAY, offset=ARRAY, weight=WEIGHTS, bias=ARRAY, mask=ARRAY)
+@operator(x=ARRAY, offset=ARRAY, weight=WEIGHTS, bias=ARRAY, mask=ARRAY, post_ops=POST_OPS)
 def deform_conv(
     x: Tensor,
     offset: Tensor,
@@ -31,41 +38,49 @@ def deform_conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     border: Literal["zeros", "legacy"] = "zeros",
+    post_ops: Sequence[PostOp] = (),
+    dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
 ) -> Array:
     """A convolution whose taps move by learned offsets, as `torchvision.ops.deform_conv2d`.
 
-    For output pixel (i, j), kernel tap (a, b) and input channel c in offset group g, with
+    In 2-D, for output pixel (i, j), kernel tap (a, b) and input channel c in offset group g, with
     q = (g·KH + a)·KW + b:
 
         py = i·stride - padding + a·dilation + offset[n, i, j, 2q]
         px = j·stride - padding + b·dilation + offset[n, i, j, 2q + 1]
         y[n, i, j, o] = bias[o] + sum weight[a, b, c, o] · mask[n, i, j, q] · x(n, py, px, c)
 
-    where x is interpolated bilinearly. The number of weight groups G and the number of offset
+    where x is interpolated bilinearly. In 1-D and 3-D a tap likewise has an offset for each axis,
+    in their order: (dx) or (dz, dy, dx). The number of weight groups G and the number of offset
     groups DG follow from the shapes, and are independent. Sums are at least float32, so integers
     are exact only up to 2^24.
 
     Args:
-      x: `[N, H, W, C]`.
-      offset: `[N, OH, OW, DG·KH·KW·2]`, (dy, dx) pairs in input pixels. A NaN makes the outputs
+      x: `[N, I..., C]`, with D = 1 to 3 spatial axes.
+      offset: `[N, O..., DG·K·D]` for a kernel of K taps, in input pixels. A NaN makes the outputs
         that it feeds NaN. At a whole pixel, the gradient is the slope to the right.
-      weight: `[KH, KW, C/G, OC]`; channels-first, `[OC, C/G, KH, KW]`.
+      weight: `[K..., C/G, OC]`; channels-first, `[OC, C/G, K...]`.
       bias: `[OC]`.
-      mask: `[N, OH, OW, DG·KH·KW]`, used as it is, with no sigmoid.
+      mask: `[N, O..., DG·K]`, used as it is, with no sigmoid.
       stride: One integer, or one per axis.
       padding: An integer, an integer or a (low, high) pair per axis, "SAME" or "VALID".
       dilation: One integer, or one per axis; 1 is dense.
       border: "zeros" counts each neighbour outside x as 0. "legacy", OpenVINO's default, gives 0
-        unless 0 <= p < size on both axes, and then clamps p to the last pixel.
-      precision: That of the matrix product on a GPU or TPU. A CPU always has full precision.
+        unless 0 <= p < size on every axis, and then clamps p to the last pixel.
+      post_ops: Steps from `jdnn.post_ops`. They, the bias and the conversion to `dtype` run inside
+        the CPU's kernel, unless a derivative is taken.
+      dtype: The result's type; by default the one that x and weight share. Integers are rounded,
+        halves to even, and saturated.
+      precision: That of the matrix product. A CPU has full precision, except that one with a
+        bfloat16 dot product rounds the samples of bfloat16 data for it, unless this is "highest".
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
     Returns:
-      `[N, OH, OW, OC]`, of the type that x and weight share.
+      `[N, O..., OC]`.
 
     Example:
       >>> x = jnp.array([10.0, 20.0, 30.0]).reshape(1, 1, 3, 1)
@@ -75,9 +90,10 @@ def deform_conv(
     """
     checks.choice("border", border, ("zeros", "legacy"))
     precision = checks.precision(precision)
-    maps = channels_last("x", checks.real("x", x), layout, (2,))
-    filters = checks.real("weight", filters_last("weight", weight, layout, 2))
-    (images, *sizes, channels), (*kernel, inputs, features) = maps.shape, filters.shape
+    maps, storage = as_blocks("x", checks.real("x", x), layout, (1, 2, 3))
+    (images, _, *sizes, _), channels = maps.shape, storage.channels
+    filters = checks.real("weight", filters_last("weight", weight, layout, len(sizes)))
+    *kernel, inputs, features = filters.shape
     checks.map_size("x", sizes)
     groups = max(channels // max(inputs, 1), 1)
     checks.shape(
@@ -87,58 +103,72 @@ def deform_conv(
         f"have C/G input channels, where G divides x's {channels} channels and its own outputs",
     )
     window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
-    shifts, scale = _read_offsets(offset, mask, layout, maps, window)
-    offset_groups = shifts.shape[-2] // positions
-    dtype, sums = common_type(maps, filters), accumulator_type(maps, filters)
-
-    shifts = lax.collapse(shifts, 1, -1).astype(accumulator_type(maps, filters, shifts))
-    pairs = zip(window.taps(offset_groups), jnp.unstack(shifts, axis=-1), strict=True)
-    moved = [origin[None].astype(shift.dtype) + shift for origin, shift in pairs]
-    axes = [
-        linear_taps(_legacy(position, size) if border == "legacy" else position, size)
-        for position, size in zip(moved, sizes, strict=True)
-    ]
-    weights, rows = combine(axes, sizes, lax.collapse(scale, 1).astype(sums), any_nan(moved))
-
+    offset_groups, operands = _read_offsets(offset, mask, images, storage, window)
+    shared, sums = common_type(maps, filters), accumulator_type(maps, filters)
     by_group = filters.reshape(positions, inputs, groups, features // groups).swapaxes(1, 2)
-    y = contract(
-        forms.DEFORM_CONV,
-        options.DeformConvOptions(offset_groups, precision),
-        implementation,
-        {"out": Result((images, math.prod(window.output), features), sums)},
-        x=lax.collapse(maps, 1, 3).astype(dtype),
-        rows=jnp.stack(rows, axis=1),
-        weight=jnp.stack(weights, axis=1),
-        filters=by_group.astype(dtype),
-    )["out"]
+    operands |= {"x": _flat(maps).astype(shared), "filters": by_group.astype(shared)}
+    deformation = Deformation(
+        tuple(sizes), tuple(kernel), tuple(window.dilation), offset_groups, border == "legacy", sums
+    )
+
+    def compute(operands: Arrays, epilogue: Epilogue, more: Sequence[Array], like: Result) -> Array:
+        if not maps.size:  # No kernel runs.
+            return epilogue.apply(jnp.zeros(like.shape, sums), more, like.dtype)
+        epilogue, lists = _by_point(epilogue, more, like)
+        static = DeformConvOptions(deformation, precision, epilogue)
+        flat = Result((*like.shape[:2], math.prod(window.output), like.shape[-1]), like.dtype)
+        arrays: dict[str, Operand] = {**operands, **lists, "origins": jnp.stack(window.origins())}
+        y = contract(forms.DEFORM_CONV, static, implementation, {"out": flat}, **arrays)["out"]
+        return y.reshape(like.shape)
+
     if bias is not None:
-        y = add_bias(y, read_bias(bias, features))
-    return in_layout(y.astype(dtype).reshape(images, *window.output, features), layout)
+        post_ops = PostOp("add", {"other": read_bias(bias, features).astype(sums)}), *post_ops
+    storage = Storage(layout, features)
+    wanted = Result(storage.shape(images, window.output), checks.result_type(dtype, shared))
+    y = with_epilogue(compute, operands, sums, post_ops, wanted, storage)
+    return cast(Array, storage.restore(y))
 
 
 def _read_offsets(
-    offset: Tensor, mask: Tensor | None, layout: Layout, x: Array, window: Window
-) -> tuple[Array, Array]:
-    """The offsets as [N, OH, OW, DG·KH·KW, 2], and a mask for each of them."""
-    pixels, channels = (x.shape[0], *window.output), x.shape[-1]
-    positions = math.prod(window.kernel)
-    shifts = channels_last("offset", checks.real("offset", offset), layout, (2,))
-    groups, spare = divmod(shifts.shape[-1], 2 * positions)
-    fits = shifts.shape[:-1] == pixels and groups > 0 and spare == channels % groups == 0
-    per_pixel = f"have batch {pixels[0]}, the output's size {pixels[1:]} and"
-    per_group = f"DG·{2 * positions} channels, where DG divides x's {channels} channels"
+    offset: Tensor, mask: Tensor | None, images: int, x: Storage, window: Window
+) -> tuple[int, Arrays]:
+    """The number of offset groups, and the offsets and the mask as the form takes them."""
+    rank, positions = len(window.kernel), math.prod(window.kernel)
+    per_pixel = f"have batch {images}, the output's size {window.output} and"
+
+    def read(name: str, array: Tensor) -> tuple[Array, int, bool]:
+        blocks, storage = as_blocks(name, checks.real(name, array), x.layout, (rank,))
+        has_pixels = len(blocks) == images and blocks.shape[2:-1] == window.output
+        return _flat(blocks), storage.channels, has_pixels
+
+    shifts, channels, fits = read("offset", offset)
+    groups, spare = divmod(channels, rank * positions)
+    fits = fits and groups > 0 and spare == x.channels % groups == 0
+    per_group = f"DG·{rank * positions} channels, where DG divides x's {x.channels} channels"
     checks.shape("offset", offset, fits, f"{per_pixel} {per_group}")
-    longest = max(window.sizes)
+    longest, samples = max(window.sizes), groups * positions
     checks.resolution("offset", shifts, longest, f"the {longest} pixels of an axis of x")
-    samples = *pixels, groups * positions
-    checks.count("the number of offsets for one image", math.prod(samples[1:]))
+    checks.count("the number of offsets for one image", math.prod(window.output) * samples)
     if mask is None:
-        return shifts.reshape(*samples, 2), jnp.ones(samples, jnp.float32)
-    scale = channels_last("mask", checks.real("mask", mask), layout, (2,))
-    checks.shape("mask", mask, scale.shape == samples, f"{per_pixel} {samples[-1]} channels")
-    return shifts.reshape(*samples, 2), scale
+        return groups, {"coordinates": shifts}
+    scale, channels, fits = read("mask", mask)
+    checks.shape("mask", mask, fits and channels == samples, f"{per_pixel} {samples} channels")
+    return groups, {"coordinates": shifts, "scale": scale}
 
 
-def _legacy(position: Array, size: int) -> Array:
-    clamped = jnp.where(position >= size - 1, size - 1, position)
-    return jnp.where((position >= 0) & (position < size), clamped, FAR_OUTSIDE)
+def _flat(blocks: Array) -> Array:
+    return lax.collapse(blocks, 2, -1)
+
+
+def _by_point(
+    epilogue: Epilogue, operands: Sequence[Array], result: Result
+) -> tuple[Epilogue, dict[str, list[Array]]]:
+    """The form is cut along images and points, so an operand has all of them or none."""
+    images, _, *sizes, _ = result.shape
+    varies = tuple(len(a) * math.prod(a.shape[2:-1]) != 1 for a in operands)
+    operands = [
+        jnp.broadcast_to(a, (images, a.shape[1], *sizes, a.shape[-1])) if flag else a
+        for a, flag in zip(operands, varies, strict=True)
+    ]
+    epilogue = dataclasses.replace(epilogue, is_per_image=varies)
+    return epilogue, epilogue.split(list(map(_flat, operands)))

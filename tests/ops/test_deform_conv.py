@@ -92,6 +92,74 @@ def test_many_tiles_long_segments_and_every_window_option(route):
     assert_matches_reference(call, partial(reference.deform_conv, **options), arrays, range(3))
 
 
+@all_routes
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "output", "options"),
+    [
+        ((21,), (4,), (10,), {"stride": 2, "padding": 2, "dilation": 2, "border": "legacy"}),
+        ((3, 5, 4), (2, 1, 3), (2, 3, 4), {"stride": (1, 2, 1), "padding": (0, 0, 1)}),
+    ],
+    ids=["1-D", "3-D"],
+)
+def test_other_ranks(route, sizes, kernel, output, options):
+    def call(module, x, offset, weight, mask, **more):
+        return module.deform_conv(x, offset, weight, mask=mask, **options, **more)
+
+    samples = 2 * np.prod(kernel)
+    arrays = [normal(2, *sizes, 6), normal(2, *output, samples * len(sizes)), normal(*kernel, 6, 5)]
+    arrays.append(normal(2, *output, samples))
+    assert_matches_reference(
+        partial(call, jdnn, implementation=route), partial(call, reference), arrays, range(4)
+    )
+
+
+def test_offsets_are_in_axis_order():
+    """Voxel (z, y, x) holds 100·z + 10·y + x."""
+    x = np.tensordot([100, 10, 1], np.indices((3, 3, 3)), 1).astype(np.float32)[None, ..., None]
+    offset = np.tile(np.float32([2, 0.5, 1]), (1, 3, 3, 3, 1))
+    assert jdnn.deform_conv(x, offset, np.ones((1,) * 5))[0, 0, 0, 0, 0] == 206
+
+
+@both_routes
+@pytest.mark.parametrize("layout", ["channels_last", "channels_first"])
+def test_post_ops_of_every_shape(route, layout):
+    def call(x, offset, weight, bias, *maps, dtype=None):
+        if layout == "channels_first":
+            x, offset, *maps = (jnp.moveaxis(a, -1, 1) for a in (x, offset, *maps))
+            weight = weight.transpose(3, 2, 0, 1)
+        steps = [jdnn.post_ops.sum(maps[0], 0.5), jdnn.post_ops.eltwise("tanh")]
+        steps += [jdnn.post_ops.binary("mul", maps[1]), jdnn.post_ops.binary("add", maps[2])]
+        options = {"post_ops": steps, "dtype": dtype, "layout": layout, "implementation": route}
+        y = jdnn.deform_conv(x, offset, weight, bias, **options)
+        return jnp.moveaxis(y, 1, -1) if layout == "channels_first" else y
+
+    def expected(x, offset, weight, bias, old, gate, rows):
+        return np.tanh(reference.deform_conv(x, offset, weight, bias) + 0.5 * old) * gate + rows
+
+    arrays = [normal(2, 4, 8, 3), normal(2, 3, 7, 8), normal(2, 2, 3, 19) / 3, normal(19)]
+    arrays += [normal(2, 3, 7, 19), 100 * normal(2, 1, 1, 19), normal(1, 3, 1, 1)]
+    assert_matches_reference(call, expected, arrays, (1, 3, 5))
+    rounded = jax.jit(partial(call, dtype=np.int8))(*arrays)
+    assert rounded.dtype == np.int8
+    assert np.abs(np.asarray(rounded) - expected(*arrays).clip(-128, 127)).max() < 0.501
+
+
+def test_the_bias_and_post_ops_apply_without_input_channels():
+    x, offset, weight = np.zeros((1, 3, 0)), np.zeros((1, 3, 1)), np.zeros((1, 0, 2))
+    y = jdnn.deform_conv(
+        x, offset, weight, np.float32([-1, 2]), post_ops=[jdnn.post_ops.eltwise("relu")]
+    )
+    assert y.tolist() == [[[0, 2]] * 3]
+
+
+def test_vmap_over_offsets_beside_a_residual():
+    x, weight, old = normal(2, 5, 3), normal(2, 3, 4), normal(2, 4, 4)
+    call = partial(jdnn.deform_conv, x, weight=weight, post_ops=[jdnn.post_ops.sum(old)])
+    offsets = normal(3, 2, 4, 2)
+    expected = [reference.deform_conv(x, offset, weight) + old for offset in offsets]
+    assert_close(jax.vmap(call)(offsets), np.stack(expected))
+
+
 @pytest.mark.parametrize("tag", ["OIhw8i8o", "gOIhw4i4o"])
 def test_blocked_weights_offsets_and_mask(tag):
     x, offset, mask = normal(1, 4, 4, 6), normal(1, 3, 3, 8), normal(1, 3, 3, 4)

@@ -40,7 +40,7 @@ GOOD = {
 }
 WEIGHTS = jdnn.to_blocked(of(3, 3, 4, 6), "OIhw8i8o")
 BAD = [
-    ("deform_conv", {"x": of(5, 5, 4)}, r"x has shape \(5, 5, 4\), but must have 4 axes"),
+    ("deform_conv", {"x": of(5, 4)}, r"x has shape \(5, 4\), but must have 3 or 4 or 5 axes"),
     ("deform_conv", {"x": "image"}, "x is a str, but must be an array"),
     ("deform_conv", {"x": None}, "x is a NoneType"),
     ("deform_conv", {"x": X.astype(np.complex64)}, "x has type complex64"),

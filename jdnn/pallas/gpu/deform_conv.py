@@ -4,6 +4,7 @@ Columns exist only as a tile in registers. A segment is a block of channels that
 and its filters. With one filter per channel, the GEMMs are elementwise instead.
 """
 
+import functools
 import math
 
 import jax
@@ -11,12 +12,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.dtypes import accumulator_type, accumulators
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry.deformation import Operand, with_listed_taps
 from jdnn.geometry.options import DeformConvOptions
 from jdnn.pallas.gpu.device import Gpu, Span, TileIndex, Tiling, tile
 from jdnn.pallas.gpu.gather import Taps, places
 from jdnn.pallas.loops import chunk, fold, quotient, split_k_tiles
-from jdnn.typing import FUSED, Index, Kernels, Refs, Result, Results, Shaped
+from jdnn.typing import FUSED, Arrays, Index, Kernels, Refs, Result, Results, Shaped
 
 _SHORTEST_SIDE = 16  # Of a tensor-core GEMM.
 # The filters' gradient is cut into about this many programs, several for each multiprocessor.
@@ -28,7 +30,7 @@ class _Layer:
 
     def __init__(self, gpu: Gpu, options: DeformConvOptions, filters: Shaped, points: int):
         self.gpu, self.precision = gpu, options.precision
-        self.groups = groups = options.offset_groups
+        self.groups = groups = options.deformation.offset_groups
         self.positions, self.filter_groups, inputs, outputs = filters.shape
         self.operands, self.sums = filters.dtype, accumulator_type(filters)
         self.depthwise = inputs == outputs == 1
@@ -153,7 +155,7 @@ def _backward(
         taps.pull_back(gradients, sharers * layer.channels.count, cotangent)
 
     grid = len(arrays["out"]), layer.points.count, layer.groups, layer.positions
-    return gpu.run(deform_conv_back, accumulators(wanted), grid, arrays, zeroed=["x"])
+    return gpu.run(deform_conv_back, wanted, grid, arrays, zeroed=["x"])
 
 
 def _filter_gradient(
@@ -161,7 +163,7 @@ def _filter_gradient(
 ) -> Array:
     """A program owns a tile of the filters, summed over its own span of the tiles of points."""
     images, points, _ = arrays["out"].shape
-    layer = _Layer(gpu, options, result, points)
+    layer = _Layer(gpu, options, Result(result.shape, arrays["x"].dtype), points)
     columns = 1 if layer.depthwise else layer.features.count
     blocks = layer.positions, layer.segments, layer.channels.count, columns
     tiles, copies = images * layer.points.count, arrays["x"].size // result.size
@@ -197,4 +199,26 @@ def _filter_gradient(
     return gpu.run(deform_conv_dfilters, {"parts": parts}, grid, arrays)["parts"].sum(0)
 
 
-KERNELS: Kernels = {"out": _forward, "filters": _filter_gradient, FUSED: _backward}
+def _from_taps(gpu: Gpu, options: DeformConvOptions, wanted: Results, **arrays: Array) -> Arrays:
+    for name, kernel in (("out", _forward), ("filters", _filter_gradient)):
+        if name in wanted:
+            return {name: kernel(gpu, options, wanted[name], **arrays)}
+    return _backward(gpu, options, wanted, **arrays)
+
+
+def _several(gpu: Gpu, options: DeformConvOptions, wanted: Results, **operands: Operand) -> Arrays:
+    compute = functools.partial(_from_taps, gpu, options)
+    return with_listed_taps(compute, options.deformation, options.epilogue, wanted, operands)
+
+
+def _one(
+    name: str, gpu: Gpu, options: DeformConvOptions, result: Result, **operands: Operand
+) -> Array:
+    return _several(gpu, options, {name: result}, **operands)[name]
+
+
+KERNELS: Kernels = {
+    "out": functools.partial(_one, "out"),
+    "filters": functools.partial(_one, "filters"),
+    FUSED: _several,
+}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.loops import each, each_block, fold, quotient
+from jdnn.pallas.loops import each, each_block, fold, quotient, shifted
 from jdnn.typing import Index, Lanes, Ref
 
 # A block of sums is this tall and takes three quarters of the registers. That leaves room for
@@ -51,6 +52,7 @@ def gemm(
     *,
     add: bool,
     stage: int = 0,
+    multiply_add: Callable[[Array, Array, Array], Array] = lambda total, a, b: total + a * b,
 ) -> None:
     """Stores or adds `sum_d left(i)(d) * right(d, lanes)` at `out[at(i, lanes)]`.
 
@@ -70,7 +72,10 @@ def gemm(
 
             def step(d: Index, sums: list[Array]) -> list[Array]:
                 row = panel_row(d)
-                return [total + read(d) * row for total, read in zip(sums, readers, strict=True)]
+                return [
+                    multiply_add(total, read(d), row)
+                    for total, read in zip(sums, readers, strict=True)
+                ]
 
             sums = fold(depth, step, [jnp.zeros(lanes.size, out.dtype)] * BLOCK_HEIGHT, unroll=4)
             places = [at(index, lanes) for index in indices]
@@ -92,3 +97,49 @@ def gemm(
             one_panel(lanes, lambda d: panel[d, :])
 
         pl.run_scoped(staged, scratch(out.dtype, stage, lanes.size))
+
+
+class Rows(NamedTuple):
+    """A matrix of at most `limit` rows in a ref. Row i is at `row(i)`, from column `start` on."""
+
+    ref: Ref
+    limit: int
+    row: Callable[[Index], tuple[Index, ...]] = lambda i: (i,)
+    start: Index = 0
+
+    def at(self, i: Index, lanes: Lanes) -> tuple[object, ...]:
+        return *self.row(i), shifted(lanes, self.start)
+
+
+def multiply(
+    cpu: Cpu,
+    shape: tuple[Index, int, int],
+    left: Rows,
+    right: Callable[[Index, Lanes], Array],
+    out: Rows,
+    *,
+    add: bool,
+) -> None:
+    """`gemm` of some rows and a packed matrix."""
+
+    def read_row(i: Index) -> Callable[[Index], Array]:
+        index = left.row(i)
+        return lambda d: left.ref[*index, left.start + d]
+
+    gemm(cpu, shape, read_row, right, out.ref, out.at, add=add)
+
+
+def add_transposed_product(
+    cpu: Cpu, shape: tuple[int, Index, int], left: Rows, right: Rows, out: Ref
+) -> None:
+    """out += left.T @ right"""
+    gemm(
+        cpu,
+        shape,
+        lambda column: lambda i: left.ref[*left.row(i), left.start + column],
+        lambda i, lanes: right.ref[right.at(i, lanes)],
+        out,
+        lambda row, lanes: (row, lanes),
+        add=True,
+        stage=right.limit,
+    )
