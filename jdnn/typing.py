@@ -38,6 +38,9 @@ class Shaped(Protocol):
 class Ref(Shaped, Protocol):
     """An array or scratch as a kernel sees it: indexing loads from it, and stores to it."""
 
+    def reshape(self, *shape: int) -> "Ref":
+        """A view to load from."""
+
     @property
     def at(self) -> Any:
         """Indexing this gives a view, which is again a ref."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdnn.geometry.polyphase import Axis
+from jdnn.geometry.polyphase import Axis, Sweep
 from jdnn.typing import Shape
 
 
@@ -42,6 +42,24 @@ class Convolution:
             outputs=self.inputs,
             order=self.order.translate(str.maketrans("iIoO", "oOiI")),
         )
+
+    @property
+    def flipped(self) -> "Convolution":
+        """With no stride, the same map as the other kind. Its filters have their taps reversed."""
+        axes = tuple(
+            Axis(a.output, a.input, a.taps, 1, a.dilation, (a.taps - 1) * a.dilation - a.low)
+            for a in self.axes
+        )
+        return dataclasses.replace(self, axes=axes, transposed=not self.transposed)
+
+    @property
+    def is_strided(self) -> bool:
+        return any(axis.stride > 1 for axis in self.axes)
+
+    def sweeps(self, images: int) -> tuple[Sweep, ...]:
+        """Always four: along the images, and along depth, rows and columns."""
+        own = [Sweep.along(axis, transposed=self.transposed) for axis in self.axes]
+        return Sweep(images, images), *[Sweep(1, 1)] * (3 - len(own)), *own
 
     @property
     def source(self) -> Shape:

@@ -1,19 +1,17 @@
-"""The geometry of a transposed convolution, in its polyphase form: split by stride phase.
+"""The geometry of a convolution or its transpose, in polyphase form: split by stride phase.
 
-Output pixels that are a stride apart are reached by the same taps. So each phase is a small dense
-convolution, and no tap ever meets an inserted zero.
+A transposed convolution's output pixels that are a stride apart are reached by the same taps. So
+each phase is a small dense convolution, and no tap ever meets an inserted zero.
 """
 
-import itertools
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 
 class Axis(NamedTuple):
-    """Tap k takes input pixel i to output pixel i·stride + k·dilation - low."""
+    """Tap k takes input pixel i to output pixel i·stride + k·dilation - low.
+
+    That is a transposed convolution. A plain one goes from this output to this input.
+    """
 
     input: int
     output: int
@@ -23,52 +21,47 @@ class Axis(NamedTuple):
     low: int
 
 
-class PhaseTable(NamedTuple):
-    """How one array reads another. Along each axis, for q = 0, 1, ... and each of a phase's taps,
+class Sweep(NamedTuple):
+    """How a target reads its source along one axis. At step q, through tap k,
 
-        target[q·target_step + phase] reads source[q·source_step + shift]
-
-    `phases` has a row per phase: its pixel on each axis, then the start and count of its `taps`.
-    `taps` has a row per tap: its shift on each axis, then its flat index in the kernel.
+    target[q·target_step + phases[k]] reads source[q·source_step + shifts[k]]
     """
 
-    target: tuple[int, ...]
-    target_step: tuple[int, ...]
-    source: tuple[int, ...]
-    source_step: tuple[int, ...]
-    phases: np.ndarray
-    taps: np.ndarray
+    source: int
+    target: int
+    source_step: int = 1
+    target_step: int = 1
+    phases: tuple[int, ...] = (0,)
+    shifts: tuple[int, ...] = (0,)
 
+    @classmethod
+    def along(cls, axis: Axis, *, transposed: bool) -> "Sweep":
+        offsets = tuple(k * axis.dilation - axis.low for k in range(axis.taps))
+        if not transposed:
+            return cls(axis.output, axis.input, axis.stride, 1, (0,) * axis.taps, offsets)
+        phases = tuple(offset % axis.stride for offset in offsets)
+        shifts = tuple(-(offset // axis.stride) for offset in offsets)
+        return cls(axis.input, axis.output, 1, axis.stride, phases, shifts)
 
-def _columns(axes: Sequence[Axis]) -> tuple[tuple[int, ...], ...]:
-    return tuple(zip(*axes, strict=True))
+    @property
+    def steps(self) -> int:
+        return -(-self.target // self.target_step)
 
+    @property
+    def phase_count(self) -> int:
+        return min(self.target_step, self.target)
 
-def _tap_offsets(axes: Sequence[Axis]) -> np.ndarray:
-    """[taps, rank]: where each tap takes input pixel 0."""
-    _, _, kernel, _, dilation, low = _columns(axes)
-    return np.indices(kernel).reshape(len(axes), -1).T * dilation - low
+    @property
+    def taps_by_phase(self) -> list[list[int]]:
+        """The taps that reach each phase, in the order of the source pixels that they read."""
+        lists: list[list[int]] = [[] for _ in range(self.phase_count)]
+        for tap in sorted(range(len(self.shifts)), key=self.shifts.__getitem__):
+            if self.phases[tap] < self.phase_count:
+                lists[self.phases[tap]].append(tap)
+        return lists
 
-
-def output_reads_input(axes: Sequence[Axis]) -> PhaseTable:
-    inputs, outputs, _, strides, *_ = _columns(axes)
-    back, phase_of_tap = np.divmod(_tap_offsets(axes), strides)
-    keys = np.asarray(np.ravel_multi_index(phase_of_tap.T, strides))
-    order = np.argsort(keys, kind="stable")
-    phases = np.array(list(itertools.product(*map(range, map(min, strides, outputs)))))
-    wanted = np.ravel_multi_index(phases.T, strides)
-    start, stop = (np.searchsorted(keys[order], wanted, side) for side in ("left", "right"))
-    tables = np.c_[phases, start, stop - start], np.c_[-back[order], order]
-    return PhaseTable(
-        outputs, strides, inputs, (1,) * len(axes), *(t.astype(np.int32) for t in tables)
-    )
-
-
-def input_reads_output(axes: Sequence[Axis]) -> PhaseTable:
-    """An ordinary strided convolution: one phase with every tap."""
-    inputs, outputs, kernel, strides, *_ = _columns(axes)
-    count = math.prod(kernel)
-    tables = np.array([[0] * len(axes) + [0, count]]), np.c_[_tap_offsets(axes), np.arange(count)]
-    return PhaseTable(
-        inputs, (1,) * len(axes), outputs, strides, *(t.astype(np.int32) for t in tables)
-    )
+    @property
+    def is_padded(self) -> bool:
+        """Whether any step reads outside the source."""
+        last = (self.steps - 1) * self.source_step + max(self.shifts)
+        return min(self.shifts) < 0 or last >= self.source

@@ -109,7 +109,7 @@ def convolve(
     ) -> Array:
         def from_bias(x: Array, filters: Array, bias: Array) -> Array:
             static = ConvOptions(conv, precision, epilogue)
-            arrays = {"x": x, "filters": filters, "bias": bias, **epilogue.split(operands)}
+            arrays = {"x": [x], "filters": [filters], "bias": [bias]} | epilogue.split(operands)
             return contract(forms.CONV, static, implementation, {"out": like}, **arrays)["out"]
 
         def then_bias(x: Array, filters: Array, bias: Array) -> Array:

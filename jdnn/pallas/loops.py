@@ -93,6 +93,11 @@ def split_k_tiles(tiles: int, parts: int, blocks: int, copies: int) -> int:
     return pl.cdiv(tiles, max(min(pl.cdiv(parts, blocks), copies), 1))
 
 
+def unsigned(index: Index) -> Index:
+    """An index that is not negative, in the type that is cheapest to clamp."""
+    return index if isinstance(index, int) else index.astype(jnp.uint32)
+
+
 def quotient(index: Index, divisor: int) -> Index:
     """`index // divisor` without the cost of negative numbers."""
     return index // divisor if isinstance(index, int) else lax.div(index, index.dtype.type(divisor))

@@ -6,6 +6,7 @@ gradient from a source and the target's cotangent. It is always asked for as tha
 convolution, since a transposed one's is its adjoint's.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,9 @@ from jdnn.geometry.options import ConvOptions
 from jdnn.pallas.cpu import (
     conv_depthwise,
     conv_depthwise_window,
-    conv_taps,
+    conv_direct,
+    conv_direct_gradient,
+    conv_scatter,
     conv_winograd,
     conv_winograd_gradient,
     conv_winograd_tiles,
@@ -43,7 +46,13 @@ class Schedule(NamedTuple):
 
 
 _SCHEDULES = {
-    "direct": Schedule(lambda conv, source: True, conv_taps.convolve, conv_taps.correlate),
+    "direct": Schedule(
+        lambda conv, source: True, conv_direct.convolve, conv_direct_gradient.correlate
+    ),
+    "direct_bfloat16": Schedule(
+        conv_direct.fits_in_pairs, functools.partial(conv_direct.convolve, in_pairs=True)
+    ),
+    "overlap_add": Schedule(conv_scatter.fits, conv_scatter.convolve),
     "depthwise": Schedule(
         conv_depthwise_window.fits, conv_depthwise.convolve, conv_depthwise.correlate
     ),
@@ -67,6 +76,10 @@ def schedule_for(
         return cpu.choose("depthwise", possible)
     if "winograd" in possible and not is_exact and conv_winograd_tiles.pays(conv, source.shape[0]):
         return cpu.choose("winograd", possible)
+    if "overlap_add" in possible and conv_scatter.pays(cpu, conv, source):
+        return cpu.choose("overlap_add", possible)
+    if "direct_bfloat16" in possible and (cpu.target.has("avx512bf16") or cpu.target.has("bf16")):
+        return cpu.choose("direct_bfloat16", possible)
     return cpu.choose("direct", possible)
 
 

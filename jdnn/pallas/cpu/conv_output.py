@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from jdnn.geometry.convolution import to_blocks
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.typing import Result
 
@@ -18,9 +17,3 @@ class Output:
     bias: Array
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     operands: Sequence[Array] = ()
-
-    def finish(self, sums: Array) -> Array:
-        """The result from channels-last sums that already hold the bias, outside any kernel."""
-        return self.epilogue.apply(
-            to_blocks(sums, self.result.shape), self.operands, self.result.dtype
-        )

@@ -71,7 +71,7 @@ def _length(ref: Ref) -> int:
     return ref.shape[0]
 
 
-def _reinterpret(vector: Array, dtype: DTypeLike) -> Array:
+def reinterpret(vector: Array, dtype: DTypeLike) -> Array:
     """The same bytes as a vector of another type."""
     ratio = np.dtype(dtype).itemsize // vector.dtype.itemsize
     return lax.bitcast_convert_type(
@@ -226,8 +226,8 @@ def permute(table: Array, indices: Array) -> Array:
     _require(fits, "table must be a power of two of lanes in at most 256 bytes", table)
     _require(indices.ndim == 1 and indices.dtype.kind in "iu", "indices must be integers", indices)
     bits = np.dtype(f"u{table.dtype.itemsize}")
-    found = _permute(_reinterpret(table, bits), indices.astype(bits) & size - 1)[0]
-    return _reinterpret(found, table.dtype)
+    found = _permute(reinterpret(table, bits), indices.astype(bits) & size - 1)[0]
+    return reinterpret(found, table.dtype)
 
 
 @_primitive
@@ -241,8 +241,8 @@ def permute_as_bytes(table: Array, indices: Array) -> Array:
     spread, steps = (
         np.array(row, np.uint8).view(table.dtype)[0] for row in ([size] * size, range(size))
     )
-    at = _reinterpret(indices * spread + steps, jnp.uint8)
-    return _reinterpret(_permute(_reinterpret(table, jnp.uint8), at)[0], table.dtype)
+    at = reinterpret(indices * spread + steps, jnp.uint8)
+    return reinterpret(_permute(reinterpret(table, jnp.uint8), at)[0], table.dtype)
 
 
 def permute_blocks(vector: Array, indices: Array) -> Array:
@@ -295,9 +295,9 @@ def _dot_add(total: Array, a: Array, b: Array) -> list[Array]:
 def _widen_pairs(vector: Array) -> tuple[Array, Array]:
     """The even and the odd lanes at twice the width. Shifts do this without moving any lane."""
     bits = 8 * vector.dtype.itemsize
-    pairs = _reinterpret(vector, f"int{2 * bits}")
+    pairs = reinterpret(vector, f"int{2 * bits}")
     if vector.dtype == jnp.bfloat16:
-        return _reinterpret(pairs << 16, jnp.float32), _reinterpret(pairs & -65536, jnp.float32)
+        return reinterpret(pairs << 16, jnp.float32), reinterpret(pairs & -65536, jnp.float32)
     if vector.dtype.kind == "u":
         return pairs & 2**bits - 1, pairs >> bits & 2**bits - 1
     return pairs << bits >> bits, pairs >> bits

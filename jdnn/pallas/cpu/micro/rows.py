@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, fold, lanes_at, quotient, unravel, within
+from jdnn.pallas.loops import each, fold, lanes_at, quotient, unravel, unsigned, within
 from jdnn.typing import Index, Ref, Shape
 
 
@@ -138,9 +138,9 @@ class Slabs:
 
             @each(high - low, low)
             def read_pixel(i: Index) -> None:
-                pixel = row.at[_unsigned(run.start + i)]
+                pixel = row.at[unsigned(run.start + i)]
                 vector = load_lanes(pixel, lane, piece, may_overhang=may_overhang)
-                buffer[_unsigned(i), lanes_at(k * piece, piece)] = vector.astype(buffer.dtype)
+                buffer[unsigned(i), lanes_at(k * piece, piece)] = vector.astype(buffer.dtype)
 
     def _read_planes(self, array: Ref, run: Run, first: Index, inside: Array, buffer: Ref) -> None:
         side = self.cpu.lanes(buffer.dtype)
@@ -154,10 +154,10 @@ class Slabs:
             def transpose(square: Ref) -> None:
                 @each(side, unroll=side)
                 def read_plane(c: Index) -> None:
-                    row = array.at[run.image, _unsigned(first + channel + c), run.depth, run.row]
+                    row = array.at[run.image, unsigned(first + channel + c), run.depth, run.row]
                     square[c] = simd.load(row, start, side).astype(buffer.dtype)
 
-                _transpose(square, buffer.at[lanes_at(pixel, side), lanes_at(channel, side)])
+                _store_transposed(_load_square(square, 0, 0, side), buffer, pixel, channel)
 
             pl.run_scoped(transpose, scratch(buffer.dtype, side, side))
 
@@ -166,7 +166,7 @@ class Slabs:
         if len(array.shape) == 6:
             block, lane = unravel(channel, (-1, array.shape[-1]))
             length = min(run.length, array.shape[4])
-            pixels = lanes_at(_unsigned(jnp.maximum(run.start, 0)), length)
+            pixels = lanes_at(unsigned(jnp.maximum(run.start, 0)), length)
             row = array.at[run.image, block, run.depth, run.row, pixels]
             each(length, unroll=length)(lambda i: simd.prefetch(row, i, lane))
 
@@ -179,7 +179,7 @@ class Slabs:
         epilogue: Epilogue,
         operands: Sequence[Ref],
     ) -> None:
-        """Runs the epilogue and stores the pixels that are inside. The run starts inside."""
+        """Runs the epilogue and stores the pixels that are inside. Its row must be."""
         first, count = self.span(slab)
         length = jnp.minimum(run.length, out.shape[4] - run.start)
 
@@ -190,15 +190,16 @@ class Slabs:
         def write_planes(planes: Ref) -> None:
             @each(pl.cdiv(self.width, side) * squares)
             def transpose_square(index: Index) -> None:
-                channels, pixels = (lanes_at(side * k, side) for k in unravel(index, (-1, squares)))
-                _transpose(buffer.at[pixels, channels], planes.at[channels, pixels])
+                channel, pixel = (side * k for k in unravel(index, (-1, squares)))
+                square = _load_square(buffer, pixel, channel, side)
+                _store_transposed(square, planes, channel, pixel)
 
             @each(count)
             def write_plane(c: Index) -> None:
                 @each(quotient(length + side - 1, side))
                 def write_vector(k: Index) -> None:
                     at = run.image, first + c, run.depth, run.row
-                    sums = planes[c, lanes_at(_unsigned(k * side), side)]
+                    sums = planes[c, lanes_at(unsigned(k * side), side)]
                     finish(sums, at, run.start + k * side, length - k * side)
 
         if len(out.shape) == 5:
@@ -206,17 +207,17 @@ class Slabs:
             squares = pl.cdiv(run.length, side)
             shape = round_up(self.width, side), (squares | 1) * side
             return pl.run_scoped(write_planes, scratch(buffer.dtype, *shape))
-        piece = self._piece(out)
+        piece, skipped = self._piece(out), jnp.maximum(-run.start, 0)
 
         @each(quotient(count + piece - 1, piece))
         def write_piece(k: Index) -> None:
             block, lane = unravel(first + k * piece, (-1, out.shape[-1]))
             live = count - k * piece if self.channels % piece else None
 
-            @each(length)
+            @each(length - skipped, skipped)
             def write_pixel(i: Index) -> None:
-                at = run.image, block, run.depth, run.row, _unsigned(run.start + i)
-                finish(buffer[_unsigned(i), lanes_at(k * piece, piece)], at, lane, live)
+                at = run.image, block, run.depth, run.row, unsigned(run.start + i)
+                finish(buffer[unsigned(i), lanes_at(k * piece, piece)], at, lane, live)
 
     def _piece(self, array: Ref) -> int:
         """The most channels of a slab that are always next to each other in the array."""
@@ -225,14 +226,16 @@ class Slabs:
         return math.gcd(array.shape[-1], self.width, self.channels if self.groups > 1 else 0)
 
 
-def _unsigned(index: Index) -> Index:
-    """An unsigned index is cheaper to clamp."""
-    return index if isinstance(index, int) else index.astype(jnp.uint32)
+def _load_square(buffer: Ref, row: Index, column: Index, side: int) -> list[Array]:
+    rows, is_narrow = buffer.at[lanes_at(row, side)], buffer.shape[-1] % side > 0
+    return [load_lanes(rows.at[k], column, side, may_overhang=is_narrow) for k in range(side)]
 
 
-def _transpose(square: Ref, into: Ref) -> None:
-    for k, column in enumerate(simd.transpose([square[k] for k in range(square.shape[0])])):
-        into[k] = column
+def _store_transposed(square: Sequence[Array], buffer: Ref, row: Index, column: Index) -> None:
+    side = len(square)
+    rows, count = buffer.at[lanes_at(row, side)], side if buffer.shape[-1] % side else None
+    for k, vector in enumerate(simd.transpose(square)):
+        store_lanes(rows.at[k], column, vector, count)
 
 
 def _read_operand(

@@ -1,0 +1,166 @@
+"""Panels of a convolution's filters, read where they lie.
+
+A panel has a row for each tap and each input of a chunk, and as many outputs as a register block.
+A grid point copies one at a time to scratch, transposing it if the inputs are the filters' last
+axis, and prefetches the next while it multiplies. `Blocked` filters need no copy.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro.rows import load_lanes
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import each, each_block, lanes_at, unravel, unsigned
+from jdnn.typing import Index, Lanes, Ref
+
+_CACHE_LINE = 64
+
+
+class Corner(NamedTuple):
+    """Where one tap's part of a panel starts."""
+
+    group: Index
+    tap: Index
+    input: Index
+    output: Index
+
+
+def fastest_axis(conv: Convolution) -> str | None:
+    """Whether neighbours in memory are inputs, "i", or outputs, "o". Panels can read only those."""
+    longer = [c for c, size in zip(conv.order, conv.filter_shape, strict=True) if size > 1]
+    last = "o" if "O" in conv.order or not longer else longer[-1]
+    return last if last in "io" and "I" not in conv.order else None
+
+
+def with_outputs_last(conv: Convolution, filters: Array) -> tuple[Convolution, Array]:
+    return dataclasses.replace(conv, order="kgio", block=1), conv.read_filters(filters)
+
+
+@dataclasses.dataclass(frozen=True)
+class Panels:
+    """`depth` inputs by `width` outputs a tap. In bfloat16, rows are interleaved in pairs."""
+
+    cpu: Cpu
+    conv: Convolution
+    depth: int
+    width: int
+    dtype: np.dtype
+
+    @property
+    def pack(self) -> int:
+        """The number of inputs in one row."""
+        return 2 if self.dtype == jnp.bfloat16 else 1
+
+    @property
+    def rows(self) -> int:
+        """Those of one tap."""
+        return self.depth // self.pack
+
+    @property
+    def _letters(self) -> str:
+        last = str(fastest_axis(self.conv))
+        return self.conv.order.replace(last, "") + last
+
+    @property
+    def is_transposed(self) -> bool:
+        return self._letters[-1] == "i"
+
+    def is_packed(self, dtype: np.dtype) -> bool:
+        """Whether filters of this type already lie as panels."""
+        conv, lanes = self.conv, self.cpu.lanes(self.dtype)
+        if dtype != self.dtype or self.pack > 1 or self.is_transposed:
+            return False
+        if "O" in conv.order:
+            return self._piece % lanes == 0
+        return conv.groups == 1 and conv.outputs == self.width
+
+    @property
+    def _piece(self) -> int:
+        """The most outputs of a row that are always neighbours in `Blocked` filters."""
+        return math.gcd(self.conv.block, self.width)
+
+    def arrange(self, filters: Array) -> Array:
+        """The filters in the shape in which kernels take them. Only axes of size 1 move."""
+        sizes = dict(zip(self.conv.order, self.conv.filter_shape, strict=True))
+        return filters.reshape([sizes[letter] for letter in self._letters])
+
+    def buffer(self, taps: int) -> Ref:
+        return scratch(self.dtype, taps * self.rows, self.width * self.pack)
+
+    def _matrix(self, filters: Ref, at: Corner) -> Ref:
+        """[inputs, outputs], its transpose, or [blocks, inputs, block], for one chunk of inputs."""
+        index = {"g": at.group, "k": at.tap, "i": lanes_at(unsigned(at.input), self.depth)}
+        return filters.at[*(index.get(letter, slice(None)) for letter in self._letters)]
+
+    def row_reader(self, filters: Ref, at: Corner) -> Callable[[Index], Array]:
+        """For filters that are not transposed. Lanes past the last output hold anything."""
+        matrix, is_ragged = self._matrix(filters, at), self.conv.outputs % self.width > 0
+        if "O" not in self.conv.order:
+            first = unsigned(at.output)
+            return lambda i: load_lanes(matrix.at[i], first, self.width, may_overhang=is_ragged)
+        starts = range(0, self.width, self._piece)
+        places = [unravel(unsigned(at.output + k), (-1, self.conv.block)) for k in starts]
+        pieces = [matrix.at[block, :, lanes_at(lane, self._piece)] for block, lane in places]
+        return lambda i: jnp.concatenate([piece[i] for piece in pieces])
+
+    def copy(self, filters: Ref, at: Corner, buffer: Ref) -> None:
+        """Writes one tap's rows."""
+        if self.is_transposed:
+            return self._copy_transposed(self._matrix(filters, at), at.output, buffer)
+        read = self.row_reader(filters, at)
+
+        @each(self.rows)
+        def copy_row(d: Index) -> None:
+            rows = [read(d * self.pack + k) for k in range(self.pack)]
+            buffer[d] = simd.interleave(rows).astype(self.dtype)
+
+    def _copy_transposed(self, matrix: Ref, first: Index, buffer: Ref) -> None:
+        side = self.cpu.lanes(self.dtype) // self.pack
+
+        @each_block(self.width, side)
+        def copy_outputs(outputs: Lanes) -> None:
+            rows = [matrix.at[unsigned(first + outputs.start + k)] for k in range(side)]
+            lanes = lanes_at(outputs.start * self.pack, outputs.size * self.pack)
+
+            @each_block(self.depth, side * self.pack)
+            def copy_square(inputs: Lanes) -> None:
+                square = [self._words(row[inputs].astype(self.dtype), side) for row in rows]
+                into = buffer.at[lanes_at(inputs.start // self.pack, inputs.size // self.pack)]
+                for k, column in enumerate(simd.transpose(square)[: into.shape[0]]):
+                    into[k, lanes] = simd.reinterpret(column, self.dtype)[: lanes.size]
+
+    def _words(self, vector: Array, count: int) -> Array:
+        """So many lanes, each of which holds `pack` inputs."""
+        words = simd.reinterpret(vector, jnp.uint32) if self.pack > 1 else vector
+        return words if len(words) == count else simd.shuffle(words, np.arange(count) % len(words))
+
+    def lines(self, dtype: np.dtype) -> int:
+        """About how many cache lines one tap's part of a panel takes in the filters."""
+        return pl.cdiv(self.depth * self.width * dtype.itemsize, _CACHE_LINE)
+
+    def prefetcher(self, filters: Ref, at: Corner) -> Callable[[Index], None]:
+        """A function that fetches the n-th of those lines."""
+        matrix, step = self._matrix(filters, at), _CACHE_LINE // filters.dtype.itemsize
+        first, block = unsigned(at.output), self.conv.block
+
+        def fetch(n: Index) -> None:
+            length = self.depth if self.is_transposed else self.width
+            row, line = unravel(unsigned(n), (-1, pl.cdiv(length, step)))
+            if self.is_transposed:
+                simd.prefetch(matrix.at[:], first + row, line * step)
+            elif "O" in self.conv.order:
+                outer, inner = unravel(first + line * step, (-1, block))
+                simd.prefetch(matrix.at[:], outer, row, inner)
+            else:
+                simd.prefetch(matrix.at[:], row, first + line * step)
+
+        return fetch
