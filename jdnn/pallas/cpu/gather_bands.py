@@ -65,8 +65,10 @@ def sort_by_band(call: Gather, bands: int) -> Arrays:
                     append(band, entry)
                     pl.when(other != band)(lambda: append(other, entry))
 
-            together = ((first == first[0]) & (last == first)).all() & (vector.live[0] == lanes)
-            lax.cond(together, lambda: append(first[0], entries), append_each)
+            # A sample outside the map does no harm in any list.
+            band = first.min()
+            together = ((last == band) | (first == bands)).all() & (vector.live[0] == lanes)
+            lax.cond(together, lambda: append(band, entries), append_each)
 
         def copy_list(band: Index, offset: Array) -> Array:
             @each(quotient(counts[band].astype(jnp.int32) + lanes - 1, lanes))

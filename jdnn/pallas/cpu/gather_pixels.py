@@ -25,9 +25,9 @@ from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import each, shifted
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
 
-# Points to a tile. Its taps stay in L1 while it passes through one plane after another, and it is
-# long enough for the processor to notice the stream in each.
-_TILE = 1024
+# Points to a tile, whose taps stay in L1. With several planes it is longer, and they stay in L2:
+# the lines of a plane that two tiles share have left the cache by the time of the second.
+_TILE, _TILE_OF_PLANES = 128, 4096
 
 
 class _Runs:
@@ -38,7 +38,7 @@ class _Runs:
         self.length = call.options.run if call.options.run <= call.pixels else 1
         self.count = call.taps // self.length
         share = call.cpu.chunk_size(call.points, among=call.images, per_thread=1)
-        most = min(share, _TILE) if call.blocks > 1 else _TILE // 8
+        most = max(min(share, _TILE_OF_PLANES), _TILE) if call.blocks > 1 else _TILE
         self.tiling: Tiling = call.tiling(call.points, window_length(call.points, most, call.lanes))
         self.vectors = pl.cdiv(self.tiling.length, call.lanes)
 
@@ -61,17 +61,30 @@ class _Runs:
             places += [jnp.minimum(row - starts[-1], self.length - 1) for row in own]
         return starts, places
 
+    def start(self, x: Ref, image: Index, starts: Ref, vector: Index, rows: list[Array]) -> None:
+        """Notes where a vector's runs start. The first plane arrives while the others are listed."""
+        for run, row in enumerate(rows):
+            starts[vector, run] = row
+        self._prefetch(x, image, 0, starts, vector)
+
     def read(
         self, x: Ref, image: Index, block: Index, starts: Ref, vector: Index
     ) -> list[list[Array]]:
         """For each pixel of each run, its channels."""
         plane, depth = x.at[image, block], self.call.depth
+        if self.call.blocks > 1:
+            self._prefetch(x, image, block + 1, starts, vector)
         values = [
             value.astype(self.call.dtype)
             for run in range(self.count)
             for value in simd.gather_runs(plane, starts[vector, run] * depth, self.length * depth)
         ]
         return [values[k : k + depth] for k in range(0, len(values), depth)]
+
+    def _prefetch(self, x: Ref, image: Index, block: Index, starts: Ref, vector: Index) -> None:
+        """Starts to load four of a vector's runs. In a smooth field, they share the others' lines."""
+        for k, lane in enumerate(range(0, self.call.lanes, pl.cdiv(self.call.lanes, 4))):
+            simd.prefetch(x, image, block, starts[vector, ~k % self.count, lane] * self.call.depth)
 
     def neighbours(self, tap: int) -> range:
         """The taps, or the pixels, of the same run."""
@@ -98,8 +111,7 @@ def forward(call: Gather, result: Result, x: Array) -> Array:
             def weigh_pixels(vector: Index) -> None:
                 of_taps, rows = call.taps_of(samples, image, runs.points(tile, vector))
                 first_rows, places = runs.locate(rows)
-                for run, row in enumerate(first_rows):
-                    starts[vector, run] = row
+                runs.start(x, image, starts, vector, first_rows)
                 for k in range(call.taps):
                     here = {t: places[t] == k % runs.length for t in runs.neighbours(k)}
                     weights[vector, k] = _add(
@@ -142,8 +154,7 @@ def correlate(call: Gather, wanted: Results, x: Array, cotangent: Array) -> Arra
             @each(runs.vectors)
             def locate(vector: Index) -> None:
                 _, rows = call.taps_of(samples, image, runs.points(tile, vector))
-                for run, row in enumerate(runs.locate(rows)[0]):
-                    starts[vector, run] = row
+                runs.start(x, image, starts, vector, runs.locate(rows)[0])
                 dots[vector] = jnp.zeros(dots.shape[1:], call.dtype)
 
             def multiply(block: Index, vector: Index) -> None:

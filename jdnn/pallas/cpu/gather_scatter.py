@@ -18,8 +18,13 @@ from jdnn.pallas.cpu.gather_taps import (
     window,
     window_length,
 )
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import each, lanes_at, quotient
 from jdnn.typing import GridPoint, Index, Ref, Refs, Result
+
+# Points to prefetch ahead, which take about as long as a load from memory.
+_AHEAD = 4
+_CACHE_LINE = 64
 
 
 class Slice(NamedTuple):
@@ -77,6 +82,12 @@ def scatter(call: Gather, bands: int, result: Result, cotangent: Array) -> Array
 
         @each_vector(call, lists, image, group, band)
         def add_vector(vector: Vector) -> None:
+            if call.groups > 1:  # A group's stretches are too short for the processor's prefetcher.
+                ahead = numbers(vector.which)[0] + _AHEAD * call.groups * call.positions
+                call.prefetch(samples, image, ahead)
+                for k in range(0, own.width, _CACHE_LINE // cotangent.dtype.itemsize):
+                    at = image, first_block, quotient(ahead, call.positions), channels.start + k
+                    simd.prefetch(cotangent, *at)
             listed = call.taps_of(samples, image, vector.which)
             for t, (weight, row) in enumerate(zip(*listed, strict=True)):
                 live = (row - top < unsigned(count)) & (weight != 0)

@@ -18,6 +18,7 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry import taps
 from jdnn.geometry.options import GatherOptions
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel
 from jdnn.typing import Arrays, Index, Lanes, Ref, Refs, Results, Shaped
 
@@ -110,9 +111,12 @@ class Gather:
         """The rule as a function of coordinates and scale, and those two."""
 
         def by_axis(ref: Ref) -> list[Array]:
-            if isinstance(which, Array):
-                return [ref[image, which, jnp.full_like(which, k)] for k in range(ref.shape[2])]
-            return list(jnp.unstack(ref[image, which], axis=1))
+            _, size, rank = ref.shape
+            if not isinstance(which, Array):
+                return list(jnp.unstack(ref[image, which], axis=1))
+            if size * rank < 2**31:
+                return simd.gather_runs(ref.at[image].reshape(size * rank), which * rank, rank)
+            return [ref[image, which, jnp.full_like(which, axis)] for axis in range(rank)]
 
         position = lax.rem(numbers(which), jnp.uint32(self.positions))
         rule = functools.partial(
@@ -121,6 +125,14 @@ class Gather:
         ones = jnp.ones(self.lanes, self.dtype)
         scale = ones if samples.scale is None else samples.scale[image, which]
         return rule, by_axis(samples.coordinates), scale
+
+    def prefetch(self, samples: Samples, image: Index, first: Array) -> None:
+        """Starts to load what the rule reads of a vector of consecutive samples."""
+        for ref in (samples.coordinates, *samples.tangents):
+            for k in range(0, self.lanes, pl.cdiv(self.lanes, ref.shape[2])):
+                simd.prefetch(ref, image, first + k, 0)
+        if samples.scale is not None:
+            simd.prefetch(samples.scale, image, first)
 
     def in_group(self, group: Index, counted: Array) -> Array:
         """The numbers of samples that are `counted` within their group."""
