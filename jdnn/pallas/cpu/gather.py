@@ -6,18 +6,22 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.geometry.options import GatherOptions
-from jdnn.pallas.cpu import gather_channels, gather_pixels
+from jdnn.pallas.cpu import gather_channels, gather_pixels, gather_scatter
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.gather_scatter import Slice, scatter
+from jdnn.pallas.cpu.gather_bands import Bands
 from jdnn.pallas.cpu.gather_taps import Gather
 from jdnn.typing import FUSED, Arrays, Kernels, Result, Results
 
 _GATHERS = {"gather_channels": gather_channels, "gather_pixels": gather_pixels}
-SCHEDULES = (*_GATHERS, "scatter_whole", "scatter_bands")
+_SCATTERS = {"scatter_packed": gather_scatter.packed, "scatter_in_place": gather_scatter.in_place}
+# Either scatter may take the map whole or in bands.
+SCHEDULES = (*_GATHERS, *_SCATTERS, "scatter_whole", "scatter_bands")
 
 # With more channels than this in a block, loading them is cheaper than transposing them.
 _FEW_CHANNELS = 4
-# A grid point's sums that are larger than this are cut into bands that fit in L2.
+# With this many, a sample's sort and its branches cost little beside its sums.
+_MANY_CHANNELS = 32
+# Scratch that would be larger than this is cut into bands that fit in L2.
 _LARGE_BYTES, _BAND_BYTES = 4 << 20, 512 << 10
 _MOST_BANDS = 128
 
@@ -31,26 +35,35 @@ def schedule_for(call: Gather) -> str:
     return call.cpu.choose(possible[-1], possible)
 
 
-def bands_for(call: Gather) -> int:
-    """Into how many bands the scatter cuts x's rows. One is "scatter_whole", which needs no sort.
+def scatter_for(call: Gather, result: Result) -> tuple[str, int]:
+    """The schedule for the gradient of x, and the number of its bands.
 
-    Bands are for a map that is much larger than the cache, or that has too few slices of channels
-    to share out. A sample on a border is visited twice, so a band is several samples high.
+    It is summed in place if it already has long pixels of the sums' type. Bands need a sort, so
+    they are only for scratch that is much larger than the cache, and for want of other work to
+    share out.
     """
-    own, reach = Slice.of(call), call.options.reach or call.pixels
-    size = call.pixels * own.lanes * call.dtype.itemsize
-    for_cache = pl.cdiv(size, _BAND_BYTES) if size > _LARGE_BYTES else 1
-    owners, threads = call.images * call.groups * math.prod(own.per_group), call.cpu.threads
-    # Sorting a sample costs as much as scattering a few channels. So that the work does not grow
-    # with the threads, such slices are sorted for any number of them, or for none.
-    too_few = owners < (min(threads, 8) if own.lanes >= 32 else 4) and threads > 1
-    for_threads = pl.cdiv(2 * threads, owners) if too_few else 1
-    best = min(max(for_cache, for_threads), call.pixels // (6 * reach), _MOST_BANDS)
-    most = min(call.pixels // reach, _MOST_BANDS)
-    possible = ["scatter_whole", "scatter_bands"] if most > 1 else ["scatter_whole"]
-    if call.cpu.choose(possible[best > 1], possible) == "scatter_whole":
-        return 1
-    return best if best > 1 else most
+    cpu, possible = call.cpu, ["scatter_packed"]
+    if call.blocks == call.groups == 1 and result.dtype == call.dtype:
+        possible.append("scatter_in_place")
+    name = cpu.choose(possible[-1 if call.depth >= _MANY_CHANNELS else 0], possible)
+    most = call.pixels // (call.options.reach or call.pixels)
+    # A sample on a border is visited twice, so a band is several samples high.
+    if name == "scatter_in_place":
+        channels, owners, for_cache, limit = call.depth, call.images, 1, most // 2
+    else:
+        own = gather_scatter.Slice.of(call)
+        size = call.pixels * own.lanes * call.dtype.itemsize
+        channels, owners = own.lanes, call.images * call.groups * math.prod(own.per_group)
+        for_cache = pl.cdiv(size, _BAND_BYTES) if size > _LARGE_BYTES else 1
+        limit = most // 6
+    # The work must not grow with the threads, so few channels are sorted for any number or none.
+    enough = min(cpu.threads, 8) if channels >= _MANY_CHANNELS else 4
+    for_threads = pl.cdiv(2 * cpu.threads, owners) if owners < enough and cpu.threads > 1 else 1
+    bands = min(max(for_cache, for_threads), limit, _MOST_BANDS)
+    cuts = ["scatter_whole", "scatter_bands"] if most > 1 else ["scatter_whole"]
+    if cpu.choose(cuts[bands > 1], cuts) == "scatter_whole":
+        return name, 1
+    return name, bands if bands > 1 else min(most, _MOST_BANDS)
 
 
 def _forward(
@@ -79,7 +92,8 @@ def _backward(
         schedule = _GATHERS[schedule_for(call)]
         gradients = schedule.correlate(call, of_samples, arrays["x"], arrays["out"])
     if "x" in wanted:
-        gradients["x"] = scatter(call, bands_for(call), wanted["x"], arrays["out"])
+        name, bands = scatter_for(call, wanted["x"])
+        gradients["x"] = _SCATTERS[name](call, Bands(call, bands), wanted["x"], arrays["out"])
     return gradients
 
 

@@ -3,6 +3,7 @@
 The sort is stable, so a pixel's terms are added in the same order however many bands there are.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -20,15 +21,66 @@ from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result
 _CHUNK = 512
 
 
-def sort_by_band(call: Gather, bands: int) -> Arrays:
+@dataclasses.dataclass(frozen=True)
+class Bands:
+    """Cuts x's rows into `count` bands of one height. The last takes the remainder too."""
+
+    call: Gather
+    count: int
+
+    @property
+    def height(self) -> int:
+        return self.call.pixels // self.count
+
+    @property
+    def tallest(self) -> int:
+        return self.height + self.call.pixels % self.count
+
+    def rows(self, band: Index) -> tuple[Array, Index]:
+        """Their count and the first."""
+        count = jnp.where(band == self.count - 1, self.tallest, self.height)
+        return count.astype(jnp.int32), band * self.height
+
+    def sort(self) -> Arrays:
+        """The lists that `each_vector` reads. One band needs none."""
+        return _sort(self.call, self.count, self.height) if self.count > 1 else {}
+
+    def each_vector(
+        self, lists: Refs, image: Index, group: Index, band: Index
+    ) -> Callable[[Callable[[Vector], None]], None]:
+        """Runs the decorated function on a band's samples, in order."""
+        call = self.call
+        lanes, size = call.lanes, call.points * call.positions
+        if not lists:
+            return lambda body: each(pl.cdiv(size, lanes))(
+                lambda k: body(call.vector_in_group(group, k))
+            )
+
+        def run(body: Callable[[Vector], None]) -> None:
+            @each(lists["order"].shape[2])
+            def one_chunk(number: Index) -> None:
+                first, end = (lists["offsets"][image, group, number, band + k] for k in range(2))
+
+                @each(quotient(end - first + lanes - 1, lanes))
+                def one_vector(k: Index) -> None:
+                    start = first + k * lanes
+                    entries = lists["order"][image, group, number, lanes_at(start, lanes)]
+                    counted = unsigned(entries) + unsigned(number * _CHUNK * lanes)
+                    body(
+                        Vector(call.in_group(group, counted), (jnp.minimum(end - start, lanes), 0))
+                    )
+
+        return run
+
+
+def _sort(call: Gather, bands: int, height: int) -> Arrays:
     """A grid point owns a chunk of one group's samples. It appends each to its band's list.
 
-    Bands have `pixels // bands` rows, and the last takes the rest too. They are no lower than a
-    sample's reach, so it is in two lists at most. For each image, group and chunk, "order" has
-    the lists end to end, and "offsets" says where each starts.
+    Bands are no lower than a sample's reach, so it is in two lists at most. For each image, group
+    and chunk, "order" has the lists end to end, and "offsets" says where each starts.
     """
     lanes, size = call.lanes, call.points * call.positions
-    vectors, height = pl.cdiv(size, lanes), call.pixels // bands
+    vectors = pl.cdiv(size, lanes)
     capacity = min(_CHUNK, vectors) * lanes
 
     def band_of(row: Array) -> Array:
@@ -97,28 +149,3 @@ def sort_by_band(call: Gather, bands: int) -> Arrays:
     ]
     grid = call.images, chunks[2], call.groups
     return call.cpu.run(sort_samples, results, grid, [call.samples], buffers)
-
-
-def each_vector(
-    call: Gather, lists: Refs, image: Index, group: Index, band: Index
-) -> Callable[[Callable[[Vector], None]], None]:
-    """Runs the decorated function on a band's samples, in order. With no lists, it has them all."""
-    lanes, size = call.lanes, call.points * call.positions
-    if not lists:
-        return lambda body: each(pl.cdiv(size, lanes))(
-            lambda k: body(call.vector_in_group(group, k))
-        )
-
-    def run(body: Callable[[Vector], None]) -> None:
-        @each(lists["order"].shape[2])
-        def one_chunk(number: Index) -> None:
-            first, end = (lists["offsets"][image, group, number, band + k] for k in range(2))
-
-            @each(quotient(end - first + lanes - 1, lanes))
-            def one_vector(k: Index) -> None:
-                start = first + k * lanes
-                entries = lists["order"][image, group, number, lanes_at(start, lanes)]
-                counted = unsigned(entries) + unsigned(number * _CHUNK * lanes)
-                body(Vector(call.in_group(group, counted), (jnp.minimum(end - start, lanes), 0)))
-
-    return run

@@ -18,7 +18,7 @@ from jdnn.pallas.cpu.gather_taps import (
 )
 from jdnn.pallas.cpu.micro.sampling import add_up
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, each_block, fold, lanes_at, quotient, shifted, unravel
+from jdnn.pallas.loops import clear, each, each_block, fold, lanes_at, quotient, shifted, unravel
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
 
 # Samples to a tile. Their taps take a few kB of L1.
@@ -96,15 +96,11 @@ def correlate(call: Gather, wanted: Results, x: Array, cotangent: Array) -> Arra
             places[0] = sums = quotient(numbers(which), call.positions)
             places[1] = unravel(sums, (call.points, call.groups))[1]
 
-            @each(call.lanes)
-            def multiply(i: Index) -> None:
-                number, group, taps = (
-                    places[0, i],
-                    places[1, i],
-                    [rows[t, i] for t in range(call.taps)],
-                )
+            def multiply(block: Index, i: Index) -> None:
+                number, group, own = places[0, i], places[1, i], lanes_at(i * width, width)
+                taps = [rows[t, i] for t in range(call.taps)]
 
-                def add_lanes(block: Index, lanes: Lanes, totals: list[Array]) -> list[Array]:
+                def add_lanes(lanes: Lanes, totals: list[Array]) -> list[Array]:
                     def read(ref: Ref, *at: Index) -> Array:
                         return widened(ref[image, block, *at, lanes].astype(call.dtype), width)
 
@@ -112,18 +108,20 @@ def correlate(call: Gather, wanted: Results, x: Array, cotangent: Array) -> Arra
                     pairs = zip(totals, taps, strict=True)
                     return [total + read(x, row, group) * values for total, row in pairs]
 
-                def add_block(block: Index, totals: list[Array]) -> list[Array]:
-                    def add_vector(k: Index, totals: list[Array]) -> list[Array]:
-                        return add_lanes(block, lanes_at(k * width, width), totals)
+                def add_vector(k: Index, totals: list[Array]) -> list[Array]:
+                    return add_lanes(lanes_at(k * width, width), totals)
 
-                    totals = fold(whole, add_vector, totals, unroll=4)
-                    return (
-                        add_lanes(block, lanes_at(whole * width, tail), totals) if tail else totals
-                    )
+                totals = [products[t, own] if call.blocks > 1 else zeros for t in range(call.taps)]
+                totals = fold(whole, add_vector, totals, unroll=4)
+                if tail:
+                    totals = add_lanes(lanes_at(whole * width, tail), totals)
+                for t, total in enumerate(totals):
+                    products[t, own] = total
 
-                zeros = [jnp.full(width, -0.0, call.dtype)] * call.taps
-                for t, total in enumerate(fold(call.blocks, add_block, zeros)):
-                    products[t, lanes_at(i * width, width)] = total
+            zeros = jnp.full(width, -0.0, call.dtype)  # The zero whose addition LLVM can drop.
+            if call.blocks > 1:
+                each(call.taps)(lambda t: clear(products, (t,), call.lanes * width))
+            each(call.blocks)(lambda block: each(call.lanes)(lambda i: multiply(block, i)))
 
             @each(call.taps)
             def add_lanes_up(t: Index) -> None:

@@ -31,7 +31,7 @@ _TILE, _TILE_OF_PLANES = 128, 4096
 
 
 class _Runs:
-    """The runs of a tile's points. `starts` is scratch: [vectors, runs, lanes] of first rows."""
+    """The runs of a tile's points. `starts` is scratch for their first rows."""
 
     def __init__(self, call: Gather):
         self.call = call
@@ -62,7 +62,7 @@ class _Runs:
         return starts, places
 
     def start(self, x: Ref, image: Index, starts: Ref, vector: Index, rows: list[Array]) -> None:
-        """Notes where a vector's runs start. The first plane arrives while the others are listed."""
+        """Notes where a vector's runs start, and prefetches them in the first plane."""
         for run, row in enumerate(rows):
             starts[vector, run] = row
         self._prefetch(x, image, 0, starts, vector)
@@ -82,7 +82,7 @@ class _Runs:
         return [values[k : k + depth] for k in range(0, len(values), depth)]
 
     def _prefetch(self, x: Ref, image: Index, block: Index, starts: Ref, vector: Index) -> None:
-        """Starts to load four of a vector's runs. In a smooth field, they share the others' lines."""
+        """Prefetches four of a vector's runs. In a smooth field, the rest share their lines."""
         for k, lane in enumerate(range(0, self.call.lanes, pl.cdiv(self.call.lanes, 4))):
             simd.prefetch(x, image, block, starts[vector, ~k % self.count, lane] * self.call.depth)
 
@@ -124,7 +124,9 @@ def forward(call: Gather, result: Result, x: Array) -> Array:
                     weight = weights[vector, k]
                     live = weight != 0
                     terms.append([lax.select(live, value, zeros) * weight for value in pixel])
-                sums = jnp.stack([_add(list(each)) for each in zip(*terms, strict=True)], axis=1)
+                sums = jnp.stack(
+                    [_add(list(channel)) for channel in zip(*terms, strict=True)], axis=1
+                )
                 out[image, block, runs.points(tile, vector)] = convert(sums, out.dtype)
 
             each(call.blocks)(lambda block: each(runs.vectors)(lambda v: interpolate(block, v)))

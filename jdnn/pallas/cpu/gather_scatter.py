@@ -1,4 +1,7 @@
-"""The gradient of x: each tap adds its share of the cotangent to a pixel."""
+"""The gradient of x: each tap adds its share of the cotangent to a pixel.
+
+A grid point owns some channels in a band of rows, so it needs no atomics.
+"""
 
 from typing import NamedTuple
 
@@ -7,24 +10,25 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.gather_bands import each_vector, sort_by_band
+from jdnn.pallas.cpu.gather_bands import Bands
 from jdnn.pallas.cpu.gather_taps import (
     Gather,
     Samples,
     Vector,
+    Which,
     numbers,
+    prefetch,
     unsigned,
     widened,
     window,
     window_length,
 )
-from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, lanes_at, quotient
-from jdnn.typing import GridPoint, Index, Ref, Refs, Result
+from jdnn.pallas.cpu.micro.sampling import UNROLL
+from jdnn.pallas.loops import clear, each, each_block, lanes_at, quotient
+from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs, Result
 
 # Points to prefetch ahead, which take about as long as a load from memory.
 _AHEAD = 4
-_CACHE_LINE = 64
 
 
 class Slice(NamedTuple):
@@ -46,82 +50,127 @@ class Slice(NamedTuple):
         return cls(blocks, width, lanes, (pl.cdiv(call.blocks, blocks), pl.cdiv(call.depth, width)))
 
 
-def scatter(call: Gather, bands: int, result: Result, cotangent: Array) -> Array:
-    """A grid point owns a slice of channels in a band of rows, so it needs no atomics.
+class _Taps(NamedTuple):
+    """Scratch for a vector of samples: each tap's row in the band and weight, and their sums."""
 
-    It adds them up in scratch, where a pixel's channels are one vector whatever x's layout, and
-    where no other head or thread shares their cache lines. A sample's cotangent stays in registers
-    for all its taps. A tap that is outside the band or has no weight goes to a spare row.
+    rows: Ref
+    weights: Ref
+    sums: Ref
+
+    @classmethod
+    def scratch(cls, call: Gather) -> "_Taps":
+        rows, weights = (scratch(kind, call.taps, call.lanes) for kind in (jnp.uint32, call.dtype))
+        return cls(rows, weights, scratch(jnp.uint32, call.lanes))
+
+    def fill(self, bands: Bands, samples: Samples, image: Index, band: Index, which: Which) -> None:
+        """A tap that is outside the band, or has no weight, gets a row of its own past the band."""
+        call, (count, top) = bands.call, map(unsigned, bands.rows(band))
+        for t, (weight, row) in enumerate(zip(*call.taps_of(samples, image, which), strict=True)):
+            live = (row - top < count) & (weight != 0)
+            self.rows[t], self.weights[t] = jnp.where(live, row - top, bands.tallest + t), weight
+        self.sums[...] = quotient(numbers(which), call.positions)
+
+
+def in_place(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Array:
+    """The schedule "scatter_in_place", for one block and one group of channels.
+
+    A grid point owns all the channels of a band, and adds to the result itself. Up to 8 registers
+    of a sample's cotangent serve all its taps.
     """
-    own, height = Slice.of(call), call.pixels // bands
-    tallest = call.pixels - (bands - 1) * height
+
+    def scatter_in_place(
+        ids: GridPoint, cotangent: Ref, samples: Samples, lists: Refs, gradient: Ref, taps: _Taps
+    ) -> None:
+        image, band = ids
+        count, top = bands.rows(band)
+        each(count, top)(lambda row: clear(gradient, (image, 0, row), call.depth))
+
+        @bands.each_vector(lists, image, 0, band)
+        def add_vector(vector: Vector) -> None:
+            taps.fill(bands, samples, image, band, vector.which)
+
+            @each(*vector.live)
+            def add_sample(i: Index) -> None:
+                i = unsigned(i)
+
+                @each_block(call.depth, call.cpu.vector_block(call.dtype))
+                def add_lanes(lanes: Lanes) -> None:
+                    values = cotangent[image, 0, taps.sums[i], lanes].astype(call.dtype)
+
+                    @each(call.taps, unroll=UNROLL)
+                    def add_tap(t: Index) -> None:
+                        row, weight = taps.rows[t, i], taps.weights[t, i]
+
+                        @pl.when(row < bands.tallest)
+                        def add() -> None:
+                            gradient[image, 0, unsigned(top) + row, lanes] += weight * values
+
+    arrays, grid = (cotangent, call.samples, bands.sort()), (call.images, bands.count)
+    return call.cpu.run(scatter_in_place, result, grid, arrays, [_Taps.scratch(call)])
+
+
+def packed(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Array:
+    """The schedule "scatter_packed": a grid point adds up a `Slice` of a band in scratch.
+
+    There a pixel's channels are one vector whatever x's layout and type, and no other head or
+    thread shares their cache lines. A sample's cotangent stays in registers for all its taps.
+    Dead taps go to spare rows, which saves a branch.
+    """
+    own = Slice.of(call)
     # Narrow pixels are cleared and stored several at a time.
     step = call.cpu.lanes(call.dtype) // pl.next_power_of_2(call.depth) if call.groups == 1 else 1
-    step = min(max(step, 1), height)
+    step = min(max(step, 1), bands.height)
 
-    def scatter_taps(
+    def scatter_packed(
         ids: GridPoint,
         cotangent: Ref,
         samples: Samples,
         lists: Refs,
         gradient: Ref,
+        taps: _Taps,
         totals: Ref,
-        rows: Ref,
-        weights: Ref,
-        sums: Ref,
     ) -> None:
         image, group, of_blocks, of_depth, band = ids
         first_block = window(of_blocks, own.blocks, call.blocks).start
         channels = window(of_depth, own.width, call.depth)
-        top, count = unsigned(band * height), jnp.where(band == bands - 1, tallest, height)
-        count = count.astype(jnp.int32)
+        count, top = bands.rows(band)
 
-        @each(pl.cdiv(tallest + call.taps, step))
-        def clear(k: Index) -> None:
+        @each(pl.cdiv(totals.shape[0], step))
+        def store_zeros(k: Index) -> None:
             totals[window(k, step, totals.shape[0])] = jnp.zeros((step, own.lanes), call.dtype)
 
-        @each_vector(call, lists, image, group, band)
+        @bands.each_vector(lists, image, group, band)
         def add_vector(vector: Vector) -> None:
             if call.groups > 1:  # A group's stretches are too short for the processor's prefetcher.
                 ahead = numbers(vector.which)[0] + _AHEAD * call.groups * call.positions
+                at = image, first_block, quotient(ahead, call.positions), channels.start
                 call.prefetch(samples, image, ahead)
-                for k in range(0, own.width, _CACHE_LINE // cotangent.dtype.itemsize):
-                    at = image, first_block, quotient(ahead, call.positions), channels.start + k
-                    simd.prefetch(cotangent, *at)
-            listed = call.taps_of(samples, image, vector.which)
-            for t, (weight, row) in enumerate(zip(*listed, strict=True)):
-                live = (row - top < unsigned(count)) & (weight != 0)
-                rows[t], weights[t] = jnp.where(live, row - top, tallest + t), weight
-            sums[...] = quotient(numbers(vector.which), call.positions)
+                prefetch(cotangent, at, own.width)
+            taps.fill(bands, samples, image, band, vector.which)
 
             @each(*vector.live)
             def add_sample(i: Index) -> None:
-                i, number = unsigned(i), sums[unsigned(i)]
+                i, number = unsigned(i), taps.sums[unsigned(i)]
                 parts = [
                     cotangent[image, first_block + b, number, channels] for b in range(own.blocks)
                 ]
                 values = widened(jnp.concatenate(parts).astype(call.dtype), own.lanes)
 
-                @each(call.taps, unroll=4)
+                @each(call.taps, unroll=UNROLL)
                 def add_tap(t: Index) -> None:
-                    totals[rows[t, i]] += weights[t, i] * values
+                    totals[taps.rows[t, i]] += taps.weights[t, i] * values
 
         @each(quotient(count + step - 1, step))
         def store(k: Index) -> None:
             start = unsigned(jnp.minimum(k * step, count - step))
             values = totals[lanes_at(start, step)].astype(gradient.dtype)
             for b in range(own.blocks):
-                at = image, first_block + b, lanes_at(top + start, step), group, channels
+                at = image, first_block + b, lanes_at(unsigned(top) + start, step), group, channels
                 gradient[at] = values[:, b * own.width : (b + 1) * own.width]
 
-    buffers = [
-        scratch(call.dtype, tallest + call.taps, own.lanes),
-        scratch(jnp.uint32, call.taps, call.lanes),
-        scratch(call.dtype, call.taps, call.lanes),
-        scratch(jnp.uint32, call.lanes),
-    ]
+    buffers = _Taps.scratch(call), scratch(call.dtype, bands.tallest + call.taps, own.lanes)
     by_sum = cotangent.reshape(call.images, call.blocks, call.sums, call.depth)
-    arrays = by_sum, call.samples, sort_by_band(call, bands) if bands > 1 else {}
+    arrays = by_sum, call.samples, bands.sort()
     grouped = Result((*result.shape[:3], call.groups, call.depth), result.dtype)
-    grid = call.images, call.groups, *own.per_group, bands
-    return call.cpu.run(scatter_taps, grouped, grid, arrays, buffers)
+    grid = call.images, call.groups, *own.per_group, bands.count
+    return call.cpu.run(scatter_packed, grouped, grid, arrays, buffers)

@@ -19,6 +19,7 @@ from jdnn.geometry import taps
 from jdnn.geometry.options import GatherOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.llvm.rules.memory import CACHE_LINE
 from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel
 from jdnn.typing import Arrays, Index, Lanes, Ref, Refs, Results, Shaped
 
@@ -66,6 +67,11 @@ def numbers(which: Which) -> Array:
     if isinstance(which, Array):
         return which
     return unsigned(which.start) + lax.iota(jnp.uint32, which.size)
+
+
+def prefetch(ref: Ref, at: tuple[Index, ...], count: int) -> None:
+    """Starts to load so many consecutive elements."""
+    simd.prefetch(ref, *at, ahead=range(0, count * ref.dtype.itemsize, CACHE_LINE))
 
 
 class Gather:
@@ -129,10 +135,9 @@ class Gather:
     def prefetch(self, samples: Samples, image: Index, first: Array) -> None:
         """Starts to load what the rule reads of a vector of consecutive samples."""
         for ref in (samples.coordinates, *samples.tangents):
-            for k in range(0, self.lanes, pl.cdiv(self.lanes, ref.shape[2])):
-                simd.prefetch(ref, image, first + k, 0)
+            prefetch(ref, (image, first, 0), self.lanes * ref.shape[2])
         if samples.scale is not None:
-            simd.prefetch(samples.scale, image, first)
+            prefetch(samples.scale, (image, first), self.lanes)
 
     def in_group(self, group: Index, counted: Array) -> Array:
         """The numbers of samples that are `counted` within their group."""

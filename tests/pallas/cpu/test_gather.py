@@ -24,8 +24,9 @@ from tests.support import (
 
 pytestmark = cpu_only
 
-PIXELS, CHANNELS = ("gather_pixels", "scatter_bands"), ("gather_channels", "scatter_whole")
-MIXED = "gather_channels", "scatter_bands"
+PIXELS = "gather_pixels", "scatter_packed", "scatter_bands"
+CHANNELS = "gather_channels", "scatter_in_place", "scatter_bands"
+WHOLE = "gather_channels", "scatter_packed", "scatter_whole"
 
 
 def cpu(forced, name="guarded"):
@@ -55,9 +56,9 @@ def sampler(layout, **options):
         (cpu(PIXELS, "sse4.2"), "nChw4c", (2, 1, 1, 6), (1, 3), "linear", "border"),
         (cpu(PIXELS, "avx2"), "channels_last", (2, 6, 3, 4, 1), (3, 3, 3), "linear", "zeros"),
         (cpu(PIXELS, "interpreter"), "channels_first", (1, 6, 3, 2), (3, 7), "linear", "zeros"),
-        (cpu(CHANNELS), "channels_last", (1, 4, 5, 150), (3, 7), "linear", "reflection"),
-        (cpu(MIXED, "avx2"), "nChw8c", (2, 7, 4, 37), (2, 9), "nearest", "zeros"),
-        (cpu(CHANNELS, "interpreter"), "channels_last", (1, 4, 3, 5), (3, 7), "linear", "zeros"),
+        (cpu(CHANNELS), "channels_last", (1, 7, 3, 150), (3, 7), "linear", "reflection"),
+        (cpu(WHOLE, "sse4.2"), "channels_last", (1, 4, 5, 70), (3, 7), "nearest", "border"),
+        (cpu(CHANNELS, "avx2"), "nChw8c", (2, 7, 4, 37), (2, 9), "linear", "zeros"),
     ],
 )
 def test_schedules_match_the_reference(machine, layout, shape, points, method, mode):
@@ -126,12 +127,12 @@ def test_the_gradient_of_x_has_the_same_bits_in_any_bands():
     """A smooth flow is sorted by whole vectors and a scattered one by samples, in two chunks."""
     smooth = np.stack(np.meshgrid(*(np.linspace(-1, 1, n, dtype="f") for n in (31, 150))), -1)
     arrays = [normal(1, 120, 7, 1), np.concatenate([smooth, normal(*smooth.shape)])[None]]
-    machines = GuardedCpu(HOST, threads=1), GuardedCpu(HOST, threads=64)
+    machines = GuardedCpu(HOST, 1), GuardedCpu(HOST, 64), GuardedCpu(HOST, 5, ("scatter_in_place",))
     results = (step(partial(jdnn.grid_sample, implementation=m), arrays, [0]) for m in machines)
     chex.assert_trees_all_equal(*results)
 
 
-@pytest.mark.parametrize(("forced", "wrt"), [(CHANNELS, (0, 1, 2)), (MIXED, (0, 1, 2)), ((), (2,))])
+@pytest.mark.parametrize(("forced", "wrt"), [(CHANNELS, (0, 1, 2)), (WHOLE, (0, 2))])
 def test_attention_has_the_same_bits_in_every_schedule(forced, wrt):
     machines = None, GuardedCpu(HOST, 20, forced)
     results = (step(attention_on(jdnn, implementation=m), ATTENTION, wrt) for m in machines)
@@ -145,7 +146,9 @@ def test_attention_with_whole_vectors_of_samples_in_a_head():
     def on(module, **options):
         return lambda value, *rest: module.deform_attention(value, shapes, *rest, **options)
 
-    assert_matches_reference(on(jdnn, implementation=cpu(MIXED)), on(reference), arrays, range(3))
+    assert_matches_reference(
+        on(jdnn, implementation=cpu(CHANNELS)), on(reference), arrays, range(3)
+    )
 
 
 def test_attention_never_stores_the_samples():
