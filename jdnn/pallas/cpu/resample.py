@@ -11,9 +11,11 @@ from jdnn.geometry.resize import Scaling, shrinking_first
 from jdnn.pallas.cpu import resample_uint8
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.epilogue import LineWriter
-from jdnn.pallas.cpu.resample_filters import ChannelFilter, GatherFilter, PermuteFilter
-from jdnn.pallas.cpu.resample_lines import Plan, resample_lines
+from jdnn.pallas.cpu.resample_filters import ChannelFilter
+from jdnn.pallas.cpu.resample_lines import resample_lines
 from jdnn.pallas.cpu.resample_long import resample_axis
+from jdnn.pallas.cpu.resample_pixels import GatherFilter, PermuteFilter
+from jdnn.pallas.cpu.resample_plan import Plan
 from jdnn.typing import Kernels, Result, Shaped
 
 # Whether each schedule keeps a rolling window of filtered lines, and how it filters one.

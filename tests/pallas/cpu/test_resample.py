@@ -15,7 +15,7 @@ from jdnn.geometry.epilogue import Epilogue
 from jdnn.geometry.options import ResampleOptions
 from jdnn.geometry.resize import Filter, scaling_for
 from jdnn.pallas import llvm
-from jdnn.pallas.cpu import resample_lines, resample_long
+from jdnn.pallas.cpu import resample_long, resample_plan
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.resample import SCHEDULES, schedule_for
 from tests import reference
@@ -91,7 +91,7 @@ def test_the_rule():
 
 @every_schedule
 def test_several_segments_and_a_nan(schedule, monkeypatch):
-    monkeypatch.setattr(resample_lines, "_SEGMENT_BYTES", 600)
+    monkeypatch.setattr(resample_plan, "_SEGMENT_BYTES", 600)
     monkeypatch.setattr(resample_long, "_TILE_ELEMENTS", 600)
     target = TARGETS[SCHEDULES.index(schedule) % 3]
     check_step(guarded(schedule, target), (2, 13, 110, 3), (29, 163))
