@@ -79,6 +79,19 @@ def reinterpret(vector: Array, dtype: DTypeLike) -> Array:
     ).ravel()
 
 
+def outline(body: Callable[[], None]) -> None:
+    """Runs `body` as a function of its own in the machine code.
+
+    In a long kernel LLVM keeps other loops' constants in registers, and then spills the sums of a
+    loop that needs nearly all of them. A function has the registers to itself.
+    """
+
+    def jdnn_outlined() -> None:
+        body()
+
+    jax.jit(jdnn_outlined)()
+
+
 # Memory
 
 

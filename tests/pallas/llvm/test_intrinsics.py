@@ -414,3 +414,17 @@ def test_neighbours_share_their_gathers_on_avx512(dtype, count, gathers):
 def test_misuse_names_the_argument(call, named):
     with pytest.raises((TypeError, ValueError), match=named):
         harness.compiled(lambda x, out: call(x), Shape((1,), np.float32))(random("f4", 2, 6))
+
+
+def test_an_outlined_body_sees_the_kernels_values_and_has_its_own_scratch():
+    def kernel(x, out):
+        doubled = 2 * x[pl.program_id(0)]
+
+        def add(buffer):
+            buffer[...] = doubled
+            out[pl.program_id(0)] = buffer[...] + 1
+
+        simd.outline(lambda: pl.run_scoped(add, pl.MemorySpace.ANY((21,), x.dtype)))
+
+    x = np.arange(42, dtype=np.float32).reshape(2, 21)
+    check(kernel, [x], [2 * x + 1], harness.HOST, grid=(2,))

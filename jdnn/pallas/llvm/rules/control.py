@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from jax.extend.core import JaxprEqn
 from llvmlite import ir
 
-from jdnn.pallas.llvm.builder import I32, I64, Builder, Value, each_part, scalar, unsupported
+from jdnn.pallas.llvm.builder import I32, I64, VOID, Builder, Value, each_part, scalar, unsupported
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 
 Values = list[Value]
@@ -13,7 +13,29 @@ Values = list[Value]
 
 @lowers("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 def _call(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
+    if eqn.params.get("name") == "jdnn_outlined":
+        return _outlined(lowering, eqn, operands)
     return lowering.run(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], operands)
+
+
+def _outlined(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
+    """`intrinsics.outline`. The function takes the scratch, the grid point and the operands."""
+    given, module = [lowering.scratch, *lowering.program_ids, *operands], lowering.builder.module
+    parts = [part for value in given for part in value.parts]
+    signature = ir.FunctionType(VOID, [part.type for part in parts])
+    function = ir.Function(module, signature, module.get_unique_name("outlined"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    arguments, axes = iter(function.args), len(lowering.grid)
+    scratch, *rest = (Value(tuple(next(arguments) for _ in v.parts), v.lanes) for v in given)
+    builder = Builder(function.append_basic_block(), lowering.target)
+    inner = Lowering(builder, scratch, lowering.grid, rest[:axes])
+    inner.scratch_bytes = lowering.scratch_bytes
+    inner.run(eqn.params["jaxpr"], rest[axes:])
+    builder.ret_void()
+    lowering.scratch_bytes = inner.scratch_bytes
+    lowering.builder.call(function, parts)
+    return []
 
 
 # Gradients have `reshard` under a mesh, but a kernel has one device.
