@@ -22,7 +22,7 @@ from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.filter_reader import filter_reader
 from jdnn.pallas.cpu.micro.gemm import SPLIT_K_PARTS, add_partial_sums
-from jdnn.pallas.cpu.micro.rows import clear_buffer, each_index, is_finite, row_shape
+from jdnn.pallas.cpu.micro.rows import Run, clear_buffer, each_index, is_finite, row_shape
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import chunk, each, fold, lanes_at, split_k_tiles, unravel
 from jdnn.typing import GridPoint, Index, Ref, Result
@@ -78,7 +78,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
             def copy_weight(row: Index, i: Index, tap: Index) -> None:
                 _weight_row(window, weights, vector, row, i)[tap] = read(row * taps + tap, i)
 
-        def sum_strip(count: Array, *, skips_padding: bool) -> None:
+        def sum_strip(run: Run, count: Array, *, skips_padding: bool) -> None:
             periods = 1 if skips_padding else window.block_periods
             pixels, links = periods * window.target_step, window.links(periods)
 
@@ -100,7 +100,9 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
                     return fold(conv.inputs, functools.partial(add_input, k), totals)
 
                 channels = window.target_lanes(vector)
-                initial = simd.load(bias.at[:], first + channels.start, lanes)
+                if not skips_padding:
+                    window.prefetch(source, out, run, (strip, slab, vector, block))
+                initial = simd.load(bias, first + channels.start, lanes)
                 own = sums.at[lanes_at(block * pixels, pixels), channels]
                 for pixel, total in enumerate(fold(count, add_row, [initial] * pixels)):
                     own[pixel] = total
@@ -112,7 +114,9 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         def compute_row(row: Index) -> None:
             run = window.target_run(source.shape[0], row, strip)
             count = window.read_rows(source, ring, run, strip, slab)
-            fast, careful = (functools.partial(sum_strip, skips_padding=s) for s in (False, True))
+            fast, careful = (
+                functools.partial(sum_strip, run, skips_padding=s) for s in (False, True)
+            )
             lax.cond(is_safe, fast, careful, count)
             outputs.write(sums, out, run, slab, output.epilogue, operands)
 

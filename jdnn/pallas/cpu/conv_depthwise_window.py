@@ -21,7 +21,9 @@ from jdnn.pallas.loops import each, fold, lanes_at, unravel, within
 from jdnn.typing import Index, Lanes, Ref, Shaped
 
 # A slab this wide is read in runs long enough for the processor to fetch ahead.
-_SLAB_CHANNELS = 128
+_SLAB_CHANNELS = 256
+# A slab's weights are few enough to stay in L2, and to leave several slabs for the threads.
+_SLAB_WEIGHTS = 2**15
 # Source rows are kept in this much of L2.
 _RING_BYTES = 256 << 10
 # The products of one block are unrolled.
@@ -92,7 +94,8 @@ class Window:
     @functools.cached_property
     def slab_bundles(self) -> int:
         widest = self.bundle_groups * max(self.conv.inputs, self.conv.outputs)
-        return even_chunk(pl.cdiv(self.conv.groups, self.bundle_groups), _SLAB_CHANNELS // widest)
+        channels = min(_SLAB_CHANNELS, _SLAB_WEIGHTS // (self.conv.taps * self.conv.inputs))
+        return even_chunk(pl.cdiv(self.conv.groups, self.bundle_groups), channels // widest)
 
     @property
     def vectors(self) -> int:
@@ -261,6 +264,22 @@ class Window:
             return count + is_read.astype(jnp.int32)
 
         return fold(self.row_taps, one_tap, jnp.int32(0))
+
+    def prefetch(self, source: Ref, maps: Ref, target: Run, at: tuple[Index, ...]) -> None:
+        """Fetches one block and vector of a target row, and of what the next row adds to the ring.
+
+        Rows are read and written in loops of their own, which would otherwise only wait for memory.
+        """
+        (strip, slab, vector, block), (depths, rows, _) = at, self.axes
+        own = target._replace(start=target.start + block * self.block, length=self.block)
+        channel = self.outputs.span(slab)[0] + self.target_lanes(vector).start
+        self.outputs.prefetch(maps, own, channel)
+        last = 0 if self.conv.transposed else -1
+        depth, _ = self._reads(depths, target.depth, range(depths.taps)[last])
+        row, _ = self._reads(rows, target.row + 1, range(rows.taps)[last])
+        length = self.block_periods * self.source_step
+        run = Run(target.image, depth, row, self.source_start(strip) + block * length, length)
+        self.inputs.prefetch(source, run, channel * self.conv.inputs // self.conv.outputs)
 
     def pixels_under(self, ring: Ring, slot: Index, block: Index, periods: int) -> Ref:
         return ring.rows.at[slot, lanes_at(block * periods * self.source_step, self.span(periods))]

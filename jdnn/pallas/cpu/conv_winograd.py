@@ -10,6 +10,7 @@ result is not finite is therefore summed again, directly.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -42,11 +43,13 @@ from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import chunk, each, fold, lanes_at, quotient, within
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
+# In channels. A strip's slab of inputs stays in L1, and its slab of outputs is whole panels.
 _INPUT_SLAB, _OUTPUT_SLAB = 32, 64
-# Tiles to a grid point. With fewer, the filters cannot arrive from L3 as fast as they are used.
-_FEWEST_TILES = 24
-_SCRATCH_BYTES = 512 << 10
-_LINE = 16
+# Tiles to a grid point. Filters that outgrow L2 need the larger number, to arrive from L3 as fast
+# as they are used.
+_FEW_TILES, _MANY_TILES = 12, 48
+_L2_BYTES = 1 << 20
+_LINE = 16  # Floats in a cache line.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +70,9 @@ class _Plan:
         width = even_chunk(pl.cdiv(outputs, panel), _OUTPUT_SLAB // panel) * panel
         targets = Slabs(cpu, groups, outputs, width)
         tile_bytes = 4 * step * tiling.points**2 * (tiling.source_step**2 * inputs + width)
-        fewest = pl.cdiv(_FEWEST_TILES, tiling.strip_tiles)
-        most = max(_SCRATCH_BYTES // tile_bytes // tiling.strip_tiles, fewest + 1)
+        is_cached = 4 * (tiling.stride * tiling.points) ** 2 * inputs * outputs <= _L2_BYTES
+        fewest = pl.cdiv(_FEW_TILES if is_cached else _MANY_TILES, tiling.strip_tiles)
+        most = max(_L2_BYTES // 2 // tile_bytes // tiling.strip_tiles, fewest + 1)
 
         def rows_on_busiest_thread(strips: int) -> int:
             rounds = pl.cdiv(pl.cdiv(tiling.strips, strips) * step * groups, cpu.threads)
@@ -148,19 +152,30 @@ def _transform_filters(cpu: Cpu, plan: _Plan, filters: Array) -> Array:
 
 
 def _multiply(plan: _Plan, count: Index, tiles: Ref, filters: Ref, products: Ref) -> None:
-    """Each GEMM prefetches the next one's panel, which no nearer cache holds."""
-    step, points, _, _ = tiles.shape
-    blocks, lines = quotient(count + BLOCK_HEIGHT - 1, BLOCK_HEIGHT), pl.cdiv(plan.panel, _LINE)
+    """Tiles and filters may be as far away as L3, so both are prefetched at an even pace.
+
+    A block fetches the next block's tiles, and its share of the next GEMM's panel.
+    """
+    step, points, rows_held, depth = tiles.shape
+    blocks = quotient(count + BLOCK_HEIGHT - 1, BLOCK_HEIGHT)
+    share = min(pl.cdiv(plan.panel, rows_held // BLOCK_HEIGHT), _LINE)
+    flat_tiles, flat_filters = (ref.reshape(math.prod(ref.shape)) for ref in (tiles, filters))
+
+    def ahead(flat: Ref, start: Index, pace: int) -> Ref:
+        return flat.at[lanes_at(jnp.asarray(start).astype(jnp.uint32), pace * depth)]
 
     @each_index(step, points, plan.panels, blocks)
     def multiply_block(phase: Index, point: Index, panel: Index, block: Index) -> None:
         rows, index = lanes_at(block * BLOCK_HEIGHT, BLOCK_HEIGHT), phase * points + point
         left, right = tiles.at[phase, point, rows], filters.at[index * plan.panels + panel]
-        ahead = filters.at[index * plan.panels + panel + 1]
-        line = jnp.minimum(block, lines - 1) * _LINE
+        following = jnp.where(block + 1 < blocks, rows.start + BLOCK_HEIGHT, rows_held)
+        next_tiles = ahead(flat_tiles, (index * rows_held + following) * depth, BLOCK_HEIGHT)
+        next_panel = (index * plan.panels + panel + 1) * plan.panel
+        next_filters = ahead(flat_filters, (next_panel + block * share) * depth, share)
 
         def row(d: Index) -> Array:
-            simd.prefetch(ahead, d, line)
+            simd.prefetch(next_tiles, d * BLOCK_HEIGHT)
+            simd.prefetch(next_filters, d * share)
             return right[d]
 
         zeros = [jnp.zeros(plan.panel, FLOAT)] * BLOCK_HEIGHT
@@ -255,7 +270,8 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
 
         @each(*chunk(part, plan.slabs, outputs.per_group))
         def compute_slab(slab: Index) -> None:
-            _multiply(plan, count * across, tiles, transformed.at[group, row_phase, slab], products)
+            panels = transformed.at[group, row_phase, slab]
+            simd.outline(lambda: _multiply(plan, count * across, tiles, panels, products))
             bias = biases.at[group, lanes_at(slab * outputs.width, outputs.width)]
 
             @each(count)

@@ -27,11 +27,13 @@ from jdnn.pallas.cpu.micro.rows import (
     row_shape,
     store_lanes,
 )
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import chunk, each, lanes_at, quotient, split_k_tiles, within
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
-# The sums for this many inputs and outputs, and a batch of this many tiles, share L2.
-_INPUTS, _OUTPUTS, _TILES = 48, 64, 28
+# The sums for a slab of inputs by a slab of outputs, at this many points in all column phases,
+# share L2 with a batch of tiles. Narrower slabs would be read from memory in too short runs.
+_SLAB, _MOST_POINTS, _BATCH_TILES = 64, 36, 24
 # With fewer tiles, clearing a partial sum and transforming it back would take a tenth of the time.
 _FEWEST_TILES = 128
 
@@ -42,15 +44,19 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     A grid point owns a slab of inputs by a slab of outputs in one row phase, summed over its own
     span of the strips. If that is not finite, it is summed again directly.
     """
-    tiling, lanes = Tiling.cheapest(conv, len(source)), cpu.lanes(FLOAT)
+    most_points = math.isqrt(_MOST_POINTS // conv.axes[0].stride)
+    tiling, lanes = Tiling.cheapest(conv, len(source), most_points), cpu.lanes(FLOAT)
     phases, points, across = tiling.stride, tiling.points, tiling.strip_tiles
-    width = round_up(even_chunk(conv.inputs, round_up(_INPUTS // phases, lanes)), lanes)
+    width = round_up(even_chunk(conv.inputs, _SLAB), lanes)
     inputs = Slabs(cpu, conv.groups, conv.inputs, width)
     panel = round_up(even_chunk(conv.outputs, panel_width(cpu, FLOAT)), lanes)
-    panels = even_chunk(pl.cdiv(conv.outputs, panel), _OUTPUTS // panel)
+    panels = even_chunk(pl.cdiv(conv.outputs, panel), _SLAB // panel)
     outputs = Slabs(cpu, conv.groups, conv.outputs, panels * panel)
     height = next(rows for rows in (BLOCK_HEIGHT, 4) if phases * width % rows == 0)
-    blocks, batch = (conv.groups, phases, inputs.per_group, outputs.per_group), _TILES // across
+    blocks, batch = (
+        (conv.groups, phases, inputs.per_group, outputs.per_group),
+        pl.cdiv(_BATCH_TILES, across),
+    )
     copies = tiling.strips * across // _FEWEST_TILES
     span = split_k_tiles(tiling.strips, SPLIT_K_PARTS, math.prod(blocks), copies)
     batch = even_chunk(span, batch)
@@ -100,9 +106,10 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
                 each(tiling.size)(lambda row: read_cotangent(strip, row))
                 _transform_cotangent(tiling, outputs, maps, cotangents.at[:, own])
 
-            @each(points**2)
             def add_point(point: Index) -> None:
                 add_products(sums.at[point], strips * across, tiles.at[point], cotangents.at[point])
+
+            simd.outline(lambda: each(points**2)(add_point))
 
         _transform_sums(tiling, outputs, sums, taps)
 

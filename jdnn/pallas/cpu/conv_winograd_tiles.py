@@ -26,9 +26,9 @@ FLOAT = np.dtype(np.float32)
 _STRIP_PIXELS = 32
 # Taps, stride and dilation.
 _KERNELS = {(3, 1, 1), (4, 2, 1), (6, 2, 1)}
-_FEWEST_CHANNELS, _MARGIN = 16, 0.9
+_FEWEST_CHANNELS = 16
 # What it takes to make and store one transformed number, in multiply-adds of a GEMM.
-_TILE_COST, _FILTER_COST = 12, 48
+_TILE_COST, _FILTER_COST = 40, 80
 
 
 def fits(conv: Convolution, source: Shaped) -> bool:
@@ -39,10 +39,10 @@ def fits(conv: Convolution, source: Shaped) -> bool:
 
 
 def pays(conv: Convolution, images: int) -> bool:
-    """Whether the estimated time is clearly below that of the sums as they are defined."""
+    """Whether the estimated time is below that of the sums as they are defined."""
     pixels = images * math.prod(axis.input for axis in conv.axes)
     is_wide = min(conv.inputs, conv.outputs) >= _FEWEST_CHANNELS
-    return is_wide and Tiling.cheapest(conv, images).cost() < _MARGIN * pixels * conv.taps
+    return is_wide and Tiling.cheapest(conv, images).cost() < pixels * conv.taps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +54,11 @@ class Tiling:
     size: int
 
     @classmethod
-    def cheapest(cls, conv: Convolution, images: int) -> "Tiling":
+    def cheapest(
+        cls, conv: Convolution, images: int, points: int = winograd.MOST_PRODUCTS
+    ) -> "Tiling":
         """Large tiles save the most products, but overhang small maps and enlarge the filters."""
-        sizes = range(2, winograd.MOST_PRODUCTS - cls(conv, images, 2).taps + 2)
+        sizes = range(2, points - cls(conv, images, 2).taps + 2)
         return min((cls(conv, images, size) for size in sizes), key=cls.cost)
 
     def cost(self) -> float:
@@ -217,4 +219,4 @@ def outer_products(
         vector = row(d)
         return [total + scalar * vector for total, scalar in zip(sums, column(d), strict=True)]
 
-    return fold(depth, step, list(sums), unroll=2)
+    return fold(depth, step, list(sums))

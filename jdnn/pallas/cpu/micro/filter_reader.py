@@ -20,7 +20,6 @@ def filter_reader(
     `filters` is flat. Lanes may span groups, and those past the last channel hold anything. They
     cost one load where they are neighbours in memory, and a gather elsewhere.
     """
-    flat = filters.at[:]
     strides = dict(zip(conv.order, pl.strides_from_shape(conv.filter_shape), strict=True))
 
     def offset(letter: str, index: Index) -> Array:
@@ -37,7 +36,7 @@ def filter_reader(
     outputs_adjoin = "O" not in strides and (conv.outputs == 1 or strides["o"] == 1)
     if outputs_adjoin and (conv.groups == 1 or strides["g"] == conv.outputs):
         at = jnp.asarray(first).astype(jnp.uint32)
-        return lambda tap, source: simd.load(flat, start(tap, source) + at, lanes).astype(dtype)
+        return lambda tap, source: simd.load(filters, start(tap, source) + at, lanes).astype(dtype)
     channels = jnp.asarray(first).astype(jnp.uint32) + lax.iota(jnp.uint32, lanes)
     places = offset("g", channels // conv.outputs) + offset("o", channels % conv.outputs)
-    return lambda tap, source: simd.gather(flat, start(tap, source) + places).astype(dtype)
+    return lambda tap, source: simd.gather(filters, start(tap, source) + places).astype(dtype)

@@ -21,6 +21,9 @@ from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import each, fold, lanes_at, quotient, unravel, unsigned, within
 from jdnn.typing import Index, Ref, Shape
 
+# In pixels. A longer run would only fill the queue of cache misses.
+_LONGEST_PREFETCH = 32
+
 
 def round_up(size: int, step: int) -> int:
     return pl.cdiv(size, step) * step
@@ -32,7 +35,7 @@ def even_chunk(size: int, longest: int) -> int:
 
 
 def load_lanes(ref: Ref, start: Index, lanes: int, *, may_overhang: bool) -> Array:
-    return simd.load(ref.at[:], start, lanes) if may_overhang else ref[lanes_at(start, lanes)]
+    return simd.load(ref, start, lanes) if may_overhang else ref[lanes_at(start, lanes)]
 
 
 def store_lanes(ref: Ref, start: Index, vector: Array, count: Index | None) -> None:
@@ -40,7 +43,7 @@ def store_lanes(ref: Ref, start: Index, vector: Array, count: Index | None) -> N
     if count is None:
         ref[lanes_at(start, len(vector))] = vector
     else:
-        simd.store(ref.at[:], start, vector, count)
+        simd.store(ref, start, vector, count)
 
 
 def each_index(*counts: Index) -> Callable[[Callable[..., None]], None]:
@@ -163,7 +166,7 @@ class Slabs:
 
     def prefetch(self, array: Ref, run: Run, channel: Index) -> None:
         """Fetches the cache lines that hold a vector of channels, if channels are in lanes."""
-        if len(array.shape) == 6:
+        if len(array.shape) == 6 and run.length <= _LONGEST_PREFETCH:
             block, lane = unravel(channel, (-1, array.shape[-1]))
             length = min(run.length, array.shape[4])
             pixels = lanes_at(unsigned(jnp.maximum(run.start, 0)), length)
