@@ -57,10 +57,11 @@ DEFORM_CONV = Form(
     gpu=gpu_deform_conv.KERNELS,
 )
 
-# The ROI forms read x [B, N, H, W, C] and give [B, R, PH, PW, C]. B counts independent sets of
-# images and boxes: it is 1 until `vmap` adds to it. Box r reads image `image[b, r]`, which is in
-# range, and each bin samples one run along each axis (see `geometry.roi_bins`). `runs_y` and
-# `terms_y` are [B, R, PH, 3], and likewise for x.
+# The ROI forms read x [B, N, blocks, H, W, block] and give [B, R, blocks, PH, PW, block], which is
+# any layout (see `layouts.storage`). x may hold integers. B counts independent sets of images and
+# boxes: it is 1 until `vmap` adds to it. Box r reads image `image[b, r]`, which is in range, and
+# each bin samples one run along each axis (see `geometry.roi_bins`). `runs_y` and `terms_y` are
+# [B, R, PH, 3], and likewise for x.
 _BINS = {"image": "br", "runs_y": "br", "runs_x": "br"}
 
 # out = the sum of each bin's bilinear samples. A bin whose scale is NaN gives NaN even with none.
@@ -76,7 +77,7 @@ ROI_SUM = Form(
 )
 
 # out = the largest of `initial` [B, R, PH, PW] and a bin's pixels or samples.
-# argmax = where the first such is (see `geometry.roi_bins.Search`).
+# argmax = which of them is the first such (see `geometry.roi_search`).
 ROI_MAX = Form(
     name="ROI maximum",
     results={"out": "br", "argmax": "br"},
@@ -88,13 +89,14 @@ ROI_MAX = Form(
     gpu=gpu_roi.MAX_KERNELS,
 )
 
-# out[b, p, c] = x[b, rows[b, p, c], c]: a maximum, as a linear function once its place is known.
+# out = the one pixel or sample of each bin that `argmax` names for each channel, or 0 for none:
+# a maximum, as a linear function once its place is known. Whole pixels have no terms.
 ROI_PICK = Form(
-    name="pick",
-    results={"out": "bp"},
-    linear={"x": "b"},
-    indices={"rows": "bp"},
-    options=options.NoOptions,
+    name="ROI pick",
+    results={"out": "br"},
+    linear={"x": "b", "terms_y": "br", "terms_x": "br"},
+    indices={"argmax": "br", **_BINS},
+    options=options.RoiMaxOptions,
     xla=roi.PICK_KERNELS,
     cpu=cpu_roi.PICK_KERNELS,
     gpu=gpu_roi.PICK_KERNELS,

@@ -9,18 +9,18 @@ every order: a scale, and the scaled tangents of `first` and of `step`, whose va
 These rules take scalars or arrays, and serve the kernels and the XLA forms alike.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from jdnn.geometry.taps import OUTSIDE, Tap
+from jdnn.geometry.taps import Tap
 from jdnn.typing import Index
 
 # A run's first, step and count, or its three terms, as scalars or as arrays that broadcast.
-Triple = Sequence[Any] | Array
+Triple = Sequence[Array] | Array
 
 
 class Run(NamedTuple):
@@ -76,9 +76,9 @@ def bilinear(read: Callable[..., Array], down: Sequence[Tap], across: Sequence[T
     return sum(parts[1:], parts[0])
 
 
-def empty_sum(scale_y: Array, scale_x: Array) -> Array:
-    """What a bin's sum starts from: 0, or NaN if its scale is."""
-    scale = scale_y * scale_x
+def empty_sum(*scales: Array) -> Array:
+    """What a bin's sum starts from: 0, or NaN if the scale along an axis is."""
+    scale = functools.reduce(jnp.multiply, scales)
     return jnp.where(jnp.isnan(scale), scale, 0)
 
 
@@ -89,44 +89,9 @@ def unit_terms(one: Array) -> list[list[Array]]:
 
 def has_slope(taps: Sequence[Tap]) -> Array:
     """A clamped sample has none, even on a pixel that is not finite."""
-    (_, lower), (_, upper) = taps
-    return (lower != 0) | (upper != 0)
+    return functools.reduce(jnp.logical_or, (weight != 0 for _, weight in taps))
 
 
-class Search(NamedTuple):
-    """The search for a bin's largest pixel or, if `interpolated`, its largest bilinear sample.
-
-    Its state is the best value so far and the argmax: that pixel's row in x as [N·H·W, C], that
-    sample's row-major number in its bin, or OUTSIDE.
-    """
-
-    image: Array
-    runs: Sequence[Triple]
-    sizes: Sequence[int]
-    interpolated: bool
-
-    def _pixel(self, t: Index, s: Index) -> list[Array]:
-        return [run[0].astype(jnp.int32) + k for run, k in zip(self.runs, (t, s), strict=True)]
-
-    def value(self, read: Callable[..., Array], dtype: DTypeLike, t: Index, s: Index) -> Array:
-        if not self.interpolated:
-            return read(*self._pixel(t, s))
-        unit = jnp.ones_like(self.runs[0][0], dtype), 0, 0
-        axes = zip(self.runs, (t, s), self.sizes, strict=True)
-        return bilinear(read, *(neighbours(run, unit, k, size) for run, k, size in axes))
-
-    def argmax(self, t: Index, s: Index) -> Array:
-        if self.interpolated:
-            return (t * self.runs[1][2].astype(jnp.int32) + s).astype(jnp.uint32)
-        (row, column), (height, width) = self._pixel(t, s), self.sizes
-        return ((self.image * height + row) * width + column).astype(jnp.uint32)
-
-    def start(self, initial: Array) -> tuple[Array, Array]:
-        """With nothing to beat, the first sample wins, even at -inf."""
-        return initial, jnp.where(initial == -jnp.inf, self.argmax(0, 0), OUTSIDE)
-
-    def advance(self, state: Sequence[Array], value: Array, t: Index, s: Index) -> list[Array]:
-        """NaN beats all, and the first wins a tie."""
-        best, argmax = state
-        wins = ~(value <= best) & (best == best)
-        return [jnp.where(wins, value, best), jnp.where(wins, self.argmax(t, s), argmax)]
+def longest_run(size: int, max_samples: int | None) -> int:
+    """The most samples in a run. Adaptive ones are over half a pixel apart."""
+    return max_samples or 2 * size + 3

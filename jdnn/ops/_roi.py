@@ -1,7 +1,5 @@
 """What the ROI operators share: their arguments, and the two ways to reduce a bin's samples."""
 
-import functools
-import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -9,17 +7,17 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn import checks, forms
-from jdnn.dtypes import accumulator_type
-from jdnn.geometry.options import NoOptions, RoiMaxOptions, RoiSumOptions
-from jdnn.geometry.roi_bins import Boxes, Run, neighbours
-from jdnn.geometry.taps import OUTSIDE
+from jdnn.dtypes import FLOATS, accumulator_type
+from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
+from jdnn.geometry.roi_bins import Boxes, Run
+from jdnn.geometry.roi_search import argmax_type
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Tensor
-from jdnn.layouts.axes import channels_last
+from jdnn.layouts.storage import Storage, as_blocks
 from jdnn.ops._jit import Role
 from jdnn.primitive.derivatives import unless_differentiated, with_tangent_of
 from jdnn.primitive.rules import contract
-from jdnn.typing import Arrays, Implementation, Layout, Result, Shape
+from jdnn.typing import Arrays, Implementation, Layout, Result, Results, Shape
 
 # A bin's samples are counted in 32 bits, and there can be 4 to a pixel.
 _PIXEL_LIMIT = 2**27
@@ -41,10 +39,11 @@ def read_arguments(
     output_size: PerAxis,
     spatial_scale: float | Array,
     layout: Layout,
-) -> tuple[Array, Array, Shape, Array]:
-    """Checks the arguments. Returns x channels-last, and rois and scale as coordinates."""
-    x = channels_last("x", checks.real("x", x), layout, (2,))
-    images, height, width, _ = x.shape
+) -> tuple[Array, Storage, Array, Shape, Array]:
+    """Checks the arguments. Returns x as [N, blocks, H, W, block], and the rest as coordinates."""
+    x, storage = as_blocks("x", x, layout, (2,))
+    x = x if x.dtype.kind in "iu" else checks.real("x", x)  # Kernels convert as they read.
+    images, _, height, width, _ = x.shape
     checks.map_size("x", (height, width))
     checks.at_most("the number of pixels in an image of x", height * width, _PIXEL_LIMIT)
     checks.count("the number of pixels in x", images * height * width)
@@ -62,11 +61,11 @@ def read_arguments(
     if scale.ndim:
         raise ValueError(f"spatial_scale has shape {scale.shape}, but must be a scalar")
     dtype = accumulator_type(x, rois)
-    return x, rois.astype(dtype), bins, scale.astype(dtype)
+    return x, storage, rois.astype(dtype), bins, scale.astype(dtype)
 
 
 def _check_corners(corners: Array, x: Array) -> None:
-    longest = max(x.shape[1:3])
+    longest = max(x.shape[2:4])
     checks.resolution("rois", corners, longest, f"the {longest} pixels of an axis of x")
 
 
@@ -87,7 +86,7 @@ def _with_image_index(per_image: list[Array], x: Array) -> Array:
 
 
 def _operands(x: Array, boxes: Boxes, runs: list[Run]) -> Arrays:
-    """What both ROI forms take, as one set of images and boxes."""
+    """What all ROI forms take, as one set of images and boxes."""
     operands = {"x": x, "image": boxes.image}
     for axis, (first, step, count) in zip("yx", runs, strict=True):
         parts = jnp.broadcast_arrays(
@@ -97,8 +96,20 @@ def _operands(x: Array, boxes: Boxes, runs: list[Run]) -> Arrays:
     return {name: array[None] for name, array in operands.items()}
 
 
-def _result_shape(x: Array, runs: list[Run]) -> Shape:
-    return 1, *runs[0].first.shape, runs[1].first.shape[1], x.shape[-1]
+def _terms(x: Array, runs: list[Run], scales: Sequence[Array | int]) -> Arrays:
+    """Each run's three terms: its scale, and two zeros that carry the derivatives of the boxes."""
+    operands = {}
+    for axis, run, scale in zip("yx", runs, scales, strict=True):
+        zeros = (scale * (part - lax.stop_gradient(part)) for part in (run.first, run.step))
+        terms = [term.astype(accumulator_type(x)) for term in jnp.broadcast_arrays(scale, *zeros)]
+        operands[f"terms_{axis}"] = jnp.stack(terms, axis=-1)[None]
+    return operands
+
+
+def _result(x: Array, runs: list[Run]) -> Result:
+    (boxes, bins_y), (_, bins_x) = (run.first.shape for run in runs)
+    dtype = x.dtype if x.dtype in FLOATS else jnp.float32
+    return Result((1, boxes, x.shape[1], bins_y, bins_x, x.shape[-1]), dtype)
 
 
 def sum_samples(
@@ -106,19 +117,13 @@ def sum_samples(
     boxes: Boxes,
     runs: list[Run],
     scales: Sequence[Array | int],
-    max_samples: int | None,
+    options: RoiSumOptions,
     route: Implementation,
 ) -> Array:
     """Each bin's sum of bilinear samples, times a constant scale per axis and box."""
-    operands = _operands(x, boxes, runs)
-    for axis, run, scale in zip("yx", runs, scales, strict=True):
-        # These are 0, but they carry the derivatives with respect to the boxes.
-        tangents = (scale * (part - lax.stop_gradient(part)) for part in (run.first, run.step))
-        terms = jnp.broadcast_arrays(jnp.where(boxes.undefined, jnp.nan, scale), *tangents)
-        terms = [term.astype(accumulator_type(x)) for term in terms]
-        operands[f"terms_{axis}"] = jnp.stack(terms, axis=-1)[None]
-    wanted = {"out": Result(_result_shape(x, runs), x.dtype)}
-    return contract(forms.ROI_SUM, RoiSumOptions(max_samples), route, wanted, **operands)["out"][0]
+    scales = [jnp.where(boxes.undefined, jnp.nan, scale) for scale in scales]
+    operands = _operands(x, boxes, runs) | _terms(x, runs, scales)
+    return contract(forms.ROI_SUM, options, route, {"out": _result(x, runs)}, **operands)["out"][0]
 
 
 def largest(
@@ -133,52 +138,23 @@ def largest(
 
     The derivatives are those of the first maximum alone.
     """
-    shape = _result_shape(x, runs)
-    results = {"out": Result(shape, x.dtype), "argmax": Result(shape, jnp.uint32)}
+    out = _result(x, runs)
+    results = {"out": out, "argmax": Result(out.shape, argmax_type(x.shape[2:4], options))}
 
-    def search(names: list[str], x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Arrays:
+    def search(wanted: Results, x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Arrays:
         initial = jnp.where(whole & boxes.live[..., None], -jnp.inf, 0)
         initial = jnp.where(boxes.undefined[..., None], jnp.nan, initial)
         operands = _operands(lax.stop_gradient(x), boxes, runs)
         operands["initial"] = initial.astype(accumulator_type(x))[None]
-        wanted = {name: results[name] for name in names}
-        found = contract(forms.ROI_MAX, options, route, wanted, **operands)
-        return {name: array[0] for name, array in found.items()}
+        return contract(forms.ROI_MAX, options, route, wanted, **operands)
 
     def with_argmax(x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Array:
-        found = search(["out", "argmax"], x, boxes, runs, whole)
+        found = search(results, x, boxes, runs, whole)
+        operands = _operands(x, boxes, runs) | {"argmax": found["argmax"]}
         if options.interpolated:
-            return with_tangent_of(found["out"], _sample(x, boxes, runs, found["argmax"], route))
-        return with_tangent_of(found["out"], _pick(x, found["argmax"], route))
+            operands |= _terms(x, runs, [1, 1])
+        picked = contract(forms.ROI_PICK, options, route, {"out": out}, **operands)
+        return with_tangent_of(found["out"], picked["out"])
 
-    maximum = unless_differentiated(lambda *args: search(["out"], *args)["out"], with_argmax)
-    return maximum(x, boxes, runs, whole)
-
-
-def _pick(x: Array, rows: Array, route: Implementation) -> Array:
-    """Each channel's own pixel, by its row in x as [N·H·W, C]; 0 for a row past the last."""
-    operands = {"x": lax.collapse(x, 0, 3)[None], "rows": lax.collapse(rows, 0, -1)[None]}
-    wanted = {"out": Result(operands["rows"].shape, x.dtype)}
-    picked = contract(forms.ROI_PICK, NoOptions(), route, wanted, **operands)["out"]
-    return picked.reshape(rows.shape)
-
-
-def _sample(x: Array, boxes: Boxes, runs: list[Run], number: Array, route: Implementation) -> Array:
-    """The sample with this row-major number in its bin, for every bin and channel."""
-    run_y = [part[:, :, None, None] for part in runs[0]]
-    run_x = [part[:, None, :, None] for part in runs[1]]
-    _, height, width, _ = x.shape
-    t, s = jnp.divmod(number.astype(jnp.int32), jnp.maximum(run_x[2], 1).astype(jnp.int32))
-
-    unit = jnp.ones((), accumulator_type(x)), 0, 0
-    axes = neighbours(run_y, unit, t, height), neighbours(run_x, unit, s, width)
-    taps = list(itertools.product(*axes))
-    top = boxes.image[:, None, None, None] * height
-    rows = jnp.stack([(top + row) * width + column for (row, _), (column, _) in taps], axis=1)
-    rows = jnp.where(number[:, None] == OUTSIDE, OUTSIDE, rows.astype(jnp.uint32))
-    corners = jnp.unstack(_pick(x.astype(accumulator_type(x)), rows, route), axis=1)
-    parts = (
-        value * (down * across)
-        for value, ((_, down), (_, across)) in zip(corners, taps, strict=True)
-    )
-    return functools.reduce(jnp.add, parts).astype(x.dtype)
+    maximum = unless_differentiated(lambda *args: search({"out": out}, *args)["out"], with_argmax)
+    return maximum(x, boxes, runs, whole)[0]

@@ -7,18 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
-from jdnn.geometry import options
 from jdnn.geometry.division import divide
-from jdnn.geometry.roi_bins import Run, read_boxes
+from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
+from jdnn.geometry.roi_bins import Run, longest_run, read_boxes
 from jdnn.geometry.window import PerAxis
-from jdnn.layouts import Tensor
-from jdnn.layouts.axes import in_layout
-from jdnn.ops._jit import ARRAY, operator
+from jdnn.layouts import Blocked, Tensor
+from jdnn.ops._jit import ARRAY, IN_PLACE, operator
 from jdnn.ops._roi import BOXES, largest, read_arguments, sum_samples
 from jdnn.typing import Implementation, Layout
 
 
-@operator(x=ARRAY, rois=BOXES, spatial_scale=ARRAY, batch_like="rois")
+@operator(x=IN_PLACE, rois=BOXES, spatial_scale=ARRAY, batch_like="rois")
 def roi_align(
     x: Tensor,
     rois: Tensor | Sequence[Tensor],
@@ -30,7 +29,7 @@ def roi_align(
     reduce: Literal["mean", "max"] = "mean",
     layout: Layout = "channels_last",
     implementation: Implementation = None,
-) -> Array:
+) -> Array | Blocked:
     """Averages bilinear samples over each bin of each box, as `torchvision.ops.roi_align`.
 
     Along an axis of n pixels, a box's ends are u = c·spatial_scale, less 0.5 if `aligned`. It is
@@ -56,7 +55,7 @@ def roi_align(
       implementation: "pallas", "xla", or None for the fastest verified route.
 
     Returns:
-      `[R, PH, PW, C]`, of x's type.
+      `[R, PH, PW, C]`, of x's type. Integers become float32.
 
     Example:
       >>> x = jnp.arange(16.0).reshape(1, 4, 4, 1)
@@ -67,35 +66,29 @@ def roi_align(
     checks.choice("reduce", reduce, ("mean", "max"))
     checks.at_most("sampling_ratio", checks.integer("sampling_ratio", sampling_ratio), 2**15)
     max_samples = sampling_ratio if sampling_ratio > 0 else None
-    x, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
+    x, storage, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
     boxes = read_boxes(rois, scale, x.shape[0])
 
     runs, per_bin = [], []
-    for (start, end), count, size in zip(boxes.ends, bins, x.shape[1:3], strict=True):
+    for (start, end), count, size in zip(boxes.ends, bins, x.shape[2:4], strict=True):
         start, end = (start - 0.5, end - 0.5) if aligned else (start, end)
         extent = end - start if aligned else jnp.where(end - start < 1, 1, end - start)
         if max_samples is None:
             samples = jnp.ceil(divide(lax.stop_gradient(extent), count))
         else:
             samples = jnp.full_like(extent, max_samples)
-        # Adaptive samples are over half a pixel apart, which bounds how many a map can hold.
-        runs.append(_run(start, extent, count, samples, size, max_samples or 2 * size + 3))
+        runs.append(_run(start, extent, count, samples, size, longest_run(size, max_samples)))
         per_bin.append(jnp.maximum(samples, 1))
 
     if reduce == "mean":
-        y = sum_samples(x, boxes, runs, [1 / g for g in per_bin], max_samples, implementation)
+        scales = [1 / g for g in per_bin]
+        y = sum_samples(x, boxes, runs, scales, RoiSumOptions(max_samples), implementation)
     else:
         whole_y, whole_x = (run.length == g for run, g in zip(runs, per_bin, strict=True))
         whole = whole_y[:, :, None] & whole_x[:, None, :]
-        y = largest(
-            x,
-            boxes,
-            runs,
-            whole,
-            options.RoiMaxOptions(max_samples, interpolated=True),
-            implementation,
-        )
-    return in_layout(y, layout)
+        options = RoiMaxOptions(max_samples, interpolated=True)
+        y = largest(x, boxes, runs, whole, options, implementation)
+    return storage.restore(y)
 
 
 def _run(start: Array, extent: Array, bins: int, samples: Array, size: int, longest: int) -> Run:

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
-from jdnn.geometry import options
 from jdnn.geometry.division import divide
+from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
 from jdnn.geometry.roi_bins import Run, read_boxes
 from jdnn.geometry.window import PerAxis
-from jdnn.layouts import Tensor
-from jdnn.layouts.axes import in_layout
-from jdnn.ops._jit import ARRAY, operator
+from jdnn.layouts import Blocked, Tensor
+from jdnn.ops._jit import ARRAY, IN_PLACE, operator
 from jdnn.ops._roi import BOXES, largest, read_arguments, sum_samples
 from jdnn.typing import Implementation, Layout
 
@@ -21,7 +20,7 @@ from jdnn.typing import Implementation, Layout
 _FARTHEST_PIXEL = 2**29
 
 
-@operator(x=ARRAY, rois=BOXES, spatial_scale=ARRAY, batch_like="rois")
+@operator(x=IN_PLACE, rois=BOXES, spatial_scale=ARRAY, batch_like="rois")
 def roi_pool(
     x: Tensor,
     rois: Tensor | Sequence[Tensor],
@@ -33,7 +32,7 @@ def roi_pool(
     end_marker: bool = False,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
-) -> Array:
+) -> Array | Blocked:
     """Pools each box to a fixed size, as OpenVINO's ROIPooling and `torchvision.ops.roi_pool`.
 
     "max": along each axis a box covers the L pixels from a = round(c1·spatial_scale) to
@@ -73,18 +72,18 @@ def roi_pool(
     kind = checks.method(method, ("max", "bilinear"))
     checks.choice("bin_edges", bin_edges, ("exact", "float32"))
     checks.flag("end_marker", end_marker)
-    x, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
+    x, storage, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
     boxes = read_boxes(rois, scale if kind == "max" else 1, x.shape[0], end_marker=end_marker)
-    axes = zip(boxes.ends, bins, x.shape[1:3], strict=True)
+    axes = zip(boxes.ends, bins, x.shape[2:4], strict=True)
     if kind == "bilinear":
-        y = sum_samples(x, boxes, [_points(*axis) for axis in axes], [1, 1], 1, implementation)
+        runs = [_points(*axis) for axis in axes]
+        y = sum_samples(x, boxes, runs, [1, 1], RoiSumOptions(max_samples=1), implementation)
     else:
         runs = [_windows(*axis, bin_edges) for axis in axes]
         filled = (runs[0].length > 0)[:, :, None] & (runs[1].length > 0)[:, None, :]
-        y = largest(
-            x, boxes, runs, filled, options.RoiMaxOptions(None, interpolated=False), implementation
-        )
-    return in_layout(y, layout)
+        options = RoiMaxOptions(max_samples=None, interpolated=False)
+        y = largest(x, boxes, runs, filled, options, implementation)
+    return storage.restore(y)
 
 
 def _windows(ends: Array, bins: int, size: int, bin_edges: str) -> Run:

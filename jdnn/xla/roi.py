@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
-from jdnn.geometry.options import NoOptions, RoiMaxOptions, RoiSumOptions
-from jdnn.geometry.roi_bins import Search, empty_sum
+from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
+from jdnn.geometry.roi_bins import bilinear, empty_sum, has_slope
+from jdnn.geometry.roi_blocks import on_channels_last
+from jdnn.geometry.roi_search import Search, with_terms_gradients
 from jdnn.geometry.taps import OUTSIDE
-from jdnn.typing import FUSED, Arrays, Kernels, Result, Results
+from jdnn.typing import FUSED, Arrays, Result, Results
 from jdnn.xla.roi_samples import Bins, Samples
 from jdnn.xla.transpose import for_each, solve
 
@@ -65,15 +67,15 @@ def _computed_once(value: Array, needed: Array) -> Array:
 
 
 def _search_one_set(
-    interpolated: bool, wanted: Results, all_bins: Bins, *, x: Array, initial: Array
+    options: RoiMaxOptions, wanted: Results, all_bins: Bins, *, x: Array, initial: Array
 ) -> Arrays:
     """Many samples of a bin may come at once, so the argmax is found by scatters."""
 
     def candidates(samples: Samples) -> tuple[Array, Array]:
         bins, t, s, live = samples
         runs = all_bins.runs_y[:, bins], all_bins.runs_x[:, bins]
-        search = Search(all_bins.image[bins], runs, x.shape[1:3], interpolated)
-        value = search.value(functools.partial(all_bins.read, x, samples), initial.dtype, t, s)
+        search = Search(runs, x.shape[1:3], options, initial.dtype)
+        value = search.value(functools.partial(all_bins.read, x, samples), t, s)
         return jnp.where(live, value, -jnp.inf), jnp.where(live, search.argmax(t, s), OUTSIDE)
 
     initial = jnp.broadcast_to(initial.reshape(-1, 1), (initial.size, x.shape[-1]))
@@ -84,7 +86,7 @@ def _search_one_set(
 
     def both(state: tuple[Array, Array], samples: Samples) -> tuple[Array, Array]:
         (best, argmax), (value, index), bins = state, candidates(samples), samples.bins
-        if interpolated:
+        if options.interpolated:
             value = _computed_once(value, samples.live.any())
         better = best.at[bins].max(value)
 
@@ -105,17 +107,36 @@ def _sum(name: str, options: RoiSumOptions, result: Result, **arrays: Array) -> 
 
 
 def _max(options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
-    one_set = functools.partial(_search_one_set, options.interpolated, wanted)
+    one_set = functools.partial(_search_one_set, options, wanted)
     return _for_each_set(one_set, options.max_samples, arrays)
 
 
-def _pick(name: str, options: NoOptions, result: Result, *, rows: Array, **arrays: Array) -> Array:
+def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) -> Array:
+    """Every channel gathers its own pixels."""
+    argmax, x_like = arrays["argmax"], arrays.get("x", result)
+    sizes, dtype = x_like.shape[2:4], accumulator_type(x_like)
+
+    def triples(name: str) -> list[Array]:
+        down, across = (jnp.moveaxis(arrays[f"{name}_{axis}"], -1, 0) for axis in "yx")
+        return [down[..., None, None], across[..., None, :, None]]
+
+    search = Search(triples("runs"), sizes, options, dtype)
+    t, s, found = search.locate(argmax)
+    taps = search.taps(t, s, triples("terms") if options.interpolated else None)
+    found &= has_slope(taps[0]) & has_slope(taps[1])
+    top = arrays["image"][..., None, None, None] * sizes[0]
+
     def forward(x: Array) -> Array:
-        return jnp.take_along_axis(x, rows, axis=1, mode="fill", fill_value=0)
+        def read(row: Array, column: Array) -> Array:
+            rows = lax.collapse(jnp.where(found, (top + row) * sizes[1] + column, OUTSIDE), 1, 4)
+            pixels = jnp.take_along_axis(lax.collapse(x, 1, 4), rows, 1, mode="fill", fill_value=0)
+            return pixels.reshape(argmax.shape).astype(dtype)
 
-    return solve(forward, name, result, **arrays)
+        return jnp.where(found, bilinear(read, *taps), 0)
+
+    return solve(forward, name, result, **{k: arrays[k] for k in ("x", "out") if k in arrays})
 
 
-SUM_KERNELS = for_each(_sum, "out", "x", "terms_y", "terms_x")
-MAX_KERNELS: Kernels = {FUSED: _max}
-PICK_KERNELS = for_each(_pick, "out", "x")
+SUM_KERNELS = on_channels_last(for_each(_sum, "out", "x", "terms_y", "terms_x"))
+MAX_KERNELS = on_channels_last({FUSED: _max})
+PICK_KERNELS = with_terms_gradients(*on_channels_last(for_each(_pick, "out", "x")).values())

@@ -4,22 +4,31 @@ Neighbouring samples share pixels. A bin's sum is separable, so it costs the pro
 lists: for g x g samples a pixel apart, (g + 1)² loads in place of 4g².
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jdnn.dtypes import accumulator_type
 from jdnn.geometry.roi_bins import neighbours
 from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.roi_tiles import Range
 from jdnn.pallas.loops import Carry, each, fold
-from jdnn.typing import Index, Ref
+from jdnn.typing import Index, Ref, Refs, Shape, Shaped
+
+# A box's set, and its number in that set.
+Box = tuple[Index, Index]
 
 
 def triple(ref: Ref, *at: Index) -> list[Array]:
     """A bin's run or its terms."""
     return [ref[*at, part] for part in range(3)]
+
+
+def runs_of(bins: Refs, box: Box, i: Index, j: Index) -> list[list[Array]]:
+    return [triple(bins["runs_y"], *box, i), triple(bins["runs_x"], *box, j)]
 
 
 class Lists(NamedTuple):
@@ -35,8 +44,11 @@ class Lists(NamedTuple):
         entries = (scratch(kind, bins, longest) for kind in (jnp.uint32, dtype))
         return cls(scratch(jnp.int32, bins), *entries)
 
-    def fill(self, runs: Ref, terms: Ref, box: tuple[Index, ...], size: int) -> None:
-        @each(self.lengths.shape[0])
+    def fill(self, bins: Refs, axis: str, box: Box, size: int, numbers: Range) -> None:
+        """Lists some of a box's bins along "y" or "x"."""
+        runs, terms = bins[f"runs_{axis}"], bins[f"terms_{axis}"]
+
+        @each(*numbers)
         def list_bin(bin_: Index) -> None:
             run, scales = triple(runs, *box, bin_), triple(terms, *box, bin_)
 
@@ -69,3 +81,16 @@ class Lists(NamedTuple):
 
     def each(self, bin_: Index) -> Callable[[Callable[[Array, Array], None]], None]:
         return lambda body: self.fold(bin_, lambda pixel, weight, _: body(pixel, weight), None)
+
+
+def lists_scratch(x: Shaped, out: Shaped, max_samples: int | None) -> list[Lists]:
+    """Room for a box's lists down and across."""
+    axes = zip(out.shape[3:5], x.shape[3:5], strict=True)
+    return [Lists.scratch(*axis, max_samples, accumulator_type(x)) for axis in axes]
+
+
+def fill_lists(lists: Sequence[Lists], bins: Refs, box: Box, sizes: Shape, rows: Range) -> None:
+    """Lists these rows of a box's bins and all of its columns, for a kernel that has lists."""
+    if lists:
+        lists[0].fill(bins, "y", box, sizes[0], rows)
+        lists[1].fill(bins, "x", box, sizes[1], (lists[1].lengths.shape[0], 0))

@@ -8,17 +8,18 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
-from jdnn.geometry.options import NoOptions, RoiMaxOptions, RoiSumOptions
-from jdnn.geometry.roi_bins import Search, bilinear, empty_sum, has_slope, neighbours, unit_terms
+from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
+from jdnn.geometry.roi_bins import bilinear, empty_sum, has_slope, neighbours, unit_terms
+from jdnn.geometry.roi_blocks import on_channels_last
+from jdnn.geometry.roi_search import Search, with_terms_gradients
 from jdnn.geometry.taps import Tap
 from jdnn.pallas.gpu.device import Gpu, Span, TileIndex, Tiling, tile
 from jdnn.pallas.loops import Carry, fold, quotient
-from jdnn.typing import FUSED, Arrays, Index, Kernels, Ref, Refs, Result, Results, Shape
+from jdnn.typing import FUSED, Arrays, Index, Ref, Refs, Result, Results, Shape
 
 
 class _Bins:
@@ -84,7 +85,9 @@ def _run(
     sets, boxes, height, width, channels = out_shape
     by_bins = Tiling.of(boxes * height * width, gpu.gathered_points)
     by_channels, x_shape = Tiling.of(channels, gpu.channels), (wanted | arrays)["x"].shape
-    arrays |= {k: lax.collapse(arrays[k], 1, 4) for k in ("out", "initial") if k in arrays}
+    arrays |= {
+        k: lax.collapse(arrays[k], 1, 4) for k in ("out", "argmax", "initial") if k in arrays
+    }
 
     def kernel(arrays: Refs, results: Refs, set_: Index, row: Index, block: Index) -> None:
         bins = _Bins(gpu, arrays, set_, by_bins.span(row), x_shape)
@@ -158,10 +161,10 @@ def _search(gpu: Gpu, options: RoiMaxOptions, wanted: Results, **arrays: Array) 
     def roi_max(bins: _Bins, channels: Span, **results: Ref) -> None:
         index, mask = tile([bins.set], bins.bins, channels)
         initial = gpu.load(bins.arrays["initial"], (bins.set, bins.bins.indices), bins.bins.real)
-        search = Search(bins.image, bins.runs, bins.sizes, options.interpolated)
+        search = Search(bins.runs, bins.sizes, options, initial.dtype)
 
         def compare(t: Index, s: Index, live: Array, state: list[Array]) -> list[Array]:
-            value = search.value(bins.reader(live, channels), initial.dtype, t, s)
+            value = search.value(bins.reader(live, channels), t, s)
             return search.advance(state, jnp.where(live, value, -jnp.inf), t, s)
 
         start = [jnp.broadcast_to(part, mask.shape) for part in search.start(initial[:, None])]
@@ -172,31 +175,36 @@ def _search(gpu: Gpu, options: RoiMaxOptions, wanted: Results, **arrays: Array) 
     return _run(gpu, roi_max, wanted, wanted["out"].shape, arrays)
 
 
-def _pick(name: str, gpu: Gpu, options: NoOptions, result: Result, **arrays: Array) -> Array:
-    sets, points, channels = arrays["rows"].shape
-    by_points = Tiling.of(points, gpu.gathered_points)
-    by_channels = Tiling.of(channels, gpu.channels)
+def _pick(name: str, gpu: Gpu, options: RoiMaxOptions, result: Result, **arrays: Array) -> Array:
+    dtype = accumulator_type(result)
 
-    def pick(arrays: Refs, results: Refs, set_: Index, row: Index, block: Index) -> None:
-        refs = arrays | results
-        index, mask = tile([set_], by_points.span(row), by_channels.span(block))
-        rows = gpu.load(refs["rows"], index, mask).astype(jnp.int32)
-        picked = (set_, rows, index[-1]), mask & (rows < refs["x"].shape[1])
+    def roi_pick(bins: _Bins, channels: Span, **results: Ref) -> None:
+        index, mask = tile([bins.set], bins.bins, channels)
+        search = Search(bins.runs, bins.sizes, options, dtype)
+        t, s, found = search.locate(gpu.load(bins.arrays["argmax"], index, mask))
+        terms = [bins.triple("terms", axis) for axis in "yx"] if options.interpolated else None
+        taps = search.taps(t, s, terms)
+        found &= has_slope(taps[0]) & has_slope(taps[1])
         if name == "out":
-            gpu.store(refs["out"], index, mask, gpu.load(refs["x"], *picked))
-        else:
-            gpu.add(refs["x"], *picked, gpu.load(refs["out"], index, mask))
+            value = bilinear(bins.reader(found, channels), *taps)
+            return gpu.store(results["out"], index, mask, jnp.where(found, value, 0))
+        cotangent = bins.cotangent(channels)
+        for (row, down), (column, across) in itertools.product(*taps):
+            pixel = bins.pixel(found, channels, row, column)
+            gpu.add(results["x"], *pixel, cotangent * (down * across))
 
-    like = result if name == "out" else jax.ShapeDtypeStruct(result.shape, accumulator_type(result))
-    grid = sets, by_points.count, by_channels.count
-    return gpu.run(pick, {name: like}, grid, arrays, zeroed=["x"])[name]
+    return _run(gpu, roi_pick, {name: result}, arrays["argmax"].shape, arrays)[name]
 
 
-SUM_KERNELS: Kernels = {
-    "out": _sum,
-    "x": _input_gradient,
-    "terms_y": functools.partial(_terms_gradient, "y"),
-    "terms_x": functools.partial(_terms_gradient, "x"),
-}
-MAX_KERNELS: Kernels = {FUSED: _search}
-PICK_KERNELS: Kernels = {name: functools.partial(_pick, name) for name in ("out", "x")}
+SUM_KERNELS = on_channels_last(
+    {
+        "out": _sum,
+        "x": _input_gradient,
+        "terms_y": functools.partial(_terms_gradient, "y"),
+        "terms_x": functools.partial(_terms_gradient, "x"),
+    }
+)
+MAX_KERNELS = on_channels_last({FUSED: _search})
+PICK_KERNELS = with_terms_gradients(
+    *on_channels_last({name: functools.partial(_pick, name) for name in ("out", "x")}).values()
+)

@@ -1,0 +1,38 @@
+"""Lets a route that works channels-last take the ROI forms' blocks of channels."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.typing import Arrays, Kernels, Result
+
+# The operands and results that are [B, N or R, blocks, rows, columns, block].
+_MAPS = "x", "out", "argmax"
+
+
+def _merge(blocks: Array) -> Array:
+    return lax.collapse(jnp.moveaxis(blocks, 2, 4), 4)
+
+
+def _split(merged: Array, like: Result) -> Array:
+    sets, count, blocks, rows, columns, block = like.shape
+    return jnp.moveaxis(merged.reshape(sets, count, rows, columns, blocks, block), 4, 2)
+
+
+def _call(
+    name: str, kernel: Callable[..., Array | Arrays], *args: object, **arrays: Array
+) -> Array | Arrays:
+    *settings, wanted = args
+    arrays = {key: _merge(array) if key in _MAPS else array for key, array in arrays.items()}
+    if name.startswith("terms"):
+        return kernel(*args, **arrays)
+    merged = jax.eval_shape(functools.partial(jax.tree.map, _merge), wanted)
+    return jax.tree.map(_split, kernel(*settings, merged, **arrays), wanted)
+
+
+def on_channels_last(kernels: Kernels) -> Kernels:
+    """The same functions, with every map's blocks merged into its last axis and split again."""
+    return {name: functools.partial(_call, name, kernel) for name, kernel in kernels.items()}

@@ -1,0 +1,205 @@
+"""The loops around a bin, for the gradients of x.
+
+A grid point owns a band of one image's rows, and adds to it each box that meets it, in order, so
+the bits do not depend on the bands. It lists and visits only the rows of bins that reach the band,
+and a band is several bins high however many threads there are, so little is done twice.
+
+`roi_bands` has its lanes along the channels, and keeps a bin's cotangent in registers. A
+channels-last x is summed in place, and its tiles are shared out only if bands are too few. For any
+other layout, or a half type, a grid point owns one tile. It sums that in a channels-last slab
+that fits the L2 cache, and writes the slab out at the end.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.dtypes import accumulator_type
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists
+from jdnn.pallas.cpu.roi_pooling import CACHE_BYTES, PER_BIN, Bin
+from jdnn.pallas.cpu.roi_tiles import (
+    Range,
+    Tile,
+    Tiling,
+    by_position,
+    each_position,
+    stages_for,
+    unsigned,
+)
+from jdnn.pallas.loops import chunk, each, fold, lanes_at, unravel, within
+from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result
+
+BANDS = "roi_bands"
+# A bin that crosses the edge of a band is visited twice, and most bins are a few pixels high.
+_FEWEST_ROWS = 8
+# With fewer, a pixel's channels are too short a run for the processor to read ahead.
+_FEWEST_TILES = 2
+
+
+def reaches(bins: Arrays, height: int, *, interpolated: bool) -> Arrays:
+    """The first and last row of x that each row of bins may read, and the same for whole boxes.
+
+    A box's rows are counted from the top of the first image, so that they tell its image too.
+    """
+    first, step, count = jnp.unstack(bins["runs_y"], axis=-1)
+    last = first + step * (count - 1)
+    if interpolated:  # A kernel may round the last position differently.
+        last += 1 + 2.0**-21 * (abs(first) + step * count)
+    top, bottom = (jnp.clip(edge, 0, height - 1).astype(jnp.int32) for edge in (first, last))
+    bottom = jnp.maximum(bottom, int(interpolated))
+    top, bottom = jnp.where(count > 0, top, height), jnp.where(count > 0, bottom, -1)
+    above = bins["image"] * height
+    box_bottom = above + jnp.minimum(bottom.max(-1), height - 1)
+    return {"top": top, "bottom": bottom, "box_top": above + top.min(-1), "box_bottom": box_bottom}
+
+
+def each_box_in_band(
+    refs: Refs, image: tuple[Index, Index], height: int, band: Range
+) -> Callable[[Callable[[Box, Range], None]], None]:
+    """Runs the decorated function on each box that meets the band, with its rows that may."""
+    (_, boxes, bins_y), (length, start) = refs["top"].shape, band
+    offset = image[1] * height + start
+
+    def one_box(body: Callable[[Box, Range], None], box: Box) -> None:
+        def widen(i: Index, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            meets = (refs["top"][*box, i] < start + length) & (refs["bottom"][*box, i] >= start)
+            low, high = ends
+            return jnp.where(meets, jnp.minimum(low, i), low), jnp.where(meets, i + 1, high)
+
+        @pl.when((refs["box_top"][box] < offset + length) & (refs["box_bottom"][box] >= offset))
+        def in_band() -> None:
+            low, high = fold(bins_y, widen, (jnp.int32(bins_y), jnp.int32(0)))
+            pl.when(high > low)(lambda: body(box, (high - low, low)))
+
+    return lambda body: each(boxes)(lambda number: one_box(body, (image[0], number)))
+
+
+class Band(NamedTuple):
+    """Where one tile of some `rows` of x is summed: in these `lanes` of [pixels, channels]."""
+
+    sums: Ref
+    lanes: Lanes
+    rows: Range
+    width: int
+    first_row: Index  # The row of x with which `sums` starts.
+    spare: Sequence[Ref]  # Room for a tile of pixels and one of values.
+
+    def pixel(self, row: Index, column: Index) -> Array:
+        return (unsigned(row) - unsigned(self.first_row)) * self.width + unsigned(column)
+
+    def add(self, row: Array, column: Array, vector: Array) -> None:
+        self.sums[self.pixel(row, column), self.lanes] += vector
+
+    def add_by_lanes(self, rows: Array, columns: Array, vector: Array) -> None:
+        """Each lane has its own pixel. To save a branch, one outside the band adds 0 inside."""
+        (pixels, values), lanes = self.spare, lanes_at(0, vector.size)
+        inside = within(rows, *self.rows)
+        pixels[lanes] = jnp.where(inside, self.pixel(rows, columns), self.pixel(self.rows[1], 0))
+        values[lanes] = jnp.where(inside, vector, 0)
+
+        @each(vector.size, unroll=4)
+        def add_lane(c: Index) -> None:
+            self.sums[pixels[c], unsigned(self.lanes.start + c)] += values[c]
+
+
+def _partition(cpu: Cpu, x: Result, tiling: Tiling, in_place: bool) -> tuple[int, int]:
+    """The rows and the tiles that a grid point owns."""
+    (sets, images, _, height, width, _), itemsize = x.shape, accumulator_type(x).itemsize
+    if in_place:
+        rows = cpu.chunk_size(height, among=sets * images, per_thread=2)
+    else:
+        rows = cpu.chunk_size(height, among=sets * images * tiling.tiles, per_thread=2)
+    rows = min(rows, CACHE_BYTES // (width * tiling.size * itemsize))
+    bands = max(min(pl.cdiv(height, max(rows, 1)), height // _FEWEST_ROWS), 1)
+    tiles = cpu.chunk_size(tiling.tiles, among=sets * images * bands, per_thread=2)
+    return pl.cdiv(height, bands), min(max(tiles, _FEWEST_TILES), tiling.tiles) if in_place else 1
+
+
+def spread_bins(
+    cpu: Cpu,
+    spread: Callable[[Bin, Band], None],
+    result: Result,
+    arrays: Arrays,
+    lists: Sequence[Lists] = (),
+) -> Array:
+    """Calls `spread` for every bin and tile in every band that it reaches (see `reaches`)."""
+    (sets, images, blocks, height, width, block), dtype = result.shape, accumulator_type(result)
+    bins = arrays["out"].shape[3:5]
+    tiling = Tiling(blocks, block, min(cpu.vector_block(dtype), max(64, 8 * block)))
+    in_place = result.dtype == dtype and blocks == 1 and block > 1
+    rows, tiles = _partition(cpu, result, tiling, in_place)
+    per_bin = [name for name in PER_BIN if name in arrays]
+
+    def kernel(
+        ids: GridPoint,
+        refs: Refs,
+        x: Ref,
+        lists: Sequence[Lists],
+        stages: Refs,
+        spare: Sequence[Ref],
+        *slab: Ref,
+    ) -> None:
+        image, my_rows = (ids[0], ids[1]), chunk(ids[2], rows, height)
+        walk = functools.partial(tiling.walk, chunk(ids[3], tiles, tiling.tiles))
+
+        def band_of(tile: Tile) -> Band:
+            if in_place:
+                return Band(x.at[*image, 0], tile.lanes, my_rows, width, 0, spare)
+            return Band(slab[0], lanes_at(0, tile.size), my_rows, width, my_rows[1], spare)
+
+        @each(*my_rows)
+        def clear_row(row: Index) -> None:
+            def clear_pixels(columns: Range, tile: Tile) -> None:
+                band = band_of(tile)
+                line = band.sums.at[
+                    lanes_at(band.pixel(row, 0), width)
+                ]  # For LLVM to see a memset.
+
+                @each(*columns)
+                def clear_pixel(column: Index) -> None:
+                    line[column, band.lanes] = jnp.zeros(tile.size, dtype)
+
+            walk((width, 0), clear_pixels)
+
+        def add_bins(box: Box, positions: Range, tile: Tile) -> None:
+            def one_bin(position: Index, given: Arrays) -> None:
+                i, j = unravel(unsigned(position), bins)
+                for name in per_bin:
+                    tile.prefetch(refs[name], box, position + 1)
+                spread(Bin(refs, lists, box, i, j, tile, given), band_of(tile))
+
+            each_position(tile, stages, box, positions, {k: refs[k] for k in per_bin}, {}, one_bin)
+
+        def write(positions: Range, tile: Tile) -> None:
+            def finished(pixel: Index, _: Arrays) -> Arrays:
+                band = band_of(tile)
+                return {"x": band.sums[band.pixel(0, pixel), band.lanes]}
+
+            each_position(tile, stages, image, positions, {}, {"x": x}, finished)
+
+        @each_box_in_band(refs, image, height, my_rows)
+        def add_box(box: Box, bin_rows: Range) -> None:
+            fill_lists(lists, refs, box, (height, width), bin_rows)
+            walk((bin_rows[0] * bins[1], bin_rows[1] * bins[1]), functools.partial(add_bins, box))
+
+        if not in_place:
+            walk((my_rows[0] * width, my_rows[1] * width), write)
+
+    kernel.__name__ = f"{BANDS}_{spread.__name__}"
+    arrays = arrays | {k: arrays[k].reshape(by_position(arrays[k].shape)) for k in per_bin}
+    grid = sets, images, pl.cdiv(height, rows), pl.cdiv(tiling.tiles, tiles)
+    stages = stages_for(tiling, cpu.lanes(dtype), {"x": result, **{k: arrays[k] for k in per_bin}})
+    spare = [scratch(kind, tiling.size) for kind in (jnp.uint32, dtype)]
+    slab = [] if in_place else [scratch(dtype, rows * width, tiling.size)]
+    return cpu.run(
+        kernel,
+        Result(by_position(result.shape), result.dtype),
+        grid,
+        [arrays],
+        [lists, stages, spare, *slab],
+    )

@@ -1,0 +1,183 @@
+"""The loops around a bin, for kernels that read x with their lanes along the channels.
+
+`roi_direct`: a grid point owns a box, or some rows of its bins if boxes are few, and reads x where
+it lies. A bin's result for one tile of channels stays in registers, and fills half of them.
+
+`roi_slab`: a grid point owns one tile of one image, and a share of the boxes. It first copies that
+tile of every pixel into a channels-last slab, since planes would cost a load for every lane. The
+tile is as wide as lets the slab stay in the L2 cache, and at least one register.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.dtypes import accumulator_type
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists
+from jdnn.pallas.cpu.roi_tiles import (
+    Range,
+    Tile,
+    Tiling,
+    by_position,
+    each_position,
+    stages_for,
+    unsigned,
+)
+from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel
+from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result, Results, Shape, Shaped
+
+DIRECT, SLAB = "roi_direct", "roi_slab"
+# The operands and results that have a value for each bin and channel.
+PER_BIN = "out", "argmax"
+CACHE_BYTES = 1 << 20
+# A share of the boxes has at least so many bins to a pixel, which keeps copying under a tenth.
+_BINS_PER_COPIED_PIXEL = 4
+
+
+class Bin(NamedTuple):
+    """Bin (i, j) of a box, for one tile of channels, with the refs of the box's other operands."""
+
+    refs: Refs
+    lists: Sequence[Lists]
+    box: Box
+    i: Index
+    j: Index
+    tile: Tile
+    given: Arrays  # The tile of each operand that has out's shape.
+
+
+# From a pixel's row and column to the tile of its channels, in the accumulator type.
+Read = Callable[[Array, Array], Array]
+
+
+def tiling_for(cpu: Cpu, schedule: str, x: Shaped) -> Tiling:
+    (*_, blocks, height, width, block), dtype = x.shape, accumulator_type(x)
+    lanes, widest = cpu.lanes(dtype), cpu.vector_block(dtype)
+    if schedule == DIRECT:  # Each block is a load of its own, so many would bloat the code.
+        return Tiling(blocks, block, min(widest, max(lanes, 8 * block)))
+    registers = max(CACHE_BYTES // (height * width * cpu.target.vector_bytes), 1)
+    return Tiling(blocks, block, min(widest, lanes * registers, 4 * lanes * block))
+
+
+class _Pooling(NamedTuple):
+    """What both schedules do with a box. The refs of maps are viewed `by_position`."""
+
+    pool: Callable[[Bin, Read], Arrays | None]
+    inputs: Refs
+    outputs: Refs
+    lists: Sequence[Lists]
+    stages: Refs
+    sizes: Shape
+    bins: Shape
+
+    def start(self, box: Box, rows: Range) -> None:
+        fill_lists(self.lists, self.inputs, box, self.sizes, rows)
+
+    def run(self, box: Box, positions: Range, tile: Tile, read: Callable[[Array], Array]) -> None:
+        """Pools some of a box's bins. `read` takes a pixel's position."""
+
+        def read_pixel(row: Array, column: Array) -> Array:
+            return read(unsigned(row) * self.sizes[1] + unsigned(column))
+
+        def one_bin(position: Index, given: Arrays) -> Arrays | None:
+            (i, j), refs = unravel(unsigned(position), self.bins), self.inputs | self.outputs
+            return self.pool(Bin(refs, self.lists, box, i, j, tile, given), read_pixel)
+
+        given, found = (
+            {k: refs[k] for k in PER_BIN if k in refs} for refs in (self.inputs, self.outputs)
+        )
+        each_position(tile, self.stages, box, positions, given, found, one_bin)
+
+
+def _direct(tiling: Tiling, height: int, ids: GridPoint, pooling: _Pooling) -> None:
+    x, box, rows = pooling.inputs["x"], (ids[0], ids[1]), chunk(ids[2], height, pooling.bins[0])
+    image, (count, first) = (
+        (box[0], pooling.inputs["image"][box]),
+        (n * pooling.bins[1] for n in rows),
+    )
+    pooling.start(box, rows)
+
+    def one_tile(positions: Range, tile: Tile) -> None:
+        dtype = accumulator_type(x)
+        pooling.run(box, positions, tile, lambda pixel: tile.load(x, image, pixel).astype(dtype))
+
+    tiling.walk((tiling.tiles, 0), (count, first), one_tile)
+
+
+def _from_slab(tiling: Tiling, shares: int, ids: GridPoint, pooling: _Pooling, slab: Ref) -> None:
+    (set_, image, number, share), images = ids, pooling.inputs["image"]
+
+    def one_tile(tile: Tile) -> None:
+        lanes, x = lanes_at(0, tile.size), {"x": pooling.inputs["x"]}
+
+        def copy(pixel: Index, given: Arrays) -> None:
+            slab[unsigned(pixel), lanes] = given["x"].astype(slab.dtype)
+
+        each_position(tile, pooling.stages, (set_, image), (slab.shape[0], 0), x, {}, copy)
+
+        # Shares are interleaved, since an image's boxes tend to come together.
+        @each(quotient(images.shape[1] - share + shares - 1, shares))
+        def one_box(k: Index) -> None:
+            box = set_, share + k * shares
+
+            @pl.when(images[box] == image)
+            def pool_box() -> None:
+                pooling.start(box, (pooling.bins[0], 0))
+                pooling.run(box, (math.prod(pooling.bins), 0), tile, lambda p: slab[p, lanes])
+
+    tiling.at(number, one_tile)
+
+
+def pool_bins(
+    cpu: Cpu,
+    schedule: str,
+    pool: Callable[[Bin, Read], Arrays | None],
+    out_shape: Shape,
+    wanted: Results,
+    arrays: Arrays,
+    lists: Sequence[Lists] = (),
+) -> Arrays:
+    """Calls `pool` for every bin and tile, having filled any `lists` for its box.
+
+    It returns the tile of each result that has out's shape, and stores any other result itself.
+    """
+    x, boxes, bins = arrays["x"], out_shape[1], out_shape[3:5]
+    (sets, images), sizes, dtype = x.shape[:2], x.shape[3:5], accumulator_type(x)
+    tiling, pixels = tiling_for(cpu, schedule, x), math.prod(sizes)
+    grid: Shape
+    if schedule == DIRECT:
+        height = cpu.chunk_size(bins[0], among=sets * boxes, per_thread=4)
+        grid, slab = (sets, boxes, pl.cdiv(bins[0], height)), []
+        point = functools.partial(_direct, tiling, height)
+    else:
+        affordable = boxes * math.prod(bins) // (_BINS_PER_COPIED_PIXEL * images * pixels)
+        shares = max(min(pl.cdiv(2 * cpu.threads, sets * images * tiling.tiles), affordable), 1)
+        grid, slab = (sets, images, tiling.tiles, shares), [scratch(dtype, pixels, tiling.size)]
+        point = functools.partial(_from_slab, tiling, shares)
+
+    def kernel(
+        ids: GridPoint,
+        inputs: Refs,
+        outputs: Refs,
+        lists: Sequence[Lists],
+        stages: Refs,
+        *slab: Ref,
+    ) -> None:
+        point(ids, _Pooling(pool, inputs, outputs, lists, stages, sizes, bins), *slab)
+
+    kernel.__name__ = f"{schedule}_{pool.__name__}"
+    inputs = {
+        k: v.reshape(by_position(v.shape)) if k in ("x", *PER_BIN) else v for k, v in arrays.items()
+    }
+    outputs = {
+        k: Result(by_position(v.shape), v.dtype) if k in PER_BIN else v for k, v in wanted.items()
+    }
+    operands: dict[str, Shaped] = {**arrays, **wanted}
+    maps = {name: operands[name] for name in ("x", *PER_BIN) if name in operands}
+    stages = stages_for(tiling, cpu.lanes(dtype), maps)
+    return cpu.run(kernel, outputs, grid, [inputs], [lists, stages, *slab])
