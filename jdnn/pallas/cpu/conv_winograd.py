@@ -263,7 +263,9 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
                 into = own.at[phase if tiling.conv.transposed else 0, a * tiling.points + b, tile]
                 summed = 0 if tiling.conv.transposed else source_phase * tiling.stride + phase
                 live = channels - lanes.start if inputs.is_ragged else None
-                store_lanes(into, summed * inputs.channels + start + lanes.start, v, live)
+                channel = summed * inputs.channels + start + lanes.start
+                simd.prefetch(into, channel, ahead=[2 * plan.depth * FLOAT.itemsize])  # Two tiles.
+                store_lanes(into, channel, v, live)
 
             at = first + strip, row_phase + source_phase, group * inputs.per_group + slab
             tiling.transform_source(inputs, source, at, rows, store)
