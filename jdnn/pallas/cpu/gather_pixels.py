@@ -17,6 +17,7 @@ from jdnn.pallas.cpu.gather_taps import (
     Samples,
     Tiling,
     by_sample,
+    prefetch,
     store_gradients,
     window,
     window_length,
@@ -62,10 +63,19 @@ class _Runs:
         return starts, places
 
     def start(self, x: Ref, image: Index, starts: Ref, vector: Index, rows: list[Array]) -> None:
-        """Notes where a vector's runs start, and prefetches them in the first plane."""
+        """Notes where a vector's runs start, and prefetches from the first plane.
+
+        In a long warp of one plane, the last line of points has brought most of the runs in, so
+        this fetches what lies below them for the next line.
+        """
+        call = self.call
         for run, row in enumerate(rows):
             starts[vector, run] = row
-        self._prefetch(x, image, 0, starts, vector)
+        if call.blocks == 1 and call.points > _TILE:
+            below = (rows[-1][0] + (call.options.reach or 0)) * call.depth
+            prefetch(x, (image, 0, below), call.lanes * call.depth)
+        else:
+            self._prefetch(x, image, 0, starts, vector)
 
     def read(
         self, x: Ref, image: Index, block: Index, starts: Ref, vector: Index
@@ -112,6 +122,9 @@ def forward(call: Gather, result: Result, x: Array) -> Array:
                 of_taps, rows = call.taps_of(samples, image, runs.points(tile, vector))
                 first_rows, places = runs.locate(rows)
                 runs.start(x, image, starts, vector, first_rows)
+                ahead = runs.points(tile, vector).start + _TILE
+                call.prefetch(samples, image, ahead)
+                prefetch(out, (image, 0, ahead, 0), call.lanes * call.depth)
                 for k in range(call.taps):
                     here = {t: places[t] == k % runs.length for t in runs.neighbours(k)}
                     weights[vector, k] = _add(

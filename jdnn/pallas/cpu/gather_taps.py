@@ -132,7 +132,7 @@ class Gather:
         scale = ones if samples.scale is None else samples.scale[image, which]
         return rule, by_axis(samples.coordinates), scale
 
-    def prefetch(self, samples: Samples, image: Index, first: Array) -> None:
+    def prefetch(self, samples: Samples, image: Index, first: Index) -> None:
         """Starts to load what the rule reads of a vector of consecutive samples."""
         for ref in (samples.coordinates, *samples.tangents):
             prefetch(ref, (image, first, 0), self.lanes * ref.shape[2])
