@@ -46,6 +46,7 @@ def conv(
       x: `[N, I..., IC]`.
       weight: `[K..., IC/G, OC]`; channels-first, `[OC, IC/G, K...]` as in PyTorch. It is not
         flipped. `Blocked` weights are `[OC, IC/G, K...]` or `[G, OC/G, IC/G, K...]`.
+        With a tag like "Ohwi16o" or "gOhwi16o", the direct CPU kernel need not pack them.
       bias: `[OC]`.
       stride: One integer, or one per axis.
       padding: Zeros at the ends: an integer, or an integer or a (low, high) pair per axis.

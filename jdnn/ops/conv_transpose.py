@@ -50,6 +50,7 @@ def conv_transpose(
       weight: `[K..., OC/G, IC]` as in Keras; channels-first, `[IC, OC/G, K...]` as in PyTorch.
         It is not flipped. In `Blocked` weights "o" is this function's output, as in oneDNN:
         `[OC, IC/G, K...]` or `[G, OC/G, IC/G, K...]`.
+        With a tag like "Ohwi16o" or "gOhwi16o", the direct CPU kernel need not pack them.
       bias: `[OC]`.
       stride: One integer, or one per axis.
       padding: What is cut from the ends: an integer, or an integer or a (low, high) pair per

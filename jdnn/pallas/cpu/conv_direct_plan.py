@@ -18,6 +18,8 @@ from jdnn.typing import Shape
 
 # Rows of a panel. Sums leave the registers once for so many steps.
 _DEPTH = 576
+# With few pixels the filters' fetching counts, and a grid point's first panel is not prefetched.
+_FEW_PIXELS, _SHALLOW_DEPTH = 128, 128
 # The most that the window and the sums may each take, so that both stay in L2 beside a panel.
 _BUFFER_BYTES = 256 << 10
 _BOX_PIXELS = sorted({round(2 ** (k / 3)) for k in range(31)}, reverse=True)
@@ -86,23 +88,24 @@ def plan_for(
     images, sums = len(source), accumulator_type(source, filters)
     dtype, fold = filters.dtype if in_pairs else sums, 1
     block = RegisterBlock.for_columns(cpu, sums, conv.outputs)
-    is_large = math.prod(sweep.steps for sweep in conv.sweeps(images)) >= _MANY_PIXELS
+    pixels = math.prod(sweep.steps for sweep in conv.sweeps(images))
     if folded := _folded_block(conv, block):
         fold, block = conv.axes[-1].stride, folded
         conv, filters = _fold(conv, filters)
-    elif fastest_axis(conv) is None or (fastest_axis(conv) == "i" and is_large):
+    elif fastest_axis(conv) is None or (fastest_axis(conv) == "i" and pixels >= _MANY_PIXELS):
         conv, filters = with_outputs_last(conv, filters)
 
     least = min(conv.inputs, SHORT_RUN)
     kernel = KernelParts.of(conv.sweeps(images), 2 * _DEPTH // least)
-    depth = chunk_of(conv.inputs, max(_DEPTH // kernel.taps_per_phase, least), 1 + in_pairs)
+    rows = _SHALLOW_DEPTH if pixels <= _FEW_PIXELS else _DEPTH
+    depth = chunk_of(conv.inputs, max(rows // kernel.taps_per_phase, least), 1 + in_pairs)
     chunks = Slabs(cpu, conv.groups, conv.inputs, depth)
     panels = Panels(cpu, conv, depth, block.width, dtype)
     is_plain = source.shape[1] == 1 and source.dtype == dtype
     in_place = is_plain and depth >= SHORT_RUN and not kernel.is_padded
 
     count = pl.cdiv(conv.outputs, block.width)
-    boxes = dict.fromkeys(box_of(kernel.steps, pixels) for pixels in _BOX_PIXELS)
+    boxes = dict.fromkeys(box_of(kernel.steps, size) for size in _BOX_PIXELS)
     plans = [
         Plan(window, panels, block.for_rows(math.prod(window.box)), span, fold)
         for window in (Window(kernel, box, chunks, dtype, in_place) for box in boxes)

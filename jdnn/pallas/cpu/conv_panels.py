@@ -37,7 +37,7 @@ class Corner(NamedTuple):
 def fastest_axis(conv: Convolution) -> str | None:
     """Whether neighbours in memory are inputs, "i", or outputs, "o". Panels can read only those."""
     longer = [c for c, size in zip(conv.order, conv.filter_shape, strict=True) if size > 1]
-    last = "o" if "O" in conv.order or not longer else longer[-1]
+    last = "o" if "O" in conv.order or conv.outputs == 1 else longer[-1]
     return last if last in "io" and "I" not in conv.order else None
 
 
@@ -67,7 +67,8 @@ class Panels:
 
     @property
     def _letters(self) -> str:
-        last = str(fastest_axis(self.conv))
+        last = fastest_axis(self.conv)
+        assert last, "use with_outputs_last"
         return self.conv.order.replace(last, "") + last
 
     @property

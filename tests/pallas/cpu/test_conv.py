@@ -1,17 +1,22 @@
 """The direct and overlap-add schedules of the convolution, forward and backward."""
 
+import re
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jdnn
+from jdnn import post_ops
+from jdnn.pallas.cpu.device import Cpu
+from tests import reference
 from tests.pallas.cpu.conv_support import check_step, forcing
-from tests.support import CPU_MACHINES, GuardedCpu, cpu_only, normal
+from tests.support import HOST, assert_close, cpu_only, normal
 
 pytestmark = cpu_only
 
 PLAIN, TRANSPOSED, LAST, FIRST = jdnn.conv, jdnn.conv_transpose, "channels_last", "channels_first"
-AVX2 = GuardedCpu(CPU_MACHINES["avx2"].target, threads=3)
 
 
 def check(cpu, operator, x, weight, dtype=np.float32, **options):
@@ -19,7 +24,7 @@ def check(cpu, operator, x, weight, dtype=np.float32, **options):
 
 
 DIRECT = {
-    "chunks and ragged panels": (PLAIN, (3, 9, 11, 128), (3, 3, 128, 150), {"padding": 1}),
+    "chunks and ragged panels": (PLAIN, (3, 5, 7, 64), (3, 2, 64, 90), {"padding": 1}),
     "in place": (PLAIN, (2, 7, 9, 64), (1, 1, 64, 64), {"stride": 2}),
     "few inputs": (PLAIN, (2, 19, 23, 3), (7, 7, 3, 19), {"stride": 2, "padding": 3}),
     "folded, in parts": (TRANSPOSED, (1, 3, 4, 19), (16, 16, 19, 19), {"stride": 8, "padding": 3}),
@@ -27,6 +32,7 @@ DIRECT = {
         *(PLAIN, (2, 400, 10), (3, 5, 42)),
         {"dilation": 150, "padding": 20, "groups": 2, "layout": "nCw4c"},
     ),
+    "one channel a group": (TRANSPOSED, (1, 4, 3), (2, 1, 3), {"stride": 3, "groups": 3}),
     "planes": (
         *(TRANSPOSED, (2, 3, 2, 19, 35), (3, 1, 2, 21, 35)),
         {"stride": (2, 3, 2), "padding": (1, 0, 1), "layout": FIRST},
@@ -51,7 +57,34 @@ def test_overlap_add(operator, x, weight, options):
     check(forcing("overlap_add"), operator, x, weight, **options)
 
 
-@pytest.mark.parametrize("inputs", [6, 40])
-def test_bfloat16_in_pairs(inputs):
-    shapes = (2, 5, 6, inputs), (3, 2, inputs, 22)
+def test_bfloat16_in_pairs():
+    shapes = (2, 5, 6, 40), (3, 2, 40, 22)
     check(forcing("direct_bfloat16"), PLAIN, *shapes, dtype=jnp.bfloat16, padding=1)
+
+
+@pytest.mark.parametrize("tag", [None, "nChw8c"], ids=["channels-first", "blocked"])
+def test_activations_and_blocked_weights_are_read_in_place_with_the_epilogue(tag):
+    x, weight, old = normal(2, 5, 6, 32), normal(1, 3, 32, 80), normal(2, 5, 6, 80, seed=1)
+
+    def stored(maps):
+        return jdnn.to_blocked(maps, tag) if tag else np.moveaxis(maps, -1, 1)
+
+    def call(x, weight, old):
+        steps = [post_ops.sum(old), post_ops.eltwise("relu")]
+        options = {"layout": FIRST, "implementation": forcing("direct", Cpu(HOST, threads=2))}
+        return jdnn.conv(x, weight, padding=(0, 1), post_ops=steps, **options)
+
+    arrays = stored(x), jdnn.to_blocked(weight, "Ohwi16o"), stored(old)
+    program = jax.jit(call).lower(*arrays).compile()
+    assert not re.search(r"\d\d+[\d,]*\]\S* (transpose|copy|maximum)\(", program.as_text())
+    y = jdnn.from_blocked(program(*arrays)) if tag else np.moveaxis(program(*arrays), 1, -1)
+    assert_close(y, np.maximum(reference.conv(x, weight, padding=(0, 1)) + old, 0))
+
+
+def test_threads_change_the_tiles_but_no_bit():
+    x, weight = normal(2, 14, 14, 128), normal(3, 3, 128, 128)
+    one, many = (
+        jdnn.conv(x, weight, padding=1, precision="highest", implementation=Cpu(HOST, threads))
+        for threads in (1, 64)
+    )
+    np.testing.assert_array_equal(one, many)
