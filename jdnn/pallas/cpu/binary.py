@@ -1,8 +1,9 @@
 """`forms.BINARY_CONV`: counts the bits in which patches and filters differ.
 
-Lanes are output channels. A processor with a vector popcount uses it. On others that costs a dozen
-operations, so the counts are looked up instead (see `nibble_tables`), if there are outputs and
-points enough to repay building the tables.
+A processor with a vector popcount uses it, with lanes along the outputs. On others that costs a
+dozen operations, so the counts are looked up instead (see `nibble_tables`), if there are outputs
+and points enough to repay building the tables. One lookup serves 128 outputs or 128 points,
+whichever wastes fewer lanes.
 """
 
 import functools
@@ -18,8 +19,15 @@ from jdnn.pallas.cpu import binary_pack
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro import nibble_tables
 from jdnn.pallas.cpu.micro.gemm import pack, unpacker
-from jdnn.pallas.loops import chunk, each, each_block, fold, shifted, unravel
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import chunk, each, each_block, fold, lanes_at, shifted, unravel
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Refs, Result
+
+POPCOUNT, FILTER_TABLES, POINT_TABLES = (
+    "binary_popcount",
+    "binary_filter_tables",
+    "binary_point_tables",
+)
 
 # Points to a tile. For popcounts, their patches stay in L1 beside one panel of filters.
 _POPCOUNT_TILE = 32
@@ -27,6 +35,10 @@ _POPCOUNT_TILE = 32
 _SHORTEST_TILE, _LONGEST_TILE = 64, 512
 # Below these, popcounts are faster than tables.
 _FEWEST_POINTS, _FEWEST_OUTPUTS = 8, 24
+# Tables of points are used once, and need two transposes. That costs as much as so many outputs.
+_POINT_TABLES_OVERHEAD = 32
+# Tables of filters are built again for each tile, and every point's keys pass through memory.
+_FILTER_TABLES_FACTOR = 1.2
 
 
 def _copy_patch(cpu: Cpu, arrays: Refs, at: tuple[Index, ...], patches: Ref, i: Index) -> Array:
@@ -49,16 +61,26 @@ def _copy_patch(cpu: Cpu, arrays: Refs, at: tuple[Index, ...], patches: Ref, i: 
     return fold(arrays["rows"].shape[1], copy_tap, jnp.int32(0))
 
 
+def _skip_padding(
+    arrays: Refs, sums: Ref, at: tuple[Index, Index], padded: Array, lanes: Lanes, total: Array
+) -> Array:
+    """Takes back what the `padded` taps of a point and group added, when they were read as -1."""
+    (point, group), rows = at, arrays["rows"]
+
+    def take_back(k: Index, total: Array) -> Array:
+        outside = rows[point, k] >= arrays["x"].shape[1]
+        return total + sums[group, k, lanes] * outside.astype(jnp.int32)
+
+    return fold(jnp.where(padded > 0, rows.shape[1], 0), take_back, total)
+
+
 def _by_popcount(
     cpu: Cpu, result: Result, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
 ) -> Array:
-    """A grid point owns a tile of points in one group.
-
-    Padding is read as -1 or +1. To skip it, what it added as -1 is taken back.
-    """
+    """A grid point owns a tile of points in one group."""
     x, filters = to_words(x, 3), to_words(filters, 2)
     (images, points, _), (groups, positions, words, outputs) = result.shape, filters.shape
-    size, depth = x.shape[1], positions * words
+    depth = positions * words
 
     def binary_conv(
         ids: GridPoint, arrays: Refs, panels: Ref, sums: Ref, out: Ref, patches: Ref, padded: Ref
@@ -78,14 +100,10 @@ def _by_popcount(
                 def add_word(d: Index, differ: Array) -> Array:
                     return differ + lax.population_count(patches[i, d] ^ weights(d, lanes))
 
-                def take_back(k: Index, total: Array) -> Array:
-                    outside = arrays["rows"][first + i, k] >= size
-                    return total + sums[group, k, lanes] * outside.astype(jnp.int32)
-
                 differ = fold(depth, add_word, jnp.zeros(lanes.size, jnp.uint32), unroll=2)
                 total = positions * bits - 2 * differ.astype(jnp.int32)
                 if pad_value == 0:
-                    total = fold(jnp.where(padded[i] > 0, positions, 0), take_back, total)
+                    total = _skip_padding(arrays, sums, (first + i, group), padded[i], lanes, total)
                 out[image, first + i, shifted(lanes, group * outputs)] = total
 
     arrays = {"x": x, "rows": rows, "fill": to_words(used_bits(bits) * (pad_value == 1), 0)}
@@ -98,7 +116,7 @@ def _by_popcount(
     )
 
 
-def _by_tables(
+def _by_filter_tables(
     cpu: Cpu, result: Result, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
 ) -> Array:
     """A grid point owns a tile of the batch's points, in a block of one group's outputs."""
@@ -153,17 +171,108 @@ def _by_tables(
     )
 
 
+def _by_point_tables(
+    cpu: Cpu, result: Result, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
+) -> Array:
+    """A grid point owns one table entry's worth of the batch's points, in one group.
+
+    Patches and filters trade places: the tables are built from the patches, and each output looks
+    its filter up in them. So the cost follows the number of outputs exactly.
+    """
+    (images, points, _), (groups, positions, length, outputs) = result.shape, filters.shape
+    tables = nibble_tables.Tables(nibble_tables.WIDEST, bits, positions)
+    total, tile, size = images * points, tables.width, positions * length
+    side = cpu.lanes(jnp.int32)
+    blocks = pl.cdiv(outputs, side)
+
+    def binary_conv(
+        ids: GridPoint,
+        arrays: Refs,
+        keys: Ref,
+        sums: Ref,
+        out: Ref,
+        patches: Ref,
+        padded: Ref,
+        nibbles: Ref,
+        buffers: Sequence[Ref],
+        signs: Ref,
+    ) -> None:
+        (count, first), group = chunk(ids[0], tile, total), ids[1]
+
+        @each(count)
+        def copy_patch(i: Index) -> None:
+            at = *unravel(first + i, (images, points)), group
+            padded[i] = _copy_patch(cpu, arrays, at, patches, i)
+
+        tables.arrange_rows(patches, nibbles)
+        differ = tables.count_differences(buffers, nibbles, (), keys.at[group], outputs)
+
+        @each(pl.cdiv(count, side))
+        def store_points(run: Index) -> None:
+            @each(blocks)
+            def turn_square(block: Index) -> None:
+                lines = [differ[block * side + o, lanes_at(run * side, side)] for o in range(side)]
+                for i, line in enumerate(simd.transpose([a.astype(jnp.int32) for a in lines])):
+                    signs[i, lanes_at(block * side, side)] = positions * bits - 2 * line
+
+            @each(jnp.minimum(side, count - run * side))
+            def store_point(i: Index) -> None:
+                image, point = unravel(first + run * side + i, (images, points))
+
+                @each_block(outputs, cpu.vector_block(jnp.int32))
+                def store_block(lanes: Lanes) -> None:
+                    found = signs[i, lanes]
+                    if pad_value == 0:
+                        found = _skip_padding(
+                            arrays, sums, (point, group), padded[run * side + i], lanes, found
+                        )
+                    out[image, point, shifted(lanes, group * outputs)] = found
+
+    arrays = {"x": x, "rows": rows, "fill": jnp.asarray(used_bits(bits) * (pad_value == 1))}
+    keys = tables.keys(filters.reshape(groups, size, outputs).swapaxes(1, 2))
+    return cpu.run(
+        binary_conv,
+        result,
+        (pl.cdiv(total, tile), groups),
+        (arrays, keys, padding_sums(filters, bits)),
+        [
+            scratch(jnp.uint8, tile, size),
+            scratch(jnp.int32, tile),
+            scratch(jnp.uint8, tables.depth, tables.entry),
+            tables.scratch(outputs),
+            scratch(jnp.int32, side, blocks * side),
+        ],
+    )
+
+
+_SCHEDULES = {
+    POPCOUNT: _by_popcount,
+    FILTER_TABLES: _by_filter_tables,
+    POINT_TABLES: _by_point_tables,
+}
+SCHEDULES = tuple(_SCHEDULES)
+
+
+def schedule_for(cpu: Cpu, points: int, outputs: int, bits: int) -> str:
+    """For a batch of so many points, and so many outputs in a group, of `bits` each."""
+    if bits > nibble_tables.MOST_BITS or points >= 2**31 - nibble_tables.WIDEST:
+        return POPCOUNT
+    if cpu.target.counts_bits or points < _FEWEST_POINTS or outputs < _FEWEST_OUTPUTS:
+        return cpu.choose(POPCOUNT, SCHEDULES)
+    tables, widest = nibble_tables.Tables(outputs, bits, 1), nibble_tables.WIDEST
+    register = 2 * cpu.target.vector_bytes
+    by_filters = points * tables.blocks * pl.cdiv(tables.width, register) * register
+    by_points = pl.cdiv(points, widest) * widest * (outputs + _POINT_TABLES_OVERHEAD)
+    best = POINT_TABLES if by_points < _FILTER_TABLES_FACTOR * by_filters else FILTER_TABLES
+    return cpu.choose(best, SCHEDULES)
+
+
 def _convolve(
     cpu: Cpu, options: BinaryConvOptions, result: Result, *, x: Array, filters: Array, rows: Array
 ) -> Array:
-    bits, pad_value = options.bits, options.pad_value
     points, (_, positions, _, outputs) = result.shape[0] * result.shape[1], filters.shape
-    tables_fit = positions * bits <= nibble_tables.MOST_BITS and points < 2**31
-    tables_pay = points >= _FEWEST_POINTS and outputs >= _FEWEST_OUTPUTS
-    schedule = (
-        _by_tables if tables_fit and tables_pay and not cpu.target.counts_bits else _by_popcount
-    )
-    return schedule(cpu, result, x, filters, rows, bits, pad_value)
+    schedule = _SCHEDULES[schedule_for(cpu, points, outputs, positions * options.bits)]
+    return schedule(cpu, result, x, filters, rows, options.bits, options.pad_value)
 
 
 BINARIZE_KERNELS: Kernels = {"out": binary_pack.binarize}

@@ -1,30 +1,42 @@
 """The kernel that counts bits with lookup tables."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import jdnn
+from jdnn.pallas.cpu.binary import FILTER_TABLES, POINT_TABLES, schedule_for
+from jdnn.pallas.cpu.device import Cpu
 from tests import reference
 from tests.examples import random_bytes
-from tests.support import CPU_MACHINES, GuardedCpu, cpu_only
+from tests.support import CPU_MACHINES, HOST, GuardedCpu, cpu_only
 
 # No x86 processor counts a vector's bits in SSE4.2, so these take the lookup tables.
 TABLES = CPU_MACHINES["sse4.2"]
 
 
 @cpu_only
+@pytest.mark.parametrize("schedule", [FILTER_TABLES, POINT_TABLES])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "groups", "pad_value"),
     [(3, 24, 1, 0), (37, 70, 2, 1), (64, 129, 1, -1), (130, 300, 1, 0)],
 )
-def test_counts_from_tables(inputs, outputs, groups, pad_value):
+def test_counts_from_tables(schedule, inputs, outputs, groups, pad_value):
     x = random_bytes(3, 11, 7, -(-inputs * groups // 8))
     weight = random_bytes(3, 2, -(-inputs // 8), outputs * groups)
     options = {"channels": inputs * groups, "groups": groups, "pad_value": pad_value, "padding": 1}
     expected = reference.binary_conv(x, weight, **options)
-    for machine in (None, GuardedCpu(TABLES.target, threads=3)):
-        y = jdnn.binary_conv(x, weight, implementation=machine, **options)
-        np.testing.assert_array_equal(y, expected)
+    machine = GuardedCpu(TABLES.target if groups > 1 else HOST, threads=3, forced=(schedule,))
+    y = jdnn.binary_conv(x, weight, implementation=machine, **options)
+    np.testing.assert_array_equal(y, expected)
+
+
+@cpu_only
+def test_lanes_run_along_whichever_wastes_fewer():
+    cpu = Cpu(dataclasses.replace(HOST, vector_bytes=64, counts_bits=False), 2)
+    assert schedule_for(cpu, 3000, 200, 2880) == POINT_TABLES
+    assert schedule_for(cpu, 130, 256, 2880) == schedule_for(cpu, 49, 200, 2880) == FILTER_TABLES
 
 
 @cpu_only

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.bits import byte_count, used_bits
 from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import clear, each, each_block, lanes_at
 from jdnn.typing import Index, Lanes, Ref
 
@@ -23,6 +24,8 @@ from jdnn.typing import Index, Lanes, Ref
 MOST_BITS = 2**16 - 1
 # An entry is at most a cache line. The one after a nibble's 16 is all zeros, for skipped padding.
 _LONGEST_ENTRY, _ENTRIES = 64, 17
+# The most filters that one lookup serves.
+WIDEST = 2 * _LONGEST_ENTRY
 # Tables that are built at once: they fit in L1, and their sum fits in a byte.
 _CHUNK = 24
 # A key is an entry's offset in its table, in units that an address can be scaled by for free.
@@ -38,7 +41,7 @@ class Tables:
 
     def __init__(self, outputs: int, bits: int, positions: int):
         self.outputs, self.bits, self.per_tap = outputs, bits, 2 * byte_count(bits)
-        self.depth, self.blocks = positions * self.per_tap, pl.cdiv(outputs, 2 * _LONGEST_ENTRY)
+        self.depth, self.blocks = positions * self.per_tap, pl.cdiv(outputs, WIDEST)
         # An entry's low halves are for the first `entry` filters of a block; its high, the rest.
         self.entry = pl.cdiv(outputs, 2 * 16 * self.blocks) * 16
         self.width = 2 * self.entry
@@ -58,6 +61,44 @@ class Tables:
         nibbles = _nibbles(jnp.pad(filters, [(0, 0)] * 3 + [(0, spare)]), 2)
         halves = nibbles.reshape(len(filters), self.depth, self.blocks, 2, self.entry)
         return (halves[..., 0, :] | halves[..., 1, :] << 4).swapaxes(1, 2)
+
+    def arrange_rows(self, rows: Ref, arranged: Ref) -> None:
+        """The same in a kernel, from [width, bytes] to [depth, entry], for `keys` of whole rows."""
+        size, side = rows.shape[1], simd.BLOCK_BYTES
+        # Zips within each 16 lanes transpose several squares of bytes at once.
+        zips = np.arange(2 * self.entry).reshape(2, -1, 2, side // 2).transpose(2, 1, 3, 0)
+
+        def columns(first_row: Index, start: Index) -> list[Array]:
+            def read(row: Index) -> Array:
+                return (
+                    rows[row, lanes_at(start, side)]
+                    if size >= side
+                    else simd.load(rows.at[row], 0, side)
+                )
+
+            squares = range(0, self.entry, side)
+            lines = [
+                jnp.concatenate([read(first_row + k + i) for k in squares]) for i in range(side)
+            ]
+            for _ in range(side.bit_length() - 1):
+                pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
+                lines = [simd.shuffle(pair, half.ravel()) for pair in pairs for half in zips]
+            return lines[:size]
+
+        @each(pl.cdiv(size, side))
+        def turn_columns(block: Index) -> None:
+            start = jnp.minimum(block * side, max(size - side, 0))  # The last block overlaps.
+
+            @each(2)
+            def turn_half(half: Index) -> None:
+                for k, line in enumerate(columns(half * self.entry, start)):
+                    arranged[half * size + start + k, :] = line
+
+        # Each byte's two halves of the rows become its two nibbles.
+        @each(size)
+        def split_byte(k: Index) -> None:
+            low, high = arranged[k, :], arranged[size + k, :]
+            arranged[k, :], arranged[size + k, :] = low & 15 | high << 4, low >> 4 | high & 0xF0
 
     def scratch(self, points: int) -> tuple[Ref, Ref]:
         """The tables have room for any key, so that LLVM drops the clamp on each lookup."""
@@ -81,7 +122,7 @@ class Tables:
         self,
         buffers: Sequence[Ref],
         filters: Ref,
-        block: tuple[Index, Index],
+        block: tuple[Index, ...],
         patches: Ref,
         count: Index,
     ) -> Ref:
