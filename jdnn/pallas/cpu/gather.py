@@ -57,8 +57,10 @@ def scatter_for(call: Gather, result: Result) -> tuple[str, int]:
         for_cache = pl.cdiv(size, _BAND_BYTES) if size > _LARGE_BYTES else 1
         limit = most // 6
     # The work must not grow with the threads, so few channels are sorted for any number or none.
-    enough = min(cpu.threads, 8) if channels >= _MANY_CHANNELS else 4
-    for_threads = pl.cdiv(2 * cpu.threads, owners) if owners < enough and cpu.threads > 1 else 1
+    # Their bands stay high enough for most vectors of a smooth field to be sorted whole.
+    many = channels >= _MANY_CHANNELS
+    enough, tasks = (min(cpu.threads, 8), 2 * cpu.threads) if many else (4, 16)
+    for_threads = pl.cdiv(tasks, owners) if owners < enough and cpu.threads > 1 else 1
     bands = min(max(for_cache, for_threads), limit, _MOST_BANDS)
     cuts = ["scatter_whole", "scatter_bands"] if most > 1 else ["scatter_whole"]
     if cpu.choose(cuts[bands > 1], cuts) == "scatter_whole":

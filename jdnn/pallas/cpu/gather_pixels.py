@@ -29,6 +29,8 @@ from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Resu
 # Points to a tile, whose taps stay in L1. With several planes it is longer, and they stay in L2:
 # the lines of a plane that two tiles share have left the cache by the time of the second.
 _TILE, _TILE_OF_PLANES = 128, 4096
+# Shorter tiles cost more, so their length does not follow the number of threads.
+_FEWEST_TILES = 32
 
 
 class _Runs:
@@ -38,7 +40,7 @@ class _Runs:
         self.call = call
         self.length = call.options.run if call.options.run <= call.pixels else 1
         self.count = call.taps // self.length
-        share = call.cpu.chunk_size(call.points, among=call.images, per_thread=1)
+        share = pl.cdiv(call.points * call.images, _FEWEST_TILES)
         most = max(min(share, _TILE_OF_PLANES), _TILE) if call.blocks > 1 else _TILE
         self.tiling: Tiling = call.tiling(call.points, window_length(call.points, most, call.lanes))
         self.vectors = pl.cdiv(self.tiling.length, call.lanes)
