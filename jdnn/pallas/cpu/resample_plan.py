@@ -93,7 +93,7 @@ class Plan:
             return height
         nearest = self.outer[-1]
         shared = max(nearest.band.width - 1, 1) * nearest.targets / nearest.sources
-        return max(height, math.ceil(_SHARED_PART / 2 * shared))
+        return max(height, math.ceil(_SHARED_PART * shared))
 
     @property
     def is_possible(self) -> bool:
