@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv_direct_plan import Plan, plan_for
 from jdnn.pallas.cpu.conv_output import Output
-from jdnn.pallas.cpu.conv_panels import Corner
+from jdnn.pallas.cpu.conv_panels import Corner, fastest_axis
 from jdnn.pallas.cpu.conv_window import Place, Tables
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.register_block import UNROLL, are_finite
@@ -137,7 +137,7 @@ class _Stage:
         """Fetches the n-th tap's filters, a few lines in each step of each block of a stage."""
         plan, panels, filters = self.plan, self.plan.panels, self.refs.filters
         is_cached = math.prod(filters.shape) * filters.dtype.itemsize <= _CACHED_FILTERS
-        if is_cached or plan.window.run > 1:
+        if is_cached or plan.window.run > 1 or fastest_axis(panels.conv) is None:
             return None
         turns, lines = max(panels.rows // UNROLL, 1), panels.lines(filters.dtype)
         blocks = pl.cdiv(math.prod(plan.window.box), plan.block.height)

@@ -22,6 +22,7 @@ from jdnn.pallas.cpu.micro.rows import (
     row_shape,
     store_lanes,
 )
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
     chunk,
     each,
@@ -47,10 +48,31 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     """With few outputs and no stride, the source takes the cotangent's place in the lanes."""
     lanes = cpu.lanes(accumulator_type(source, cotangent))
     if conv.is_strided or conv.outputs >= min(conv.inputs, lanes):
-        return conv.write_filters(_correlate(cpu, conv, source, cotangent))
+        gradient = _correlate(cpu, conv, source, cotangent)
+        is_pytorchs = conv.order == "goik" and conv.groups == 1
+        return _taps_last(cpu, gradient[:, 0]) if is_pytorchs else conv.write_filters(gradient)
     return conv.adjoint.write_filters(
         _correlate(cpu, conv.adjoint.flipped, cotangent, source)[::-1]
     )
+
+
+def _taps_last(cpu: Cpu, gradient: Array) -> Array:
+    """[taps, inputs, outputs] to [outputs, inputs · taps]. XLA takes ten times as long."""
+    (taps, inputs, outputs), side = gradient.shape, cpu.lanes(gradient.dtype)
+
+    def transpose_filters(ids: GridPoint, gradient: Ref, out: Ref) -> None:
+        first = ids[0] * side
+
+        @each(pl.cdiv(inputs * taps, side))
+        def transpose_square(index: Index) -> None:
+            places = (unravel(index * side + k, (inputs, taps)) for k in range(side))
+            rows = [simd.load(gradient.at[tap, i], first, side) for i, tap in places]
+            for k, column in enumerate(simd.transpose(rows)):
+                count = jnp.where(first + k < outputs, side, 0)
+                simd.store(out.at[first + k], index * side, column, count)
+
+    result = Result((outputs, inputs * taps), gradient.dtype)
+    return cpu.run(transpose_filters, result, (pl.cdiv(outputs, side),), (gradient,))
 
 
 def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:

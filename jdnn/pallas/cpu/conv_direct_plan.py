@@ -92,7 +92,7 @@ def plan_for(
     if folded := _folded_block(conv, block):
         fold, block = conv.axes[-1].stride, folded
         conv, filters = _fold(conv, filters)
-    elif fastest_axis(conv) is None or (fastest_axis(conv) == "i" and pixels >= _MANY_PIXELS):
+    elif fastest_axis(conv) != "o" and (pixels >= _MANY_PIXELS or filters.size >= 2**31):
         conv, filters = with_outputs_last(conv, filters)
 
     least = min(conv.inputs, SHORT_RUN)

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro.filter_reader import filter_reader
 from jdnn.pallas.cpu.micro.rows import load_lanes
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import each, each_block, lanes_at, unravel, unsigned
@@ -35,7 +36,7 @@ class Corner(NamedTuple):
 
 
 def fastest_axis(conv: Convolution) -> str | None:
-    """Whether neighbours in memory are inputs, "i", or outputs, "o". Panels can read only those."""
+    """Gives "i" or "o" if neighbours in memory are inputs or outputs. Else panels are gathered."""
     longer = [c for c, size in zip(conv.order, conv.filter_shape, strict=True) if size > 1]
     last = "o" if "O" in conv.order or conv.outputs == 1 else longer[-1]
     return last if last in "io" and "I" not in conv.order else None
@@ -67,18 +68,18 @@ class Panels:
 
     @property
     def _letters(self) -> str:
+        """The filters' axes as kernels take them. There are none if they are flat, for gathers."""
         last = fastest_axis(self.conv)
-        assert last, "use with_outputs_last"
-        return self.conv.order.replace(last, "") + last
+        return self.conv.order.replace(last, "") + last if last else ""
 
     @property
     def is_transposed(self) -> bool:
-        return self._letters[-1] == "i"
+        return fastest_axis(self.conv) == "i"
 
     def is_packed(self, dtype: np.dtype) -> bool:
         """Whether filters of this type already lie as panels."""
         conv, lanes = self.conv, self.cpu.lanes(self.dtype)
-        if dtype != self.dtype or self.pack > 1 or self.is_transposed:
+        if dtype != self.dtype or self.pack > 1 or fastest_axis(conv) != "o":
             return False
         if "O" in conv.order:
             return self._piece % lanes == 0
@@ -92,7 +93,7 @@ class Panels:
     def arrange(self, filters: Array) -> Array:
         """The filters in the shape in which kernels take them. Only axes of size 1 move."""
         sizes = dict(zip(self.conv.order, self.conv.filter_shape, strict=True))
-        return filters.reshape([sizes[letter] for letter in self._letters])
+        return filters.reshape([sizes[letter] for letter in self._letters] or -1)
 
     def buffer(self, taps: int) -> Ref:
         return scratch(self.dtype, taps * self.rows, self.width * self.pack)
@@ -104,6 +105,10 @@ class Panels:
 
     def row_reader(self, filters: Ref, at: Corner) -> Callable[[Index], Array]:
         """For filters that are not transposed. Lanes past the last output hold anything."""
+        if not self._letters:
+            channel = at.group * self.conv.outputs + at.output
+            gather = filter_reader(self.conv, filters, channel, self.width, filters.dtype)
+            return lambda i: gather(at.tap, at.input + i)
         matrix, is_ragged = self._matrix(filters, at), self.conv.outputs % self.width > 0
         if "O" not in self.conv.order:
             first = unsigned(at.output)
