@@ -5,9 +5,9 @@ the bits do not depend on the bands. It lists and visits only the rows of bins t
 and a band is several bins high however many threads there are, so little is done twice.
 
 `roi_bands` has its lanes along the channels, and keeps a bin's cotangent in registers. A
-channels-last x is summed in place, and its tiles are shared out only if bands are too few. For any
-other layout, or a half type, a grid point owns one tile. It sums that in a channels-last slab
-that fits the L2 cache, and writes the slab out at the end.
+channels-last x is summed in place if there is a band for every thread. Otherwise, as for any other
+layout or a half type, a grid point owns one tile. It sums that in a channels-last slab that fits
+the L2 cache, and writes the slab out at the end.
 """
 
 import functools
@@ -37,8 +37,6 @@ from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result
 BANDS = "roi_bands"
 # A bin that crosses the edge of a band is visited twice, and most bins are a few pixels high.
 _FEWEST_ROWS = 8
-# With fewer, a pixel's channels are too short a run for the processor to read ahead.
-_FEWEST_TILES = 2
 
 
 def reaches(bins: Arrays, height: int, *, interpolated: bool) -> Arrays:
@@ -107,17 +105,11 @@ class Band(NamedTuple):
             self.sums[pixels[c], unsigned(self.lanes.start + c)] += values[c]
 
 
-def _partition(cpu: Cpu, x: Result, tiling: Tiling, in_place: bool) -> tuple[int, int]:
-    """The rows and the tiles that a grid point owns."""
-    (sets, images, _, height, width, _), itemsize = x.shape, accumulator_type(x).itemsize
-    if in_place:
-        rows = cpu.chunk_size(height, among=sets * images, per_thread=2)
-    else:
-        rows = cpu.chunk_size(height, among=sets * images * tiling.tiles, per_thread=2)
-    rows = min(rows, CACHE_BYTES // (width * tiling.size * itemsize))
-    bands = max(min(pl.cdiv(height, max(rows, 1)), height // _FEWEST_ROWS), 1)
-    tiles = cpu.chunk_size(tiling.tiles, among=sets * images * bands, per_thread=2)
-    return pl.cdiv(height, bands), min(max(tiles, _FEWEST_TILES), tiling.tiles) if in_place else 1
+def _band_height(cpu: Cpu, x: Result, tiling: Tiling, among: int) -> int:
+    """The grid's other axes already give `among` points for each band."""
+    height, row_bytes = x.shape[3], x.shape[4] * tiling.size * accumulator_type(x).itemsize
+    rows = min(cpu.chunk_size(height, among=among, per_thread=2), max(CACHE_BYTES // row_bytes, 1))
+    return pl.cdiv(height, max(min(pl.cdiv(height, rows), height // _FEWEST_ROWS), 1))
 
 
 def spread_bins(
@@ -131,8 +123,11 @@ def spread_bins(
     (sets, images, blocks, height, width, block), dtype = result.shape, accumulator_type(result)
     bins = arrays["out"].shape[3:5]
     tiling = Tiling(blocks, block, min(cpu.vector_block(dtype), max(64, 8 * block)))
-    in_place = result.dtype == dtype and blocks == 1 and block > 1
-    rows, tiles = _partition(cpu, result, tiling, in_place)
+    # Threads that summed tiles of the same pixels in place would prefetch each other's lines.
+    enough_bands = sets * images * max(height // _FEWEST_ROWS, 1) >= cpu.threads
+    in_place = result.dtype == dtype and blocks == 1 and block > 1 and enough_bands
+    tiles = tiling.tiles if in_place else 1
+    rows = _band_height(cpu, result, tiling, sets * images * tiling.tiles // tiles)
     per_bin = [name for name in PER_BIN if name in arrays]
 
     def kernel(
