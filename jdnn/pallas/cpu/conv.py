@@ -74,13 +74,14 @@ def schedule_for(
     ]
     if "depthwise" in possible and conv_depthwise_window.pays(conv):
         return cpu.choose("depthwise", possible)
-    if "winograd" in possible and not is_exact and conv_winograd_tiles.pays(conv, source.shape[0]):
+    has_pairs = cpu.target.has("avx512bf16") or cpu.target.has("bf16")
+    in_pairs = has_pairs and "direct_bfloat16" in possible
+    may_transform = "winograd" in possible and not is_exact and not in_pairs
+    if may_transform and conv_winograd_tiles.pays(conv, source.shape[0]):
         return cpu.choose("winograd", possible)
     if "overlap_add" in possible and conv_scatter.pays(cpu, conv, source):
         return cpu.choose("overlap_add", possible)
-    if "direct_bfloat16" in possible and (cpu.target.has("avx512bf16") or cpu.target.has("bf16")):
-        return cpu.choose("direct_bfloat16", possible)
-    return cpu.choose("direct", possible)
+    return cpu.choose("direct_bfloat16" if in_pairs else "direct", possible)
 
 
 def _convolve(
