@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.typing import ArrayLike, DTypeLike
@@ -22,6 +23,8 @@ from jdnn.typing import Ref
 
 Definition = Callable[..., list[Array]]
 
+# The name of a scope that `outline` opens.
+OUTLINED = "jdnn_outlined"
 # By the name of the primitive.
 DEFINITIONS: dict[str, Definition] = {}
 
@@ -85,11 +88,8 @@ def outline(body: Callable[[], None]) -> None:
     In a long kernel LLVM keeps other loops' constants in registers, and then spills the sums of a
     loop that needs nearly all of them. A function has the registers to itself.
     """
-
-    def jdnn_outlined() -> None:
-        body()
-
-    jax.jit(jdnn_outlined)()
+    with jax.named_scope(OUTLINED):
+        pl.run_scoped(body)
 
 
 # Memory

@@ -428,3 +428,4 @@ def test_an_outlined_body_sees_the_kernels_values_and_has_its_own_scratch():
 
     x = np.arange(42, dtype=np.float32).reshape(2, 21)
     check(kernel, [x], [2 * x + 1], harness.HOST, grid=(2,))
+    assert "outlined" in harness.assembly(kernel, [x], [x], harness.HOST, (2,))

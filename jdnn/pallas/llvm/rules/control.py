@@ -13,12 +13,10 @@ Values = list[Value]
 
 @lowers("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 def _call(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
-    if eqn.params.get("name") == "jdnn_outlined":
-        return _outlined(lowering, eqn, operands)
     return lowering.run(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], operands)
 
 
-def _outlined(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
+def outlined(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
     """`intrinsics.outline`. The function takes the scratch, the grid point and the operands."""
     given, module = [lowering.scratch, *lowering.program_ids, *operands], lowering.builder.module
     parts = [part for value in given for part in value.parts]

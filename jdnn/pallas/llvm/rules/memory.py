@@ -26,8 +26,9 @@ from jdnn.pallas.llvm.builder import (
     shaped_like,
     unsupported,
 )
+from jdnn.pallas.llvm.intrinsics import OUTLINED
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
-from jdnn.pallas.llvm.rules.control import switch
+from jdnn.pallas.llvm.rules.control import outlined, switch
 from jdnn.pallas.llvm.rules.conversions import convert
 
 CACHE_LINE = 64
@@ -88,6 +89,8 @@ class _View:
 
 @lowers("run_scoped")
 def _run_scoped(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    if str(eqn.source_info.name_stack).endswith(OUTLINED):
+        return outlined(lowering, eqn, operands)
     jaxpr, buffers = eqn.params["jaxpr"], []
     for ref in map(aval_of, [*jaxpr.constvars, *jaxpr.invars][len(operands) :]):
         start = I64(lowering.scratch_bytes)
