@@ -29,6 +29,7 @@ for call in [
     partial(jdnn.deform_conv, x, data(1, 4, 4, 18), data(3, 3, 11, 5)),
     partial(jdnn.roi_align, x, rois, 2),
     partial(jdnn.roi_pool, x, rois, 2),
+    partial(jdnn.conv, x, data(3, 2, 11, 5)),
     partial(jdnn.conv_transpose, x, data(3, 3, 5, 11), stride=2),
     partial(jdnn.resample, x, 9),
     partial(jdnn.grid_sample, x, data(1, 3, 3, 2)),

@@ -15,7 +15,7 @@ from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Tensor
 from jdnn.layouts.storage import Storage, as_blocks
 from jdnn.ops._jit import Role
-from jdnn.primitive.derivatives import unless_differentiated, with_tangent_of
+from jdnn.primitive.derivatives import unless_differentiated, with_derivatives_of
 from jdnn.primitive.rules import contract
 from jdnn.typing import Arrays, Implementation, Layout, Result, Results, Shape
 
@@ -148,13 +148,15 @@ def largest(
         operands["initial"] = initial.astype(accumulator_type(x))[None]
         return contract(forms.ROI_MAX, options, route, wanted, **operands)
 
-    def with_argmax(x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Array:
-        found = search(results, x, boxes, runs, whole)
+    def pick(found: Arrays, x: Array, boxes: Boxes, runs: list[Run]) -> Array:
         operands = _operands(x, boxes, runs) | {"argmax": found["argmax"]}
         if options.interpolated:
             operands |= _terms(x, runs, [1, 1])
-        picked = contract(forms.ROI_PICK, options, route, {"out": out}, **operands)
-        return with_tangent_of(found["out"], picked["out"])
+        return contract(forms.ROI_PICK, options, route, {"out": out}, **operands)["out"]
+
+    def with_argmax(x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Array:
+        found = search(results, x, boxes, runs, whole)
+        return with_derivatives_of(pick, lambda found, *_: found["out"])(found, x, boxes, runs)
 
     maximum = unless_differentiated(lambda *args: search({"out": out}, *args)["out"], with_argmax)
     return maximum(x, boxes, runs, whole)[0]

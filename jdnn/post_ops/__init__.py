@@ -1,4 +1,4 @@
-"""oneDNN's post-ops: steps that `conv_transpose` and `resample` apply to their result.
+"""oneDNN's post-ops: steps that the float convolutions and `resample` apply to their result.
 
 Pass a list of them as `post_ops`. They run in order on a value v of at least float32, which is
 converted once at the end. Each operand is a scalar, a vector with one entry per channel, or an

@@ -28,19 +28,6 @@ def unless_differentiated(fast: Function, differentiable: Function) -> Function:
     return function
 
 
-@jax.custom_jvp
-def with_tangent_of(value: Array, surrogate: Array) -> Array:
-    """`value`, with the derivatives of `surrogate`, whose own value `jit` never computes."""
-    return value
-
-
-@with_tangent_of.defjvp
-def _surrogates_tangent(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    return with_tangent_of(*primals), tangents[1]
-
-
 def with_derivatives_of(surrogate: Function, fast: Function) -> Function:
     """`fast`, with the derivatives of `surrogate`, whose own value `jit` never computes."""
     function = jax.custom_jvp(fast)

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.gather_taps import Gather, Samples, Vector, numbers, unsigned, window
-from jdnn.pallas.loops import chunk, each, fold, lanes_at, quotient
+from jdnn.pallas.cpu.gather_taps import Gather, Samples, Vector, numbers, window
+from jdnn.pallas.loops import chunk, each, fold, lanes_at, quotient, unsigned
 from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result
 
 # Vectors of samples that are sorted together. That leaves several for each of 128 bands, and

@@ -18,13 +18,12 @@ from jdnn.pallas.cpu.gather_taps import (
     Which,
     numbers,
     prefetch,
-    unsigned,
     widened,
     window,
     window_length,
 )
 from jdnn.pallas.cpu.micro.sampling import UNROLL
-from jdnn.pallas.loops import clear, each, each_block, lanes_at, quotient
+from jdnn.pallas.loops import clear, each, each_block, lanes_at, quotient, unsigned
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs, Result
 
 # Points to prefetch ahead, which take about as long as a load from memory.

@@ -20,7 +20,7 @@ from jdnn.geometry.options import GatherOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.llvm.rules.memory import CACHE_LINE
-from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel
+from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel, unsigned
 from jdnn.typing import Arrays, Index, Lanes, Ref, Refs, Results, Shaped
 
 # The numbers of a vector of samples: consecutive, or any.
@@ -41,11 +41,6 @@ class Vector(NamedTuple):
 
     which: Which
     live: tuple[Index, Index]
-
-
-def unsigned(index: Index) -> Array:
-    """An index in the type that costs least to clamp."""
-    return jnp.asarray(index).astype(jnp.uint32)
 
 
 def window(index: Index, length: int, size: int) -> Lanes:
@@ -139,10 +134,13 @@ class Gather:
         if samples.scale is not None:
             prefetch(samples.scale, (image, first), self.lanes)
 
-    def in_group(self, group: Index, counted: Array) -> Array:
+    def in_group(self, group: Index, counted: Index) -> Array:
         """The numbers of samples that are `counted` within their group."""
         point = quotient(counted, self.positions)
-        return counted + (point * (self.groups - 1) + unsigned(group)) * self.positions
+        return (
+            jnp.asarray(counted, jnp.uint32)
+            + (point * (self.groups - 1) + unsigned(group)) * self.positions
+        )
 
     def vector_in_group(self, group: Index, index: Index) -> Vector:
         """One of the vectors that cover a group's samples, in order."""

@@ -29,9 +29,8 @@ from jdnn.pallas.cpu.roi_tiles import (
     by_position,
     each_position,
     stages_for,
-    unsigned,
 )
-from jdnn.pallas.loops import chunk, each, fold, lanes_at, unravel, within
+from jdnn.pallas.loops import chunk, each, fold, lanes_at, unravel, unsigned, within
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result
 
 BANDS = "roi_bands"
@@ -87,7 +86,7 @@ class Band(NamedTuple):
     first_row: Index  # The row of x with which `sums` starts.
     spare: Sequence[Ref]  # Room for a tile of pixels and one of values.
 
-    def pixel(self, row: Index, column: Index) -> Array:
+    def pixel(self, row: Index, column: Index) -> Index:
         return (unsigned(row) - unsigned(self.first_row)) * self.width + unsigned(column)
 
     def add(self, row: Array, column: Array, vector: Array) -> None:

@@ -24,9 +24,19 @@ from jdnn.geometry.roi_bins import empty_sum
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.roi_bands import each_box_in_band, reaches
 from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists, lists_scratch
-from jdnn.pallas.cpu.roi_tiles import Range, transposed, unsigned
+from jdnn.pallas.cpu.roi_tiles import Range, transposed
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, clear, each, fold, lanes_at, quotient, unravel, within
+from jdnn.pallas.loops import (
+    chunk,
+    clear,
+    each,
+    fold,
+    lanes_at,
+    quotient,
+    unravel,
+    unsigned,
+    within,
+)
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Shape, Shaped
 
 LINES = "roi_lines"

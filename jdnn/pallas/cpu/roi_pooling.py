@@ -26,9 +26,8 @@ from jdnn.pallas.cpu.roi_tiles import (
     by_position,
     each_position,
     stages_for,
-    unsigned,
 )
-from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel
+from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel, unsigned
 from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result, Results, Shape, Shaped
 
 DIRECT, SLAB = "roi_direct", "roi_slab"
@@ -78,7 +77,7 @@ class _Pooling(NamedTuple):
     def start(self, box: Box, rows: Range) -> None:
         fill_lists(self.lists, self.inputs, box, self.sizes, rows)
 
-    def run(self, box: Box, positions: Range, tile: Tile, read: Callable[[Array], Array]) -> None:
+    def run(self, box: Box, positions: Range, tile: Tile, read: Callable[[Index], Array]) -> None:
         """Pools some of a box's bins. `read` takes a pixel's position."""
 
         def read_pixel(row: Array, column: Array) -> Array:

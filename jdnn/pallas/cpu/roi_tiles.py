@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, lanes_at, quotient
+from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unsigned
 from jdnn.typing import Arrays, Index, Lanes, Ref, Refs, Shape, Shaped
 
 _CACHE_LINE = 64
@@ -29,11 +29,6 @@ def by_position(shape: Shape) -> Shape:
     """A map's shape with its rows end to end. Planes lose their last axis, of 1."""
     *leading, rows, columns, block = shape
     return *leading, rows * columns, *[block] * (block > 1)
-
-
-def unsigned(index: Index) -> Array:
-    """An unsigned index costs less to clamp."""
-    return lax.convert_element_type(index, jnp.uint32)
 
 
 @jax.jit
