@@ -187,7 +187,7 @@ def convolve(
 
         @each(stages)
         def run_stage(index: Index) -> None:
-            following = _Stage(plan, refs, ids, jnp.minimum(index + 1, stages - 1))
+            following = _Stage(plan, refs, ids, jnp.minimum(index + 1, jnp.int32(stages - 1)))
             _Stage(plan, refs, ids, index).run(following)
 
         _write(plan, conv, output, ids, refs.sums, operands, out)
