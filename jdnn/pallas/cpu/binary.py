@@ -37,8 +37,6 @@ _SHORTEST_TILE, _LONGEST_TILE = 64, 512
 _FEWEST_POINTS, _FEWEST_OUTPUTS = 8, 24
 # Tables of points are used once, and need two transposes. That costs as much as so many outputs.
 _POINT_TABLES_OVERHEAD = 32
-# Tables of filters are built again for each tile, and every point's keys pass through memory.
-_FILTER_TABLES_FACTOR = 1.2
 
 
 def _copy_patch(cpu: Cpu, arrays: Refs, at: tuple[Index, ...], patches: Ref, i: Index) -> Array:
@@ -263,7 +261,7 @@ def schedule_for(cpu: Cpu, points: int, outputs: int, bits: int) -> str:
     register = 2 * cpu.target.vector_bytes
     by_filters = points * tables.blocks * pl.cdiv(tables.width, register) * register
     by_points = pl.cdiv(points, widest) * widest * (outputs + _POINT_TABLES_OVERHEAD)
-    best = POINT_TABLES if by_points < _FILTER_TABLES_FACTOR * by_filters else FILTER_TABLES
+    best = POINT_TABLES if by_points < by_filters else FILTER_TABLES
     return cpu.choose(best, SCHEDULES)
 
 
