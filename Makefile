@@ -4,11 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
-.PHONY: demo test test-peers test-arm test-gpu-compile test-exhaustive test-large test-install \
+.PHONY: demo resnet test test-peers test-arm test-gpu-compile test-exhaustive test-large test-install \
 	stress lint bench bench-memory notebooks docs
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(IMAGE)
+
+resnet: $(VENV)/has-resnet
+	$(BIN)/python examples/resnet.py $(IMAGE)
 
 test: $(VENV)/has-test
 	$(PYTEST)

@@ -99,7 +99,7 @@ def through_listed_taps(
 ) -> Arrays:
     """The `wanted` results or gradients of a gather, from a function that takes its taps as arrays.
 
-    That is `compute(wanted, groups, positions, rows=, weight=, ...)`, as in `forms.DEFORM_CONV`.
+    That is `compute(wanted, groups, positions, rows=, weight=, ...)`, both as [N, taps, samples].
     It sees x and out channels-last, and is asked only for floats.
     """
     coordinates, dtype = arrays.pop("coordinates"), weight_type({**wanted, **arrays})

@@ -1,16 +1,14 @@
-"""What a kernel does with a sample's taps, forward and backward."""
+"""Adds up a sample's taps, with lanes along the channels."""
 
 import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.taps import Tap
-from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.loops import dot, each, each_block, fold, shifted, within
-from jdnn.typing import Index, Lanes, Refs
+from jdnn.pallas.loops import fold
+from jdnn.typing import Index
 
 # A bilinear sample's taps are straight-line code.
 UNROLL = 4
@@ -48,47 +46,3 @@ def add_up(
     untested = fold(samples, add_all, zeros)
     spoiled = jnp.isnan(untested).any()
     return lax.cond(spoiled, lambda: fold(samples, add_live, zeros), lambda: untested)
-
-
-def pull_back(
-    cpu: Cpu,
-    arrays: Refs,
-    gradients: Refs,
-    sample: tuple[Index, Index],
-    band: tuple[Index, Index],
-    channels: tuple[int, Index],
-    cotangent: Callable[[Lanes], Array],
-    started: Array | None,
-) -> None:
-    """For a sample's listed taps in the band, computes the `gradients` that are asked for.
-
-    The sample is an image and a place in the lists of taps, and `channels` a count and a start. The
-    gradient of "x" is added to. That of "weight" is stored, or added to if other channels have
-    `started` it.
-    """
-    image, (count, start) = sample[0], channels
-
-    @each(arrays["rows"].shape[1], unroll=UNROLL)
-    def one_tap(tap: Index) -> None:
-        at = image, tap, sample[1]
-        row = arrays["rows"][at]
-
-        @pl.when(within(row, *band))
-        def in_band() -> None:
-            if "weight" in gradients:
-                x, result = arrays["x"], gradients["weight"]
-
-                def product(lanes: Lanes) -> Array:
-                    pixel = x[image, row, shifted(lanes, start)]
-                    return pixel.astype(result.dtype) * cotangent(lanes)
-
-                total = dot(count, cpu.vector_block(result.dtype, 2), product)
-                result[at] = total if started is None else total + jnp.where(started, result[at], 0)
-            if "x" in gradients:
-                result, scale = gradients["x"], arrays["weight"][at]
-
-                @pl.when(scale != 0)
-                def scatter() -> None:
-                    @each_block(count, cpu.vector_block(result.dtype))
-                    def add_block(lanes: Lanes) -> None:
-                        result[image, row, shifted(lanes, start)] += scale * cotangent(lanes)
