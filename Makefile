@@ -25,8 +25,9 @@ test-arm: $(VENV)/has-test .arm/installed
 test-gpu-compile: $(VENV)/has-test $(VENV)/has-gpu-compile
 	$(PYTEST) tests/gpu_compile
 
-test-exhaustive: $(VENV)/has-test
+test-exhaustive: $(VENV)/has-test $(VENV)/has-peers
 	$(PYTEST) -m exhaustive
+	$(PYTEST) -m exhaustive tests/peers
 
 test-large: $(VENV)/has-test
 	$(PYTEST) -n 0 -m large

@@ -36,7 +36,8 @@ def unsharded(function, wrt):
     return with_gradients(function, wrt)
 
 
-def check_sharded(function, arrays, specs, wrt, mode, mesh=None, out=None):
+def check_sharded(function, arrays, specs, wrt, mode, mesh=None, out=None, padding=0):
+    """`padding` counts the lanes that blocking adds to replicated arrays."""
     mesh, out = mesh or make_mesh(mode), out or P("data")
     expected = unsharded(function, wrt)(*arrays)
     if mode == "shard_map":
@@ -52,6 +53,6 @@ def check_sharded(function, arrays, specs, wrt, mode, mesh=None, out=None):
     assert "jdnn_" in text
     assert not re.search("all-gather|all-to-all|collective-permute", text)
     # Nor may an all-reduce stand in for a gather: it sums only what is replicated.
-    replicated = sum(arrays[k].size for k in wrt if specs[k] == P())
+    replicated = sum(arrays[k].size for k in wrt if specs[k] == P()) + padding
     summed = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(r"= (.*) all-reduce\(", text)))
     assert sum(np.prod([int(n) for n in s.split(",") if n]) for s in summed) <= replicated

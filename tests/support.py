@@ -75,9 +75,12 @@ def route_marks(name, slow=("gpu",)):
     return [needs_triton] * (name == "gpu") + [pytest.mark.slow] * (name in slow)
 
 
-# For the operators that have GPU kernels.
+# For the operators that have GPU kernels. Without a card, tests/rules and tests/pallas/gpu cover
+# those, and interpreting them for every case takes minutes.
+_GPU_MARKS = [needs_triton, *[pytest.mark.exhaustive] * (not ON_GPU)]
 all_routes = pytest.mark.parametrize(
-    "route", [pytest.param(ROUTES[name], id=name, marks=route_marks(name)) for name in ROUTES]
+    "route",
+    [pytest.param(ROUTES[name], id=name, marks=_GPU_MARKS * (name == "gpu")) for name in ROUTES],
 )
 
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}

@@ -23,7 +23,7 @@ def test_shared_gradients_take_one_call(name):
 def test_max_pooling_searches_once(name):
     example = EXAMPLES[name]
     both = jax.jit(jax.value_and_grad(lambda *arrays: example.call(*arrays).sum()))
-    assert len(re.findall(r"@jdnn_roi_max_", both.lower(*example.arrays).as_text())) == 1
+    assert len(re.findall(r"@jdnn_roi_\w+_largest_", both.lower(*example.arrays).as_text())) == 1
 
 
 def test_with_jit_disabled():

@@ -11,10 +11,15 @@ from tests.examples import BOXES, over_examples, over_routes
 from tests.support import assert_close, moving, normal
 
 
-@over_routes(
-    lambda name, example: example.wrt, routes=("xla", "cpu"), slow=("xla",), variants=False
-)
+@over_routes(lambda name, example: example.wrt, routes=("cpu",))
 def test_derivatives_to_second_order(example, route, x64):
+    check_second_order(example, route)
+
+
+# The rules are the primitive's, and so the same on every route. XLA is slow to compile these.
+@pytest.mark.exhaustive
+@over_routes(lambda name, example: example.wrt, routes=("xla",), variants=False)
+def test_the_xla_route_to_second_order(example, route, x64):
     check_second_order(example, route)
 
 
