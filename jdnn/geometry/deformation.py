@@ -91,7 +91,7 @@ def with_listed_taps(
     """
     arrays, lists = arrays_and_lists(operands)
     origins, coordinates = arrays.pop("origins"), arrays.pop("coordinates")
-    images, sums = len(coordinates), deformation.sums
+    images, sums = coordinates.shape[0], deformation.sums
 
     def by_axis(array: Array) -> list[Array]:
         return list(jnp.unstack(_join(array).reshape(images, -1, deformation.rank), axis=-1))

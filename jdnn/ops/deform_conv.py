@@ -138,7 +138,7 @@ def _read_offsets(
 
     def read(name: str, array: Tensor) -> tuple[Array, int, bool]:
         blocks, storage = as_blocks(name, checks.real(name, array), x.layout, (rank,))
-        has_pixels = len(blocks) == images and blocks.shape[2:-1] == window.output
+        has_pixels = blocks.shape[0] == images and blocks.shape[2:-1] == window.output
         return _flat(blocks), storage.channels, has_pixels
 
     shifts, channels, fits = read("offset", offset)
@@ -165,7 +165,7 @@ def _by_point(
 ) -> tuple[Epilogue, dict[str, list[Array]]]:
     """The form is cut along images and points, so an operand has all of them or none."""
     images, _, *sizes, _ = result.shape
-    varies = tuple(len(a) * math.prod(a.shape[2:-1]) != 1 for a in operands)
+    varies = tuple(a.shape[0] * math.prod(a.shape[2:-1]) != 1 for a in operands)
     operands = [
         jnp.broadcast_to(a, (images, a.shape[1], *sizes, a.shape[-1])) if flag else a
         for a, flag in zip(operands, varies, strict=True)

@@ -128,7 +128,9 @@ def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) ->
 
     def forward(x: Array) -> Array:
         def read(row: Array, column: Array) -> Array:
-            rows = lax.collapse(jnp.where(found, (top + row) * sizes[1] + column, OUTSIDE), 1, 4)
+            rows = lax.collapse(
+                jnp.where(found, (top + row) * sizes[1] + column, int(OUTSIDE)), 1, 4
+            )
             pixels = jnp.take_along_axis(lax.collapse(x, 1, 4), rows, 1, mode="fill", fill_value=0)
             return pixels.reshape(argmax.shape).astype(dtype)
 
