@@ -57,10 +57,10 @@ def api_page() -> str:
 
 
 def draw_ratios() -> None:
-    """The first workload of each operator."""
+    """The first layer of each operator."""
     from matplotlib.figure import Figure
 
-    pattern = r"^\| ((\w+(?: max| bilinear)?).*?) \| (forward|step) \|.*\*\*([\d.]+)x\*\*"
+    pattern = r"^\| ((?!model)(\w+).*?) \| (forward|step) \|.*\*\*([\d.]+)x\*\*"
     workloads: dict[str, str] = {}
     ratios: dict[str, dict[str, float]] = {"forward": {}, "step": {}}
     for name, operator, kind, ratio in re.findall(

@@ -147,9 +147,16 @@ EXAMPLES = {
 }
 
 
-def over_examples(keep=lambda name, example: True):
-    chosen = {name: example for name, example in EXAMPLES.items() if keep(name, example)}
-    return pytest.mark.parametrize("example", chosen.values(), ids=chosen.keys())
+def over_examples(keep=lambda name, example: True, *, costly=False):
+    """A `costly` test takes the variants only exhaustively."""
+    cases = [
+        pytest.param(
+            example, id=name, marks=[pytest.mark.exhaustive] * (costly and example.variant)
+        )
+        for name, example in EXAMPLES.items()
+        if keep(name, example)
+    ]
+    return pytest.mark.parametrize("example", cases)
 
 
 def route_cases(keep=lambda name, example: True, *, slow=("gpu",), routes=ROUTES, variants=True):

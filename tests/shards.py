@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from tests.support import assert_close, moving
 
-modes = pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+MODES = "automatic", "explicit", "shard_map"
+modes = pytest.mark.parametrize("mode", MODES)
 
 
 def make_mesh(mode, shape=(4,), names=("data",)):

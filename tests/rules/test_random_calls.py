@@ -28,7 +28,7 @@ def test_values_and_gradients_against_the_reference(seed):
     assert_matches_reference(call.on(jdnn), call.on(reference), call.draw(Data(seed)), call.wrt)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @seeds(2, first=2 * len(MAKERS))
 def test_further_values_against_the_reference(seed):
     call = random_call(seed)

@@ -2,12 +2,12 @@
 
 import chex
 
-from tests.examples import differentiable_examples
+from tests.examples import over_examples
 from tests.support import HOST, Cpu, cpu_only, step
 
 
 @cpu_only
-@differentiable_examples
+@over_examples(lambda name, example: example.wrt, costly=True)
 def test_the_same_bits_however_the_work_is_shared_out(example):
     one, many = (step(example.on(Cpu(HOST, n)), example.arrays, example.wrt) for n in (1, 37))
     chex.assert_trees_all_equal(one, many)

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.examples import EXAMPLES, FILTERS, every_example, over_examples, route_cases
+from tests.examples import EXAMPLES, FILTERS, over_examples, route_cases
 from tests.support import assert_close, assert_matches_reference
 
 
 def half_cases():
-    """Both types on the CPU's kernels. The other routes take them in turn, or exhaustively."""
+    """bfloat16 on the CPU's kernels always. The other cases take turns, or run exhaustively."""
     cases = route_cases(
         lambda name, example: example.arrays[0].dtype == np.float32,
         slow=("xla", "gpu"),
@@ -19,7 +19,8 @@ def half_cases():
     for case in cases:
         name, route = case.id.rsplit("-", 1)
         for turn, dtype in enumerate((jnp.bfloat16, jnp.float16)):
-            later = route != "cpu" and (list(EXAMPLES).index(name) + (route == "gpu")) % 2 != turn
+            is_its_turn = (list(EXAMPLES).index(name) + (route == "gpu")) % 2 == turn
+            later = not is_its_turn and (route, dtype) != ("cpu", jnp.bfloat16)
             marks = [*case.marks, *[pytest.mark.exhaustive] * later, *[pytest.mark.slow] * turn]
             yield pytest.param(*case.values, dtype, id=f"{case.id}-{np.dtype(dtype)}", marks=marks)
 
@@ -47,7 +48,7 @@ def test_float64(example, route, x64):
     assert_matches_reference(example.on(route), example.reference, arrays)
 
 
-@every_example
+@over_examples(costly=True)
 def test_x64_does_not_widen_float32(example, x64):
     y = example.call(*example.arrays)
     assert y.dtype.itemsize <= 4

@@ -1,11 +1,11 @@
 import jax
 import numpy as np
 
-from tests.examples import every_example
+from tests.examples import over_examples
 from tests.support import assert_close, moving
 
 
-@every_example
+@over_examples(costly=True)
 def test_vmap_of_each_argument_and_of_all(example):
     """The rule is the same on every route: it only reshapes a contraction's operands."""
     count = len(example.arrays)

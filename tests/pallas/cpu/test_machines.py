@@ -1,4 +1,7 @@
-"""Every operator in the interpreter, and with the tiles of other processors."""
+"""Every operator in the interpreter, and with the tiles of other processors.
+
+Each example takes half of them, in turn, and the rest exhaustively.
+"""
 
 import pytest
 
@@ -15,10 +18,10 @@ from tests.support import CPU_MACHINES, HOST, assert_matches_reference, cpu_only
             example,
             machine,
             id=f"{name}-{machine}",
-            marks=[pytest.mark.exhaustive] * (example.variant and machine != "avx2"),
+            marks=[pytest.mark.exhaustive] * (example.variant or (turn + k) % 2 == 1),
         )
-        for name, example in EXAMPLES.items()
-        for machine in CPU_MACHINES
+        for turn, (name, example) in enumerate(EXAMPLES.items())
+        for k, machine in enumerate(CPU_MACHINES)
     ],
 )
 def test_other_machines(example, machine):
