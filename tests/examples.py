@@ -177,7 +177,6 @@ def over_routes(*args, **options):
 
 
 every_example = over_examples()
-differentiable_examples = over_examples(lambda name, example: example.wrt)
 
 
 def attention_on(module, **options):
