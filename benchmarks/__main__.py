@@ -119,7 +119,9 @@ def parse() -> argparse.Namespace:
 def race_layers(options: argparse.Namespace) -> Results:
     results, tables = {}, options.tables
     for layer in options.layers:
-        threads = "threads" in tables and (layer.many_threads or bool(options.patterns))
+        # A model's calls take no `implementation`.
+        is_named = bool(options.patterns) and not layer.name.startswith("model")
+        threads = "threads" in tables and (layer.many_threads or is_named)
         if threads or tables & {"ratios", "details"}:
             work = layer.make()
             passes = [kind for kind in options.passes if kind == "forward" or work.gradients]

@@ -19,7 +19,7 @@ from tests.support import moving
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 # Bytes a thread. The smaller tiles that avoid these lose their 16-byte loads in bfloat16.
-KNOWN_SPILLS = {("jdnn_box_sum_dterms", 80): 12, ("jdnn_gather_back", 80): 148}
+KNOWN_SPILLS = {("jdnn_roi_sum_dterms", 80): 12, ("jdnn_gather_back", 80): 148}
 LEVELS = [(100, 152), (50, 76)]
 
 
