@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
-.PHONY: demo resnet test test-peers test-arm test-gpu-compile test-exhaustive test-large test-install \
+.PHONY: demo resnet test test-slow test-peers test-arm test-gpu-compile test-exhaustive test-large test-install \
 	stress lint bench bench-memory notebooks docs
 
 demo: $(VENV)/has-demo
@@ -14,7 +14,10 @@ resnet: $(VENV)/has-resnet
 	$(BIN)/python examples/resnet.py $(IMAGE)
 
 test: $(VENV)/has-test
-	$(PYTEST)
+	$(PYTEST) -m 'not (slow or exhaustive or large)'
+
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m 'slow and not (exhaustive or large)'
 
 test-peers: $(VENV)/has-test $(VENV)/has-peers
 	$(PYTEST) tests/peers
