@@ -88,7 +88,7 @@ def logits(model: ResNet, images: Array) -> Array:
     for number, stage in enumerate(model.stages):
         for k, block in enumerate(stage):
             x = bottleneck(block, x, stride=2 if number > 0 and k == 0 else 1)
-    return x.mean((1, 2)) @ model.classifier.weight + model.classifier.bias
+    return x.mean((1, 2)) @ model.classifier.weight + model.classifier.bias[None]
 
 
 def preprocess(photo: np.ndarray) -> Array:
