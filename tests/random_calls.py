@@ -92,8 +92,8 @@ class Chooser:
         return kernel, sizes, options, (sizes + added - reach) // stride + 1
 
 
-def deform_conv(choose):
-    rank = choose(1, 2, 2, 2, 3)
+def deform_conv(choose, ranks=(1, 2, 2, 2, 3)):
+    rank = choose(*ranks)
     kernel, sizes, options, output = choose.window(rank, (130, 13, 5)[rank - 1])
     groups, moves, n = choose(1, 1, 2, 3), choose(1, 1, 2, 3), choose.between(1, 2)
     channels, features = math.lcm(groups, moves) * choose.channels(), groups * choose.channels()

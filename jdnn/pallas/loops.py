@@ -1,7 +1,7 @@
 """Loops for kernels. Unlike `pl.loop`'s, their counters are int32 whether or not x64 is on."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import TypeVar, cast, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -101,6 +101,17 @@ def unsigned(index: Index) -> Index:
 def quotient(index: Index, divisor: int) -> Index:
     """`index // divisor` without the cost of negative numbers."""
     return index // divisor if isinstance(index, int) else lax.div(index, index.dtype.type(divisor))
+
+
+@overload
+def cdiv(count: int, divisor: int) -> int: ...
+@overload
+def cdiv(count: Index, divisor: Index) -> Index: ...
+def cdiv(count: Index, divisor: Index) -> Index:
+    """`pl.cdiv`, which under x64 cannot divide an int32 by a Python integer."""
+    if isinstance(count, Array) and isinstance(divisor, int):
+        return quotient(count + (divisor - 1), divisor)
+    return pl.cdiv(count, divisor)
 
 
 def unravel(index: Index, shape: Sequence[int]) -> list[Index]:

@@ -7,9 +7,9 @@ from tests.examples import channels_first
 from tests.support import random_boxes
 
 
-def draw(maker, seed, dtype=np.float32):
+def draw(maker, seed, dtype=np.float32, **limits):
     """A random call's options, and its arrays channels-first."""
-    call = maker(random_calls.Chooser([seed, 5]))
+    call = maker(random_calls.Chooser([seed, 5]), **limits)
     arrays = call.draw(random_calls.Data(seed, dtype))
     return call.options, list(map(channels_first, arrays, call.kinds))
 

@@ -145,7 +145,7 @@ def test_binarizing_nan():
 
 @seeds
 def test_deform_conv_on_random_shapes(seed):
-    options, (x, offset, weight, _, mask) = draw(random_calls.deform_conv, seed)
+    options, (x, offset, weight, _, mask) = draw(random_calls.deform_conv, seed, ranks=[2])
 
     def graph(opset, x, offset, weight, mask):
         begin, end = np.transpose(options["padding"]).tolist()

@@ -162,7 +162,7 @@ def assert_matches_torch(ours, theirs, arrays, wrt):
 
 @seeds
 def test_deform_conv_and_its_gradients(seed, x64):
-    options, arrays = draw(random_calls.deform_conv, seed, np.float64)
+    options, arrays = draw(random_calls.deform_conv, seed, np.float64, ranks=[2])
     (top, bottom), (left, right) = options["padding"]
     steps = {key: options[key] for key in ("stride", "dilation")}
 

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.bits import padding_sums, to_words, used_bits
 from jdnn.geometry.options import BinaryConvOptions
@@ -20,7 +19,7 @@ from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro import nibble_tables
 from jdnn.pallas.cpu.micro.gemm import pack, unpacker
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, each_block, fold, lanes_at, shifted, unravel
+from jdnn.pallas.loops import cdiv, chunk, each, each_block, fold, lanes_at, shifted, unravel
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Refs, Result
 
 POPCOUNT, FILTER_TABLES, POINT_TABLES = (
@@ -108,7 +107,7 @@ def _by_popcount(
     return cpu.run(
         binary_conv,
         result,
-        (images, pl.cdiv(points, _POPCOUNT_TILE), groups),
+        (images, cdiv(points, _POPCOUNT_TILE), groups),
         (arrays, pack(cpu, filters.reshape(groups, depth, outputs)), padding_sums(filters, bits)),
         [scratch(jnp.uint32, _POPCOUNT_TILE, depth), scratch(jnp.int32, _POPCOUNT_TILE)],
     )
@@ -121,7 +120,7 @@ def _by_filter_tables(
     (images, points, _), (groups, positions, _, outputs) = result.shape, filters.shape
     tables, total = nibble_tables.Tables(outputs, bits, positions), images * points
     length = cpu.chunk_size(total, among=groups * tables.blocks, per_thread=4)
-    length = pl.cdiv(total, pl.cdiv(total, min(max(length, _SHORTEST_TILE), _LONGEST_TILE)))
+    length = cdiv(total, cdiv(total, min(max(length, _SHORTEST_TILE), _LONGEST_TILE)))
 
     def binary_conv(
         ids: GridPoint,
@@ -159,7 +158,7 @@ def _by_filter_tables(
     return cpu.run(
         binary_conv,
         result,
-        (pl.cdiv(total, length), groups, tables.blocks),
+        (cdiv(total, length), groups, tables.blocks),
         (arrays, tables.arrange(filters)),
         [
             scratch(jnp.uint8, length, tables.depth),
@@ -181,7 +180,7 @@ def _by_point_tables(
     tables = nibble_tables.Tables(nibble_tables.WIDEST, bits, positions)
     total, tile, size = images * points, tables.width, positions * length
     side = cpu.lanes(jnp.int32)
-    blocks = pl.cdiv(outputs, side)
+    blocks = cdiv(outputs, side)
 
     def binary_conv(
         ids: GridPoint,
@@ -205,7 +204,7 @@ def _by_point_tables(
         tables.arrange_rows(patches, nibbles)
         differ = tables.count_differences(buffers, nibbles, (), keys.at[group], outputs)
 
-        @each(pl.cdiv(count, side))
+        @each(cdiv(count, side))
         def store_points(run: Index) -> None:
             @each(blocks)
             def turn_square(block: Index) -> None:
@@ -231,7 +230,7 @@ def _by_point_tables(
     return cpu.run(
         binary_conv,
         result,
-        (pl.cdiv(total, tile), groups),
+        (cdiv(total, tile), groups),
         (arrays, keys, padding_sums(filters, bits)),
         [
             scratch(jnp.uint8, tile, size),
@@ -259,8 +258,8 @@ def schedule_for(cpu: Cpu, points: int, outputs: int, bits: int) -> str:
         return cpu.choose(POPCOUNT, SCHEDULES)
     tables, widest = nibble_tables.Tables(outputs, bits, 1), nibble_tables.WIDEST
     register = 2 * cpu.target.vector_bytes
-    by_filters = points * tables.blocks * pl.cdiv(tables.width, register) * register
-    by_points = pl.cdiv(points, widest) * widest * (outputs + _POINT_TABLES_OVERHEAD)
+    by_filters = points * tables.blocks * cdiv(tables.width, register) * register
+    by_points = cdiv(points, widest) * widest * (outputs + _POINT_TABLES_OVERHEAD)
     best = POINT_TABLES if by_points < by_filters else FILTER_TABLES
     return cpu.choose(best, SCHEDULES)
 

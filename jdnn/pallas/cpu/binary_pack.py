@@ -3,11 +3,10 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.options import NoOptions
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.loops import chunk, each, each_block, fold, quotient
+from jdnn.pallas.loops import cdiv, chunk, each, each_block, fold, quotient
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 # One run of addresses keeps too few reads from memory in flight.
@@ -21,7 +20,7 @@ def _along_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Arr
     """
     rows, channels = x.shape
     height = cpu.chunk_size(rows)
-    part = pl.cdiv(height, _STREAMS)
+    part = cdiv(height, _STREAMS)
 
     def binarize_rows(ids: GridPoint, x: Ref, threshold: Ref, out: Ref) -> None:
         count, first = chunk(ids[0], height, rows)
@@ -38,12 +37,12 @@ def _along_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Arr
                 for row in side_by_side:
                     above = x[row, lanes].astype(threshold.dtype) > threshold[lanes]
                     word = jnp.where(above, bits, 0).sum(dtype=jnp.uint32)
-                    for k in range(pl.cdiv(lanes.size, 8)):
+                    for k in range(cdiv(lanes.size, 8)):
                         at = quotient(lanes.start, 8) + k
                         out[row, at] = (word >> 8 * k).astype(jnp.uint8)
 
     packed = jax.ShapeDtypeStruct((rows, result.shape[2]), jnp.uint8)
-    return cpu.run(binarize_rows, packed, (pl.cdiv(rows, height),), (x, threshold))
+    return cpu.run(binarize_rows, packed, (cdiv(rows, height),), (x, threshold))
 
 
 def _across_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Array:
@@ -68,7 +67,7 @@ def _across_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Ar
                 out[row, byte, lanes] = bits.astype(jnp.uint8)
 
     packed = jax.ShapeDtypeStruct((outer, length, inner), jnp.uint8)
-    return cpu.run(binarize_planes, packed, (pl.cdiv(outer, height), length), (x, threshold))
+    return cpu.run(binarize_planes, packed, (cdiv(outer, height), length), (x, threshold))
 
 
 def binarize(cpu: Cpu, options: NoOptions, result: Result, *, x: Array, threshold: Array) -> Array:

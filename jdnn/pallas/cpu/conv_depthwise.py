@@ -24,7 +24,7 @@ from jdnn.pallas.cpu.micro.filter_reader import filter_reader
 from jdnn.pallas.cpu.micro.gemm import SPLIT_K_PARTS, add_partial_sums
 from jdnn.pallas.cpu.micro.rows import Run, clear_buffer, each_index, is_finite, row_shape
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, fold, lanes_at, split_k_tiles, unravel
+from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, split_k_tiles, unravel
 from jdnn.typing import GridPoint, Index, Ref, Result
 
 # Independent sums that keep two FMA units busy.
@@ -45,7 +45,7 @@ def _weight_row(window: Window, weights: Ref, vector: Index, tap: Index, source:
 def _fewest_rows(window: Window) -> int:
     """To a band. With fewer, its first rows and its weights would cost more than a fifth."""
     rows = window.axes[1]
-    return max(4 * (rows.taps - 1) * rows.dilation, pl.cdiv(128, window.strip))
+    return max(4 * (rows.taps - 1) * rows.dilation, cdiv(128, window.strip))
 
 
 def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
@@ -125,7 +125,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
     return cpu.run(
         depthwise,
         Result(row_shape(result.shape), result.dtype),
-        (pl.cdiv(rows, band), window.strips, outputs.per_group),
+        (cdiv(rows, band), window.strips, outputs.per_group),
         (source, filters.ravel(), output.bias.astype(window.dtype), operands),
         [window.ring(), _weight_buffer(window), sums],
     ).reshape(result.shape)
@@ -139,7 +139,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     window = Window(cpu, conv, accumulator_type(source, cotangent))
     outputs, taps, lanes = window.outputs, window.axes[2].taps, window.lanes
     images, rows = len(source), len(source) * math.prod(window.target[:2])
-    strips, chains = rows * window.strips, pl.cdiv(_CHAINS, taps)
+    strips, chains = rows * window.strips, cdiv(_CHAINS, taps)
     copies = strips // _fewest_rows(window)
     span = split_k_tiles(strips, SPLIT_K_PARTS, outputs.per_group, copies)
 
@@ -202,7 +202,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
             total = _weight_row(window, sums, vector, row, i)[tap]
             simd.store(out.at[part, row * taps + tap, i], first + start, total, channels - start)
 
-    parts = pl.cdiv(strips, span)
+    parts = cdiv(strips, span)
     pixels = outputs.buffer(window.dtype, pixels=window.strip)
     sums = cpu.run(
         depthwise_dfilters,

@@ -17,7 +17,7 @@ from jdnn.geometry.window import extent
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.rows import Run, Slabs, even_chunk
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, fold, lanes_at, unravel, within
+from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
 from jdnn.typing import Index, Lanes, Ref, Shaped
 
 # A slab this wide is read in runs long enough for the processor to fetch ahead.
@@ -89,13 +89,13 @@ class Window:
 
     @property
     def bundle_vectors(self) -> int:
-        return pl.cdiv(self.conv.outputs, self.lanes)
+        return cdiv(self.conv.outputs, self.lanes)
 
     @functools.cached_property
     def slab_bundles(self) -> int:
         widest = self.bundle_groups * max(self.conv.inputs, self.conv.outputs)
         channels = min(_SLAB_CHANNELS, _SLAB_WEIGHTS // (self.conv.taps * self.conv.inputs))
-        return even_chunk(pl.cdiv(self.conv.groups, self.bundle_groups), channels // widest)
+        return even_chunk(cdiv(self.conv.groups, self.bundle_groups), channels // widest)
 
     @property
     def vectors(self) -> int:
@@ -163,7 +163,7 @@ class Window:
         taps, registers = self.axes[2].taps, self.cpu.target.registers
         sums = min(registers - 2 - min(taps, registers // 2), 16)
         periods = min(sums // self.target_step, _MOST_PRODUCTS // taps)
-        return even_chunk(pl.cdiv(self.target[2], self.target_step), periods)
+        return even_chunk(cdiv(self.target[2], self.target_step), periods)
 
     @property
     def block(self) -> int:
@@ -208,7 +208,7 @@ class Window:
         column_bytes = self.axes[0].taps * self._ring_rows * self.inputs.width * self.dtype.itemsize
         pixels = min(_RING_BYTES // column_bytes, 256)
         longest = max(pixels, self.span(1)) // (self.block_periods * self.source_step)
-        return even_chunk(pl.cdiv(self.target[2], self.block), longest)
+        return even_chunk(cdiv(self.target[2], self.block), longest)
 
     @property
     def strip(self) -> int:
@@ -216,7 +216,7 @@ class Window:
 
     @property
     def strips(self) -> int:
-        return pl.cdiv(self.target[2], self.strip)
+        return cdiv(self.target[2], self.strip)
 
     def source_start(self, strip: Index) -> Index:
         return strip * self.strip_blocks * self.block_periods * self.source_step + self._shift

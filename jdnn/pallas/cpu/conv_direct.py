@@ -17,7 +17,7 @@ from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.register_block import UNROLL, are_finite
 from jdnn.pallas.cpu.micro.rows import Run, Slabs, round_up, row_shape
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, fold, lanes_at, quotient, unravel, unsigned
+from jdnn.pallas.loops import cdiv, each, fold, lanes_at, quotient, unravel, unsigned
 from jdnn.typing import GridPoint, Index, Ref, Result, Shaped
 
 # Filters of more bytes than this come from beyond L2, and are prefetched.
@@ -140,8 +140,8 @@ class _Stage:
         if is_cached or plan.window.run > 1 or fastest_axis(panels.conv) is None:
             return None
         turns, lines = max(panels.rows // UNROLL, 1), panels.lines(filters.dtype)
-        blocks = pl.cdiv(math.prod(plan.window.box), plan.block.height)
-        per_turn = min(pl.cdiv(lines, blocks * turns), UNROLL)
+        blocks = cdiv(math.prod(plan.window.box), plan.block.height)
+        per_turn = min(cdiv(lines, blocks * turns), UNROLL)
         first = jnp.minimum(block * turns * per_turn, max(lines - turns * per_turn, 0))
         fetch = panels.prefetcher(filters, self.filters_at(n))
 

@@ -4,7 +4,6 @@ import math
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.boxes import KernelParts, box_of, chunk_of
@@ -24,6 +23,7 @@ from jdnn.pallas.cpu.micro.rows import (
 )
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
+    cdiv,
     chunk,
     each,
     fold,
@@ -63,7 +63,7 @@ def _taps_last(cpu: Cpu, gradient: Array) -> Array:
     def transpose_filters(ids: GridPoint, gradient: Ref, out: Ref) -> None:
         first = ids[0] * side
 
-        @each(pl.cdiv(inputs * taps, side))
+        @each(cdiv(inputs * taps, side))
         def transpose_square(index: Index) -> None:
             places = (unravel(index * side + k, (inputs, taps)) for k in range(side))
             rows = [simd.load(gradient.at[tap, i], first, side) for i, tap in places]
@@ -72,7 +72,7 @@ def _taps_last(cpu: Cpu, gradient: Array) -> Array:
                 simd.store(out.at[first + k], index * side, column, count)
 
     result = Result((outputs, inputs * taps), gradient.dtype)
-    return cpu.run(transpose_filters, result, (pl.cdiv(outputs, side),), (gradient,))
+    return cpu.run(transpose_filters, result, (cdiv(outputs, side),), (gradient,))
 
 
 def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
@@ -90,10 +90,10 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
     taps, steps = kernel.taps, kernel.steps
     depth = chunk_of(conv.inputs, max(min(_ROWS // taps, 2 * _COLUMNS), 2 * least))
     inputs = Slabs(cpu, conv.groups, conv.inputs, depth)
-    panels = pl.cdiv(conv.outputs, block.width)
-    span = pl.cdiv(
+    panels = cdiv(conv.outputs, block.width)
+    span = cdiv(
         panels,
-        pl.cdiv(panels * block.width, max(_COLUMNS, _COLUMNS * _ROWS // (taps * inputs.width))),
+        cdiv(panels * block.width, max(_COLUMNS, _COLUMNS * _ROWS // (taps * inputs.width))),
     )
     outputs = Slabs(cpu, conv.groups, conv.outputs, span * block.width)
     windows = [Window(kernel, box_of(steps, _BOX_PIXELS >> k), inputs, dtype) for k in range(8)]
@@ -109,7 +109,7 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
     )
     copies = math.prod(steps) // _PIXELS_PER_PART
     per_part = split_k_tiles(boxes, SPLIT_K_PARTS, math.prod(shares), copies)
-    grid = pl.cdiv(boxes, per_part), *shares
+    grid = cdiv(boxes, per_part), *shares
 
     def conv_direct_gradient(
         ids: GridPoint,
@@ -141,7 +141,7 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
                 slab = group * outputs.per_group + output_chunk
                 outputs.read(cotangent, Run(image, depth, row, first[-1], width), slab, into)
 
-            @each_index(span, runs, pl.cdiv(length, block.height))
+            @each_index(span, runs, cdiv(length, block.height))
             def add_block(panel: Index, run: Index, index: Index) -> None:
                 top, lanes = index * block.height, lanes_at(panel * block.width, block.width)
                 tap, columns = run * window.run, factors.at[:, lanes]

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.boxes import KernelParts, box_of, chunk_of, divisors
@@ -14,6 +13,7 @@ from jdnn.pallas.cpu.conv_window import SHORT_RUN, Window
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.register_block import RegisterBlock
 from jdnn.pallas.cpu.micro.rows import Slabs
+from jdnn.pallas.loops import cdiv
 from jdnn.typing import Shape
 
 # Rows of a panel. Sums leave the registers once for so many steps.
@@ -59,7 +59,7 @@ class Plan:
     def grid(self) -> Shape:
         """Boxes, the phases of the outer axes, groups and spans."""
         conv, outer = self.panels.conv, self.window.kernel.sweeps[:-1]
-        spans = pl.cdiv(conv.outputs, self.block.width) // self.span
+        spans = cdiv(conv.outputs, self.block.width) // self.span
         phases = math.prod(sweep.phase_count for sweep in outer)
         return math.prod(self.window.counts), phases, conv.groups, spans
 
@@ -76,7 +76,7 @@ class Plan:
         conv, window, block = self.panels.conv, self.window, self.block
         pixels, lanes = math.prod(window.box), block.cpu.lanes(block.dtype)
         steps = conv.taps / self.grid[1] * conv.inputs * self.span
-        per_step = pl.cdiv(pixels, block.height) * block.cycles + block.vectors * _COPY
+        per_step = cdiv(pixels, block.height) * block.cycles + block.vectors * _COPY
         sources = window.size * window.kernel.parts * conv.inputs / lanes
         return steps * per_step + sources * _COPY + _START
 
@@ -104,7 +104,7 @@ def plan_for(
     is_plain = source.shape[1] == 1 and source.dtype == dtype
     in_place = is_plain and depth >= SHORT_RUN and not kernel.is_padded
 
-    count = pl.cdiv(conv.outputs, block.width)
+    count = cdiv(conv.outputs, block.width)
     boxes = dict.fromkeys(box_of(kernel.steps, size) for size in _BOX_PIXELS)
     plans = [
         Plan(window, panels, block.for_rows(math.prod(window.box)), span, fold)
@@ -121,7 +121,7 @@ def _soonest(plans: list[Plan], threads: int) -> Plan:
     costs = [(math.prod(p.grid), p.cycles, p) for p in plans]
     most = _MOST_WORK * min(points * cycles for points, cycles, _ in costs)
     thrifty = [cost for cost in costs if cost[0] * cost[1] <= most]
-    return min(thrifty, key=lambda c: (pl.cdiv(c[0], threads) + 0.3 * (threads > 1)) * c[1])[2]
+    return min(thrifty, key=lambda c: (cdiv(c[0], threads) + 0.3 * (threads > 1)) * c[1])[2]
 
 
 def _folded_block(conv: Convolution, block: RegisterBlock) -> RegisterBlock | None:
@@ -141,7 +141,7 @@ def _fold(conv: Convolution, filters: Array) -> tuple[Convolution, Array]:
     """Takes each stride of target pixels along the last axis as one pixel with more channels."""
     *outer, axis = conv.axes
     low, skipped = divmod(axis.low, axis.stride)
-    steps, outputs = pl.cdiv(axis.output + skipped, axis.stride), axis.stride * conv.outputs
+    steps, outputs = cdiv(axis.output + skipped, axis.stride), axis.stride * conv.outputs
     axes = *outer, axis._replace(output=steps, taps=axis.taps // axis.stride, stride=1, low=low)
     by_phase = conv.read_filters(filters).reshape(-1, axis.stride, conv.inputs, conv.outputs)
     folded = dataclasses.replace(conv, axes=axes, outputs=outputs, order="kgio", block=1)

@@ -13,14 +13,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.filter_reader import filter_reader
 from jdnn.pallas.cpu.micro.rows import load_lanes
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, each_block, lanes_at, unravel, unsigned
+from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref
 
 _CACHE_LINE = 64
@@ -151,7 +150,7 @@ class Panels:
 
     def lines(self, dtype: np.dtype) -> int:
         """About how many cache lines one tap's part of a panel takes in the filters."""
-        return pl.cdiv(self.depth * self.width * dtype.itemsize, _CACHE_LINE)
+        return cdiv(self.depth * self.width * dtype.itemsize, _CACHE_LINE)
 
     def prefetcher(self, filters: Ref, at: Corner) -> Callable[[Index], None]:
         """A function that fetches the n-th of those lines."""
@@ -160,7 +159,7 @@ class Panels:
 
         def fetch(n: Index) -> None:
             length = self.depth if self.is_transposed else self.width
-            row, line = unravel(unsigned(n), (-1, pl.cdiv(length, step)))
+            row, line = unravel(unsigned(n), (-1, cdiv(length, step)))
             if self.is_transposed:
                 simd.prefetch(matrix.at[:], first + row, line * step)
             elif "O" in self.conv.order:

@@ -21,7 +21,7 @@ from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.register_block import RegisterBlock
 from jdnn.pallas.cpu.micro.rows import Run, Slabs, each_index, even_chunk, round_up, row_shape
-from jdnn.pallas.loops import each, lanes_at, quotient, unsigned, within
+from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, unsigned, within
 from jdnn.typing import GridPoint, Index, Ref, Result, Shape, Shaped
 
 # The canvas stays in L2, and a row's products in L1.
@@ -44,7 +44,7 @@ class _Tile:
         """Halves the tile where that costs least, until it fits and there are enough of them."""
         axes = (conv if conv.transposed else conv.flipped).axes
         axes = (*[_ONE_PIXEL] * (3 - len(axes)), *axes)
-        steps = [pl.cdiv(a.output + a.low % a.stride, a.stride) for a in axes]
+        steps = [cdiv(a.output + a.low % a.stride, a.stride) for a in axes]
         steps[-1] = even_chunk(steps[-1], max(_PRODUCTS // (conv.taps * conv.outputs), 64))
         tile = cls(axes, conv.outputs, tuple(steps))
         while halves := tile._halves():
@@ -58,7 +58,7 @@ class _Tile:
     def _halves(self) -> list["_Tile"]:
         """A row is kept long enough to fill register blocks."""
         return [
-            dataclasses.replace(self, box=(*self.box[:k], pl.cdiv(size, 2), *self.box[k + 1 :]))
+            dataclasses.replace(self, box=(*self.box[:k], cdiv(size, 2), *self.box[k + 1 :]))
             for k, size in enumerate(self.box)
             if size > (1, 1, 64)[k]
         ]
@@ -70,7 +70,7 @@ class _Tile:
     @property
     def counts(self) -> list[int]:
         pairs = zip(self.axes, self.box, strict=True)
-        return [pl.cdiv(a.output + a.low % a.stride, size * a.stride) for a, size in pairs]
+        return [cdiv(a.output + a.low % a.stride, size * a.stride) for a, size in pairs]
 
     @property
     def canvas(self) -> Shape:
@@ -108,7 +108,7 @@ def pays(cpu: Cpu, conv: Convolution, source: Shaped) -> bool:
         block = RegisterBlock.for_columns(cpu, dtype, columns)
         return (conv.inputs + 2) * block.cycles_for(columns)
 
-    additions = conv.taps // tile.run * pl.cdiv(tile.run * conv.outputs, cpu.lanes(dtype))
+    additions = conv.taps // tile.run * cdiv(tile.run * conv.outputs, cpu.lanes(dtype))
     cycles = tile.overlap * (product(conv.taps * conv.outputs) + 4 * additions)
     return conv.outputs < cpu.lanes(dtype) and cycles < 0.9 * conv.taps * product(conv.outputs)
 
@@ -141,7 +141,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
     taps = np.indices([axis.taps for axis in tile.axes]).reshape(3, -1).T[:: tile.run]
     offsets = (taps * [axis.dilation for axis in tile.axes] @ strides).astype(np.int32)
     # A load that overlaps a recent store stalls, so pixels that are this far apart go together.
-    apart = min(pl.cdiv(round_up(length, lanes), last.stride * outputs), pixels)
+    apart = min(cdiv(round_up(length, lanes), last.stride * outputs), pixels)
 
     def conv_scatter(
         ids: GridPoint,

@@ -20,7 +20,7 @@ from jdnn.geometry.boxes import KernelParts
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.micro.rows import Run, Slabs, round_up, row_shape
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, lanes_at, unravel, unsigned, within
+from jdnn.pallas.loops import cdiv, each, lanes_at, unravel, unsigned, within
 from jdnn.typing import Index, Ref, Shape
 
 # With fewer channels than this, neighbouring taps are multiplied in one run, not one at a time.
@@ -61,7 +61,7 @@ class Window:
     @property
     def counts(self) -> list[int]:
         """The number of boxes along each axis."""
-        return list(map(pl.cdiv, self.kernel.steps, self.box))
+        return list(map(cdiv, self.kernel.steps, self.box))
 
     def locate(self, index: Index) -> tuple[list[Index], Index]:
         """A box's first step on each axis, and how many of its pixels exist. Those come first."""
@@ -115,7 +115,7 @@ class Window:
     def pitch(self) -> int:
         """Elements from one pixel to the next. An odd number of vectors spreads over the cache."""
         lanes, width = self.chunks.cpu.lanes(self.dtype), self.chunks.width
-        return width if width < SHORT_RUN else (pl.cdiv(width, lanes) | 1) * lanes
+        return width if width < SHORT_RUN else (cdiv(width, lanes) | 1) * lanes
 
     @property
     def size(self) -> int:

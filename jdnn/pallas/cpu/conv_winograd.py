@@ -40,7 +40,7 @@ from jdnn.pallas.cpu.micro.rows import (
     store_lanes,
 )
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, fold, lanes_at, quotient, within
+from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, quotient, within
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 # In channels. A strip's slab of inputs stays in L1, and its slab of outputs is whole panels.
@@ -67,19 +67,19 @@ class _Plan:
         lanes, step = cpu.lanes(FLOAT), tiling.target_step
         panel = round_up(even_chunk(outputs, panel_width(cpu, FLOAT)), lanes)
         sources = Slabs(cpu, groups, inputs, round_up(even_chunk(inputs, _INPUT_SLAB), lanes))
-        width = even_chunk(pl.cdiv(outputs, panel), _OUTPUT_SLAB // panel) * panel
+        width = even_chunk(cdiv(outputs, panel), _OUTPUT_SLAB // panel) * panel
         targets = Slabs(cpu, groups, outputs, width)
         tile_bytes = 4 * step * tiling.points**2 * (tiling.source_step**2 * inputs + width)
         is_cached = 4 * (tiling.stride * tiling.points) ** 2 * inputs * outputs <= _L2_BYTES
-        fewest = pl.cdiv(_FEW_TILES if is_cached else _MANY_TILES, tiling.strip_tiles)
+        fewest = cdiv(_FEW_TILES if is_cached else _MANY_TILES, tiling.strip_tiles)
         most = max(_L2_BYTES // 2 // tile_bytes // tiling.strip_tiles, fewest + 1)
 
         def rows_on_busiest_thread(strips: int) -> int:
-            rounds = pl.cdiv(pl.cdiv(tiling.strips, strips) * step * groups, cpu.threads)
+            rounds = cdiv(cdiv(tiling.strips, strips) * step * groups, cpu.threads)
             return rounds * (round_up(strips * tiling.strip_tiles, BLOCK_HEIGHT) + 2)
 
         strips = min(min(range(fewest, most + 1), key=rows_on_busiest_thread), tiling.strips)
-        among = pl.cdiv(tiling.strips, strips) * step * groups
+        among = cdiv(tiling.strips, strips) * step * groups
         slabs = cpu.chunk_size(targets.per_group, among=among, per_thread=1)
         return cls(tiling, sources, targets, panel, strips, slabs)
 
@@ -158,7 +158,7 @@ def _multiply(plan: _Plan, count: Index, tiles: Ref, filters: Ref, products: Ref
     """
     step, points, rows_held, depth = tiles.shape
     blocks = quotient(count + BLOCK_HEIGHT - 1, BLOCK_HEIGHT)
-    share = min(pl.cdiv(plan.panel, rows_held // BLOCK_HEIGHT), _LINE)
+    share = min(cdiv(plan.panel, rows_held // BLOCK_HEIGHT), _LINE)
     flat_tiles, flat_filters = (ref.reshape(math.prod(ref.shape)) for ref in (tiles, filters))
 
     def ahead(flat: Ref, start: Index, pace: int) -> Ref:
@@ -298,11 +298,11 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
     spare = outputs.per_group * outputs.width - outputs.channels
     biases = jnp.pad(output.bias.astype(FLOAT).reshape(outputs.groups, -1), [(0, 0), (0, spare)])
     source, *operands = (a.reshape(row_shape(a.shape)) for a in (source, *output.operands))
-    parts = pl.cdiv(outputs.per_group, plan.slabs)
+    parts = cdiv(outputs.per_group, plan.slabs)
     return cpu.run(
         winograd,
         Result(row_shape(result.shape), result.dtype),
-        (outputs.groups, tiling.target_step, parts, pl.cdiv(tiling.strips, plan.strips)),
+        (outputs.groups, tiling.target_step, parts, cdiv(tiling.strips, plan.strips)),
         (source, (filters.ravel(), _transform_filters(cpu, plan, filters)), biases, operands),
         [
             inputs.buffer(FLOAT, tiling.points, pixels=tiling.source_pixels),

@@ -28,7 +28,7 @@ from jdnn.pallas.cpu.micro.rows import (
     store_lanes,
 )
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, lanes_at, quotient, split_k_tiles, within
+from jdnn.pallas.loops import cdiv, chunk, each, lanes_at, quotient, split_k_tiles, within
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 # The sums for a slab of inputs by a slab of outputs, at this many points in all column phases,
@@ -50,12 +50,12 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     width = round_up(even_chunk(conv.inputs, _SLAB), lanes)
     inputs = Slabs(cpu, conv.groups, conv.inputs, width)
     panel = round_up(even_chunk(conv.outputs, panel_width(cpu, FLOAT)), lanes)
-    panels = even_chunk(pl.cdiv(conv.outputs, panel), _SLAB // panel)
+    panels = even_chunk(cdiv(conv.outputs, panel), _SLAB // panel)
     outputs = Slabs(cpu, conv.groups, conv.outputs, panels * panel)
     height = next(rows for rows in (BLOCK_HEIGHT, 4) if phases * width % rows == 0)
     blocks, batch = (
         (conv.groups, phases, inputs.per_group, outputs.per_group),
-        pl.cdiv(_BATCH_TILES, across),
+        cdiv(_BATCH_TILES, across),
     )
     copies = tiling.strips * across // _FEWEST_TILES
     span = split_k_tiles(tiling.strips, SPLIT_K_PARTS, math.prod(blocks), copies)
@@ -141,7 +141,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
             live = real_outputs if outputs.is_ragged else None
             store_lanes(into, start, taps[a * tiling.taps + b, phase * width + i], live)
 
-    parts = pl.cdiv(tiling.strips, span)
+    parts = cdiv(tiling.strips, span)
     sums = cpu.run(
         winograd_dfilters,
         Result((parts, conv.taps, conv.inputs, conv.groups * conv.outputs), FLOAT),

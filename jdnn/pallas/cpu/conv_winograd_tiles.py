@@ -12,13 +12,12 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.geometry import winograd
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.micro.rows import Run, Slabs, each_index, even_chunk
-from jdnn.pallas.loops import each, fold, lanes_at, unravel
+from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel
 from jdnn.typing import Index, Lanes, Ref, Shaped
 
 FLOAT = np.dtype(np.float32)
@@ -94,13 +93,13 @@ class Tiling:
 
     @property
     def strip_tiles(self) -> int:
-        across = pl.cdiv(self.conv.target[1], self.size * self.target_step)
+        across = cdiv(self.conv.target[1], self.size * self.target_step)
         return even_chunk(across, _STRIP_PIXELS // self.size)
 
     @property
     def strip_grid(self) -> tuple[int, int, int]:
         (height, width), side = self.conv.target, self.size * self.target_step
-        return self.images, pl.cdiv(height, side), pl.cdiv(width, side * self.strip_tiles)
+        return self.images, cdiv(height, side), cdiv(width, side * self.strip_tiles)
 
     @property
     def strips(self) -> int:

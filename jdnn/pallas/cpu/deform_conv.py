@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.deformation import Operand
 from jdnn.geometry.options import DeformConvOptions
@@ -20,7 +19,7 @@ from jdnn.pallas.cpu.deform_conv_products import Task, each_index
 from jdnn.pallas.cpu.deform_conv_taps import Moves, TapLists
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.gemm import SPLIT_K_PARTS, Rows, add_partial_sums
-from jdnn.pallas.loops import chunk, clear, each, quotient, split_k_tiles, unravel
+from jdnn.pallas.loops import cdiv, chunk, clear, each, quotient, split_k_tiles, unravel
 from jdnn.typing import FUSED, GridPoint, Index, Kernels, Ref, Result
 
 __all__ = ["KERNELS", "SCHEDULES"]
@@ -91,7 +90,7 @@ def _filter_gradient(
     planner = layer.planner(products.pieces * products.positions)
     copies = layer.arrays["x"].size // result.size
     span = split_k_tiles(tiles, SPLIT_K_PARTS, math.prod(products.blocks), copies)
-    grid = pl.cdiv(tiles, span), *products.blocks
+    grid = cdiv(tiles, span), *products.blocks
 
     def deform_conv_dfilters(
         ids: GridPoint, x: Ref, moves: Moves, out: Ref, parts: Ref, lists: TapLists, columns: Ref

@@ -23,7 +23,7 @@ from jdnn.pallas.cpu.deform_conv_taps import Moves, Planner, TapLists
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.gemm import Rows
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, clear, each, each_block, fold, lanes_at, quotient, within
+from jdnn.pallas.loops import cdiv, chunk, clear, each, each_block, fold, lanes_at, quotient, within
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
 
 # A count and a start.
@@ -41,7 +41,7 @@ _MOST_BANDS = 32
 def _band_count(layer: Layer, scatters: bool) -> int:
     threads, others = layer.cpu.threads, layer.images * layer.slabs
     if not scatters:
-        return pl.cdiv(layer.tiles, layer.cpu.chunk_size(layer.tiles, among=others))
+        return cdiv(layer.tiles, layer.cpu.chunk_size(layer.tiles, among=others))
     samples = layer.products.pieces * layer.products.positions
     thinnest = _THINNEST_BAND if samples == 1 else _THINNEST_FOR_SEVERAL
     to_balance = threads // math.gcd(threads, others) if others < 4 * threads else 1
@@ -53,9 +53,9 @@ def pull_back(cpu: Cpu, options: DeformConvOptions, wanted: Results, **operands:
     products, planner = layer.products, layer.planner(layer.slab_samples)
     sizes, scatters, has_slopes = options.deformation.sizes, "x" in wanted, set(wanted) != {"x"}
     bands, pixels = _band_count(layer, scatters), math.prod(sizes)
-    height = pl.cdiv(pixels, bands)
-    bands = pl.cdiv(pixels, height) if scatters else bands
-    homes, has_guests = pl.cdiv(layer.tiles, bands), scatters and bands > 1
+    height = cdiv(pixels, bands)
+    bands = cdiv(pixels, height) if scatters else bands
+    homes, has_guests = cdiv(layer.tiles, bands), scatters and bands > 1
     channels = products.pieces * products.pieces_per_group * products.length
 
     def deform_conv_back(

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.deformation import Operand, arrays_and_lists
 from jdnn.geometry.options import DeformConvOptions
@@ -13,7 +12,7 @@ from jdnn.pallas.cpu.deform_conv_products import Bfloat16Gemm, Block, Depthwise,
 from jdnn.pallas.cpu.deform_conv_taps import Moves, Planner, TapLists, Tile, interpolate
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro import bfloat16_gemm
-from jdnn.pallas.loops import chunk
+from jdnn.pallas.loops import cdiv, chunk
 from jdnn.typing import Index, Lanes, Ref, Results, Shaped
 
 GEMM, BFLOAT16_GEMM, DEPTHWISE = "deform_gemm", "deform_bfloat16_gemm", "deform_depthwise"
@@ -59,8 +58,8 @@ class Layer:
         self.products = products(cpu, self.deformation, filters.shape, depth)
         self.images, _, self.points, _ = offsets.shape
         side, self.planar = cpu.lanes(jnp.float32), is_planar(offsets)
-        self.tile_size = min(_TILE, pl.cdiv(self.points, side) * side)
-        self.tiles = pl.cdiv(self.points, self.tile_size)
+        self.tile_size = min(_TILE, cdiv(self.points, side) * side)
+        self.tiles = cdiv(self.points, self.tile_size)
         self.slabs = self.deformation.offset_groups // self.products.pieces
         self.slab_samples = self.products.pieces * self.deformation.positions
 

@@ -17,7 +17,7 @@ from jdnn.geometry.epilogue import Epilogue
 from jdnn.pallas.cpu.deform_conv_taps import Tile
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, each_block, lanes_at
+from jdnn.pallas.loops import cdiv, chunk, each, each_block, lanes_at
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result, Shaped
 
 # Pixels to a grid point: a run of each plane is long enough to be prefetched.
@@ -61,21 +61,21 @@ def _transpose(cpu: Cpu, matrices: Array, dtype: DTypeLike, pixel_axis: int) -> 
             for k in reversed(range(min(side, columns))):
                 simd.store(out.at[image, column + k], row, turned[k].astype(out.dtype))
 
-        @each(pl.cdiv(channels, side))
+        @each(cdiv(channels, side))
         def turn_channels(c: Index) -> None:
-            @each(pl.cdiv(count, side))
+            @each(cdiv(count, side))
             def turn_pixels(p: Index) -> None:
                 corner = c * side, first + p * side
                 turn(*(corner if pixel_axis == 2 else corner[::-1]))
 
     result = Result((images, columns, rows), dtype)
-    return cpu.run(pack_planes, result, (images, pl.cdiv(pixels, _PIXELS)), [matrices])
+    return cpu.run(pack_planes, result, (images, cdiv(pixels, _PIXELS)), [matrices])
 
 
 def sums_scratch(cpu: Cpu, dtype: DTypeLike, points: int, features: int) -> Ref:
     """It has whole squares to turn over, and no two rows in one set of the cache."""
     side = cpu.lanes(jnp.float32)
-    return scratch(dtype, points, (pl.cdiv(features, side) + 1) * side)
+    return scratch(dtype, points, (cdiv(features, side) + 1) * side)
 
 
 def store_tile(
@@ -112,7 +112,7 @@ def store_tile(
 
         @each(count)
         def store_plane(c: Index) -> None:
-            @each(pl.cdiv(tile.points, side))
+            @each(cdiv(tile.points, side))
             def store_lanes(k: Index) -> None:
                 start, v = tile.first + k * side, planes[c, lanes_at(k * side, side)]
                 done = finish(v, first + c, lambda line: simd.load(line, start, side))
@@ -121,6 +121,6 @@ def store_tile(
     if not planar:
         return each(tile.points)(store_point)
     pl.run_scoped(
-        lambda planes: each(pl.cdiv(features, side))(lambda block: store_planes(block, planes)),
+        lambda planes: each(cdiv(features, side))(lambda block: store_planes(block, planes)),
         scratch(sums.dtype, side, sums.shape[0]),
     )

@@ -19,7 +19,7 @@ from jdnn.geometry.deformation import Deformation
 from jdnn.geometry.taps import OUTSIDE, Tap
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import fold, lanes_at
+from jdnn.pallas.loops import cdiv, fold, lanes_at
 from jdnn.typing import Index, Lanes, Ref, Refs
 
 Carry = TypeVar("Carry")
@@ -79,7 +79,7 @@ class Planner:
 
     @property
     def _vectors(self) -> int:
-        return pl.cdiv(self._length, self._lanes)
+        return cdiv(self._length, self._lanes)
 
     def lists(self) -> TapLists:
         shape = self._lines, self.taps, self._vectors * self._lanes

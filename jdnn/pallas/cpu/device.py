@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jdnn.pallas import llvm
+from jdnn.pallas.loops import cdiv
 from jdnn.typing import Ref, Result, Results, Shape
 
 
@@ -56,8 +57,8 @@ class Cpu:
 
         The grid's other axes already give `among` points for each chunk.
         """
-        chunks = pl.cdiv(self.threads * per_thread, among) if self.threads > 1 else 1
-        return pl.cdiv(size, chunks)
+        chunks = cdiv(self.threads * per_thread, among) if self.threads > 1 else 1
+        return cdiv(size, chunks)
 
     def run(
         self,

@@ -3,13 +3,13 @@
 import math
 
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.options import GatherOptions
 from jdnn.pallas.cpu import gather_channels, gather_pixels, gather_scatter
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.gather_bands import Bands
 from jdnn.pallas.cpu.gather_taps import Gather
+from jdnn.pallas.loops import cdiv
 from jdnn.typing import FUSED, Arrays, Kernels, Result, Results
 
 _GATHERS = {"gather_channels": gather_channels, "gather_pixels": gather_pixels}
@@ -54,13 +54,13 @@ def scatter_for(call: Gather, result: Result) -> tuple[str, int]:
         own = gather_scatter.Slice.of(call)
         size = call.pixels * own.lanes * call.dtype.itemsize
         channels, owners = own.lanes, call.images * call.groups * math.prod(own.per_group)
-        for_cache = pl.cdiv(size, _BAND_BYTES) if size > _LARGE_BYTES else 1
+        for_cache = cdiv(size, _BAND_BYTES) if size > _LARGE_BYTES else 1
         limit = most // 6
     # The work must not grow with the threads, so few channels are sorted for any number or none.
     # Their bands stay high enough for most vectors of a smooth field to be sorted whole.
     many = channels >= _MANY_CHANNELS
     enough, tasks = (min(cpu.threads, 8), 2 * cpu.threads) if many else (4, 16)
-    for_threads = pl.cdiv(tasks, owners) if owners < enough and cpu.threads > 1 else 1
+    for_threads = cdiv(tasks, owners) if owners < enough and cpu.threads > 1 else 1
     bands = min(max(for_cache, for_threads), limit, _MOST_BANDS)
     cuts = ["scatter_whole", "scatter_bands"] if most > 1 else ["scatter_whole"]
     if cpu.choose(cuts[bands > 1], cuts) == "scatter_whole":

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.gather_taps import Gather, Samples, Vector, numbers, window
-from jdnn.pallas.loops import chunk, each, fold, lanes_at, quotient, unsigned
+from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, quotient, unsigned
 from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result
 
 # Vectors of samples that are sorted together. That leaves several for each of 128 bands, and
@@ -52,7 +52,7 @@ class Bands:
         call = self.call
         lanes, size = call.lanes, call.points * call.positions
         if not lists:
-            return lambda body: each(pl.cdiv(size, lanes))(
+            return lambda body: each(cdiv(size, lanes))(
                 lambda k: body(call.vector_in_group(group, k))
             )
 
@@ -80,7 +80,7 @@ def _sort(call: Gather, bands: int, height: int) -> Arrays:
     and chunk, "order" has the lists end to end, and "offsets" says where each starts.
     """
     lanes, size = call.lanes, call.points * call.positions
-    vectors = pl.cdiv(size, lanes)
+    vectors = cdiv(size, lanes)
     capacity = min(_CHUNK, vectors) * lanes
 
     def band_of(row: Array) -> Array:
@@ -135,7 +135,7 @@ def _sort(call: Gather, bands: int, height: int) -> Arrays:
 
         results["offsets"][image, group, number, bands] = fold(bands, copy_list, jnp.int32(0))
 
-    chunks = call.images, call.groups, pl.cdiv(vectors, _CHUNK)
+    chunks = call.images, call.groups, cdiv(vectors, _CHUNK)
     results = {
         "order": Result((*chunks, 2 * capacity + lanes), jnp.uint16),
         "offsets": Result((*chunks, bands + 1), jnp.int32),

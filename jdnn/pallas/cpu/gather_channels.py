@@ -18,7 +18,17 @@ from jdnn.pallas.cpu.gather_taps import (
 )
 from jdnn.pallas.cpu.micro.sampling import add_up
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import clear, each, each_block, fold, lanes_at, quotient, shifted, unravel
+from jdnn.pallas.loops import (
+    cdiv,
+    clear,
+    each,
+    each_block,
+    fold,
+    lanes_at,
+    quotient,
+    shifted,
+    unravel,
+)
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
 
 # Samples to a tile. Their taps take a few kB of L1.
@@ -28,7 +38,7 @@ _TILE = 128
 def forward(call: Gather, result: Result, x: Array) -> Array:
     """A grid point owns tiles of sums. It lists a tile's taps, then adds each sum in registers."""
     positions, depth = call.positions, call.depth
-    sums = window_length(call.sums, pl.cdiv(_TILE, positions), pl.cdiv(call.lanes, positions))
+    sums = window_length(call.sums, cdiv(_TILE, positions), cdiv(call.lanes, positions))
     tiling, columns = call.tiling(call.sums, sums), sums * positions
 
     def gather_channels(
@@ -36,7 +46,7 @@ def forward(call: Gather, result: Result, x: Array) -> Array:
     ) -> None:
         @tiling.each_tile(ids[0])
         def one_tile(image: Index, tile: Lanes) -> None:
-            @each(pl.cdiv(columns, call.lanes))
+            @each(cdiv(columns, call.lanes))
             def list_taps(vector: Index) -> None:
                 lanes = window(vector, call.lanes, columns)
                 listed = call.taps_of(samples, image, shifted(lanes, tile.start * positions))

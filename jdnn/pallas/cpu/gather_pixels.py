@@ -8,7 +8,6 @@ import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from jdnn.dtypes import convert
 from jdnn.pallas.cpu.device import scratch
@@ -23,7 +22,7 @@ from jdnn.pallas.cpu.gather_taps import (
     window_length,
 )
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, shifted
+from jdnn.pallas.loops import cdiv, each, shifted
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
 
 # Points to a tile, whose taps stay in L1. With several planes it is longer, and they stay in L2:
@@ -40,10 +39,10 @@ class _Runs:
         self.call = call
         self.length = call.options.run if call.options.run <= call.pixels else 1
         self.count = call.taps // self.length
-        share = pl.cdiv(call.points * call.images, _FEWEST_TILES)
+        share = cdiv(call.points * call.images, _FEWEST_TILES)
         most = max(min(share, _TILE_OF_PLANES), _TILE) if call.blocks > 1 else _TILE
         self.tiling: Tiling = call.tiling(call.points, window_length(call.points, most, call.lanes))
-        self.vectors = pl.cdiv(self.tiling.length, call.lanes)
+        self.vectors = cdiv(self.tiling.length, call.lanes)
 
     def scratch(self) -> list[Ref]:
         """The starts, and a number for each pixel of each run."""
@@ -95,7 +94,7 @@ class _Runs:
 
     def _prefetch(self, x: Ref, image: Index, block: Index, starts: Ref, vector: Index) -> None:
         """Prefetches four of a vector's runs. In a smooth field, the rest share their lines."""
-        for k, lane in enumerate(range(0, self.call.lanes, pl.cdiv(self.call.lanes, 4))):
+        for k, lane in enumerate(range(0, self.call.lanes, cdiv(self.call.lanes, 4))):
             simd.prefetch(x, image, block, starts[vector, ~k % self.count, lane] * self.call.depth)
 
     def neighbours(self, tap: int) -> range:

@@ -23,7 +23,7 @@ from jdnn.pallas.cpu.gather_taps import (
     window_length,
 )
 from jdnn.pallas.cpu.micro.sampling import UNROLL
-from jdnn.pallas.loops import clear, each, each_block, lanes_at, quotient, unsigned
+from jdnn.pallas.loops import cdiv, clear, each, each_block, lanes_at, quotient, unsigned
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs, Result
 
 # Points to prefetch ahead, which take about as long as a load from memory.
@@ -45,8 +45,8 @@ class Slice(NamedTuple):
         width = window_length(call.depth, most, call.cpu.lanes(call.dtype))
         blocks = window_length(call.blocks, min(max(most // 2 // width, 1), 8))
         multiple = min(pl.next_power_of_2(blocks * width), call.cpu.lanes(call.dtype))
-        lanes = pl.cdiv(blocks * width, multiple) * multiple
-        return cls(blocks, width, lanes, (pl.cdiv(call.blocks, blocks), pl.cdiv(call.depth, width)))
+        lanes = cdiv(blocks * width, multiple) * multiple
+        return cls(blocks, width, lanes, (cdiv(call.blocks, blocks), cdiv(call.depth, width)))
 
 
 class _Taps(NamedTuple):
@@ -134,7 +134,7 @@ def packed(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Arra
         channels = window(of_depth, own.width, call.depth)
         count, top = bands.rows(band)
 
-        @each(pl.cdiv(totals.shape[0], step))
+        @each(cdiv(totals.shape[0], step))
         def store_zeros(k: Index) -> None:
             totals[window(k, step, totals.shape[0])] = jnp.zeros((step, own.lanes), call.dtype)
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry import taps
@@ -20,7 +19,7 @@ from jdnn.geometry.options import GatherOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.llvm.rules.memory import CACHE_LINE
-from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel, unsigned
+from jdnn.pallas.loops import cdiv, chunk, each, lanes_at, quotient, unravel, unsigned
 from jdnn.typing import Arrays, Index, Lanes, Ref, Refs, Results, Shaped
 
 # The numbers of a vector of samples: consecutive, or any.
@@ -54,8 +53,8 @@ def window(index: Index, length: int, size: int) -> Lanes:
 
 def window_length(size: int, most: int, multiple: int = 1) -> int:
     """The length, of up to about `most`, at which windows overlap least."""
-    even = pl.cdiv(size, pl.cdiv(size, most))
-    return min(pl.cdiv(even, multiple) * multiple, size)
+    even = cdiv(size, cdiv(size, most))
+    return min(cdiv(even, multiple) * multiple, size)
 
 
 def numbers(which: Which) -> Array:
@@ -152,7 +151,7 @@ class Gather:
         return Vector(self.in_group(group, numbers(lanes_at(start, self.lanes))), live)
 
     def tiling(self, size: int, length: int) -> "Tiling":
-        tiles = self.images * pl.cdiv(size, length)
+        tiles = self.images * cdiv(size, length)
         return Tiling(self.images, size, length, self.cpu.chunk_size(tiles))
 
 
@@ -166,11 +165,11 @@ class Tiling(NamedTuple):
 
     @property
     def grid(self) -> tuple[int]:
-        return (pl.cdiv(self.images * pl.cdiv(self.size, self.length), self.span),)
+        return (cdiv(self.images * cdiv(self.size, self.length), self.span),)
 
     def each_tile(self, grid_point: Index) -> Callable[[Callable[[Index, Lanes], None]], None]:
         """Runs the decorated function on an image and a window of it."""
-        shape = self.images, pl.cdiv(self.size, self.length)
+        shape = self.images, cdiv(self.size, self.length)
 
         def run(body: Callable[[Index, Lanes], None]) -> None:
             @each(*chunk(grid_point, self.span, shape[0] * shape[1]))

@@ -11,13 +11,12 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.epilogue import Store
 from jdnn.pallas.cpu.micro.streams import streamed
-from jdnn.pallas.loops import Carry, cover, each, fold, lanes_at, shifted
+from jdnn.pallas.loops import Carry, cdiv, cover, each, fold, lanes_at, shifted
 from jdnn.typing import Index, Lanes, Ref
 
 
@@ -107,7 +106,7 @@ class ChannelFilter(LineFilter):
 
     @property
     def cost(self) -> float:
-        vectors = pl.cdiv(self.channels, self.cpu.lanes(self.dtype))
+        vectors = cdiv(self.channels, self.cpu.lanes(self.dtype))
         return 2 + vectors + float(self.stencil.counts.mean()) * (2 + vectors / 2)
 
     @property

@@ -26,7 +26,7 @@ from jdnn.pallas.cpu.micro.epilogue import LineWriter, Store
 from jdnn.pallas.cpu.micro.streams import streamed
 from jdnn.pallas.cpu.resample_filters import fold_taps, tap_lists
 from jdnn.pallas.cpu.resample_plan import Plan
-from jdnn.pallas.loops import chunk, cover, each, fold, shifted, unravel
+from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, shifted, unravel
 from jdnn.typing import GridPoint, Index, Lanes, Ref
 
 
@@ -38,7 +38,7 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
     size, span = filter_.length * channels, filter_.span * channels
     aligned = size + -size % cpu.lanes(plan.dtype)
     height = plan.tile_height(line_count)
-    tiles = pl.cdiv(line_count, height) * segments
+    tiles = cdiv(line_count, height) * segments
     share = cpu.chunk_size(tiles, per_thread=8)
 
     def over(size: int) -> Callable[[Callable[[Lanes], None]], None]:
@@ -145,7 +145,7 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
     return cpu.run(
         resample,
         writer.lines,
-        (pl.cdiv(tiles, share),),
+        (cdiv(tiles, share),),
         (
             lax.collapse(lax.collapse(x, 0, -2), 1),
             [tap_lists(stencil, sums) for stencil in outer],

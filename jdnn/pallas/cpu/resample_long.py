@@ -22,6 +22,7 @@ from jdnn.pallas.cpu.micro.epilogue import LineWriter
 from jdnn.pallas.cpu.micro.streams import streamed
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.loops import (
+    cdiv,
     chunk,
     clear,
     cover,
@@ -59,7 +60,7 @@ def resample_axis(
     between = math.prod(x.shape[axis + 1 : -2])
     row_count = math.prod(x.shape[:axis]) * between
     pixel_size = x.shape[-1] if is_last else x.shape[-2] * x.shape[-1]
-    depth = pixel_size if is_last else pl.cdiv(pixel_size, pl.cdiv(pixel_size, 256))
+    depth = pixel_size if is_last else cdiv(pixel_size, cdiv(pixel_size, 256))
 
     sums, steps, copies = (
         accumulator_type(x, result),
@@ -69,7 +70,7 @@ def resample_axis(
     terms = scaling.most_readers if transposed else len(steps)
     weight_type = np.dtype(np.float64) if len(steps) > _MOST_FLOAT32_TERMS else sums
     total_type = np.dtype(np.float64) if terms > _MOST_FLOAT32_TERMS else sums
-    lanes, height = cpu.lanes(sums), min(row_count, max(_ROWS // pl.cdiv(depth, 16), 1))
+    lanes, height = cpu.lanes(sums), min(row_count, max(_ROWS // cdiv(depth, 16), 1))
     length = _tile_length(scaling, transposed, max(_TILE_ELEMENTS // (height * depth), 1), lanes)
 
     gathers = is_last and depth == 1 and not transposed
@@ -145,7 +146,7 @@ def resample_axis(
         # Tiles that overlap must add in the same order.
         first = first - first % lanes if transposed else first
 
-        @each(pl.cdiv(stop - first, jnp.int32(lanes)))
+        @each(cdiv(stop - first, jnp.int32(lanes)))
         def one_vector(k: Index) -> None:
             add_taps(first + k * lanes, jnp.minimum(stop - first - k * lanes, lanes))
 
@@ -166,7 +167,7 @@ def resample_axis(
         return cpu.run(
             resample_long,
             writer.lines,
-            (pl.cdiv(row_count, height), pl.cdiv(size, length), pl.cdiv(pixel_size, depth)),
+            (cdiv(row_count, height), cdiv(size, length), cdiv(pixel_size, depth)),
             (lax.collapse(lax.collapse(x, 0, -2), 1), writer.arrays),
             [
                 scratch(x.dtype if copies else total_type, height, length * depth + lanes),

@@ -12,6 +12,7 @@ from jdnn.dtypes import FLOATS
 from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.resample_filters import ChannelFilter, LineFilter
+from jdnn.pallas.loops import cdiv
 
 # Long runs stream best from memory, and the scratch has to fit only the second-level cache.
 _SEGMENT_BYTES, _SCRATCH_BYTES = 2**16, 2**18
@@ -69,7 +70,7 @@ class Plan:
         if self.stages:
             stride = last.sources / last.targets
             length = max(length / max(stride, 1), _SHARED_PART * (last.band.width / stride - 1))
-        length = pl.cdiv(last.targets, max(round(last.targets / max(length, 1)), 1))
+        length = cdiv(last.targets, max(round(last.targets / max(length, 1)), 1))
         aligned = length + -length % (lanes // math.gcd(lanes, self.channels))
         if aligned - length <= length / _SHARED_PART:
             length = min(aligned, last.targets)
@@ -87,7 +88,7 @@ class Plan:
         line_bytes = self.stencils[-1].targets * self.channels * self.dtype.itemsize
         height = min(
             self.cpu.chunk_size(lines, among=len(self.filter.targets)),
-            pl.cdiv(_BAND_BYTES, line_bytes),
+            cdiv(_BAND_BYTES, line_bytes),
         )
         if not self.rolls:
             return height

@@ -30,7 +30,7 @@ from jdnn.pallas.cpu.roi_tiles import (
     each_position,
     stages_for,
 )
-from jdnn.pallas.loops import chunk, each, fold, lanes_at, unravel, unsigned, within
+from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, unravel, unsigned, within
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result
 
 BANDS = "roi_bands"
@@ -108,7 +108,7 @@ def _band_height(cpu: Cpu, x: Result, tiling: Tiling, among: int) -> int:
     """The grid's other axes already give `among` points for each band."""
     height, row_bytes = x.shape[3], x.shape[4] * tiling.size * accumulator_type(x).itemsize
     rows = min(cpu.chunk_size(height, among=among, per_thread=2), max(CACHE_BYTES // row_bytes, 1))
-    return pl.cdiv(height, max(min(pl.cdiv(height, rows), height // _FEWEST_ROWS), 1))
+    return cdiv(height, max(min(cdiv(height, rows), height // _FEWEST_ROWS), 1))
 
 
 def spread_bins(
@@ -186,7 +186,7 @@ def spread_bins(
 
     kernel.__name__ = f"{BANDS}_{spread.__name__}"
     arrays = arrays | {k: arrays[k].reshape(by_position(arrays[k].shape)) for k in per_bin}
-    grid = sets, images, pl.cdiv(height, rows), pl.cdiv(tiling.tiles, tiles)
+    grid = sets, images, cdiv(height, rows), cdiv(tiling.tiles, tiles)
     stages = stages_for(tiling, cpu.lanes(dtype), {"x": result, **{k: arrays[k] for k in per_bin}})
     spare = [scratch(kind, tiling.size) for kind in (jnp.uint32, dtype)]
     slab = [] if in_place else [scratch(dtype, rows * width, tiling.size)]

@@ -27,6 +27,7 @@ from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists, lists_scratch
 from jdnn.pallas.cpu.roi_tiles import Range, transposed
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
+    cdiv,
     chunk,
     clear,
     each,
@@ -59,7 +60,7 @@ class Columns(NamedTuple):
 
     @staticmethod
     def scratch(dtype: jnp.dtype, length: int, side: int) -> Ref:
-        return scratch(dtype, pl.cdiv(length, _SEGMENT * side) * _SEGMENT * side * side)
+        return scratch(dtype, cdiv(length, _SEGMENT * side) * _SEGMENT * side * side)
 
     def row(self, square: Index, line: Index) -> Lanes:
         """Where a square has one line, when it is not transposed."""
@@ -112,7 +113,7 @@ def _scratch(cpu: Cpu, x: Shaped, out: Shaped, options: RoiSumOptions) -> list[o
     side = cpu.lanes(dtype)
     return [
         lists_scratch(x, out, options.max_samples),
-        scratch(jnp.uint32, pl.cdiv(length, _SEGMENT * side)),
+        scratch(jnp.uint32, cdiv(length, _SEGMENT * side)),
         *(Columns.scratch(dtype, by_rows(like.shape)[-1], side) for like in (x, out)),
     ]
 
@@ -130,9 +131,9 @@ def each_group(lines: Range, side: int) -> Callable[[Callable[[Index, Index], No
 def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Array:
     x_like, (sets, boxes, blocks, bins_y, bins_x, block) = arrays["x"], result.shape
     dtype, (height, width) = accumulator_type(x_like), x_like.shape[3:5]
-    side, out_squares = cpu.lanes(dtype), pl.cdiv(bins_x * block, cpu.lanes(dtype))
+    side, out_squares = cpu.lanes(dtype), cdiv(bins_x * block, cpu.lanes(dtype))
     length, lines = _SEGMENT * side, bins_y * blocks
-    share = side * cpu.chunk_size(pl.cdiv(lines, side), among=sets * boxes, per_thread=2)
+    share = side * cpu.chunk_size(cdiv(lines, side), among=sets * boxes, per_thread=2)
 
     def roi_lines_sum(
         ids: GridPoint, refs: Refs, out: Ref, lists: Sequence[Lists], segments: Ref, *squares: Ref
@@ -189,7 +190,7 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
                     simd.store(out.at[*box, k, i], square * side, values.astype(out.dtype))
 
     arrays = arrays | {"x": x_like.reshape(by_rows(x_like.shape))}
-    like, grid = Result(by_rows(result.shape), result.dtype), (sets, boxes, pl.cdiv(lines, share))
+    like, grid = Result(by_rows(result.shape), result.dtype), (sets, boxes, cdiv(lines, share))
     return cpu.run(roi_lines_sum, like, grid, [arrays], _scratch(cpu, x_like, result, options))
 
 
@@ -197,9 +198,9 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
     """Bands are high enough for a box's lines in one to fill most of a group."""
     out_like, (sets, images, blocks, height, width, block) = arrays["out"], result.shape
     dtype, (bins_y, bins_x) = accumulator_type(result), out_like.shape[3:5]
-    side, out_squares = cpu.lanes(dtype), pl.cdiv(bins_x * block, cpu.lanes(dtype))
-    length, rows = _SEGMENT * side, pl.cdiv(height, pl.cdiv(height, _BAND_ROWS))
-    row_segments = pl.cdiv(width * block, length)
+    side, out_squares = cpu.lanes(dtype), cdiv(bins_x * block, cpu.lanes(dtype))
+    length, rows = _SEGMENT * side, cdiv(height, cdiv(height, _BAND_ROWS))
+    row_segments = cdiv(width * block, length)
 
     def roi_lines_spread(
         ids: GridPoint,
@@ -279,5 +280,5 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
         scratch(dtype, blocks, rows, row_segments, length),
         *_scratch(cpu, result, out_like, options),
     ]
-    like, grid = Result(by_rows(result.shape), result.dtype), (sets, images, pl.cdiv(height, rows))
+    like, grid = Result(by_rows(result.shape), result.dtype), (sets, images, cdiv(height, rows))
     return cpu.run(roi_lines_spread, like, grid, [arrays], buffers)

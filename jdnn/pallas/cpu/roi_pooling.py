@@ -27,7 +27,7 @@ from jdnn.pallas.cpu.roi_tiles import (
     each_position,
     stages_for,
 )
-from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unravel, unsigned
+from jdnn.pallas.loops import cdiv, chunk, each, lanes_at, quotient, unravel, unsigned
 from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result, Results, Shape, Shaped
 
 DIRECT, SLAB = "roi_direct", "roi_slab"
@@ -151,11 +151,11 @@ def pool_bins(
     grid: Shape
     if schedule == DIRECT:
         height = cpu.chunk_size(bins[0], among=sets * boxes, per_thread=4)
-        grid, slab = (sets, boxes, pl.cdiv(bins[0], height)), []
+        grid, slab = (sets, boxes, cdiv(bins[0], height)), []
         point = functools.partial(_direct, tiling, height)
     else:
         affordable = boxes * math.prod(bins) // (_BINS_PER_COPIED_PIXEL * images * pixels)
-        shares = max(min(pl.cdiv(2 * cpu.threads, sets * images * tiling.tiles), affordable), 1)
+        shares = max(min(cdiv(2 * cpu.threads, sets * images * tiling.tiles), affordable), 1)
         grid, slab = (sets, images, tiling.tiles, shares), [scratch(dtype, pixels, tiling.size)]
         point = functools.partial(_from_slab, tiling, shares)
 

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, lanes_at, quotient, unsigned
+from jdnn.pallas.loops import cdiv, chunk, each, lanes_at, quotient, unsigned
 from jdnn.typing import Arrays, Index, Lanes, Ref, Refs, Shape, Shaped
 
 _CACHE_LINE = 64
@@ -93,11 +93,11 @@ class Tiling(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return pl.cdiv(*self._cut) * (self.blocks if self.block >= self.width else 1)
+        return cdiv(*self._cut) * (self.blocks if self.block >= self.width else 1)
 
     def at(self, index: Index, body: Callable[[Tile], None]) -> None:
         """Runs `body` on one tile. A shorter last one has code of its own."""
-        (length, share), parts = self._cut, pl.cdiv(*self._cut)
+        (length, share), parts = self._cut, cdiv(*self._cut)
         block = quotient(index, parts)
         part = index - block * parts
 
@@ -129,7 +129,7 @@ def stages_for(tiling: Tiling, side: int, maps: Mapping[str, Shaped]) -> Refs:
     """
     if tiling.block > 1 or 2 * tiling.size <= side:
         return {}
-    squares = pl.cdiv(tiling.size, side)
+    squares = cdiv(tiling.size, side)
     return {name: scratch(_staged_type(like), squares * side, side) for name, like in maps.items()}
 
 
@@ -170,7 +170,7 @@ def _through_squares(
 ) -> None:
     """`each_position` for planes. A stage holds `side` positions, in a square per register."""
     side, (count, start) = next(iter(stages.values())).shape[1], positions
-    squares = pl.cdiv(tile.blocks, side)
+    squares = cdiv(tile.blocks, side)
 
     def transpose(stage: Ref, square: Index) -> None:
         rows = lanes_at(square * side, side)

@@ -15,7 +15,7 @@ from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro import gemm
 from jdnn.pallas.cpu.micro.gemm import Rows
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, each_block, quotient
+from jdnn.pallas.loops import cdiv, each, each_block, quotient
 from jdnn.typing import Index, Lanes, Ref
 
 
@@ -51,7 +51,7 @@ def multiply(
     add: bool,
 ) -> None:
     count, depth, columns = shape
-    half = pl.cdiv(depth, 2)
+    half = cdiv(depth, 2)
 
     def through(pairs: Ref) -> None:
         @each(count)
@@ -72,7 +72,7 @@ def add_transposed_product(
     cpu: Cpu, shape: tuple[int, Index, int], left: Rows, right: Rows, out: Ref
 ) -> None:
     height, count, columns = shape
-    half, limit = quotient(count + 1, 2), pl.cdiv(left.limit, 2)
+    half, limit = quotient(count + 1, 2), cdiv(left.limit, 2)
 
     def paired(matrix: Rows, i: Index, lanes: Lanes) -> Array:
         first, second = (matrix.ref[matrix.at(row, lanes)] for row in (i, i + half))

@@ -17,7 +17,7 @@ from jdnn.geometry.epilogue import Epilogue
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.streams import prefetch_ahead, streamed
 from jdnn.pallas.llvm import intrinsics
-from jdnn.pallas.loops import lanes_at, unravel
+from jdnn.pallas.loops import cdiv, lanes_at, unravel
 from jdnn.typing import Index, Lanes, Ref, Result, Shape
 
 Store = Callable[[Lanes, Array], None]
@@ -46,7 +46,7 @@ class LineWriter:
     def arrays(self) -> list[Array]:
         """The operands by line. Channels are repeated, so that a vector may start at any."""
         *_, pixels, channels = self.result.shape
-        repeats = min(pl.cdiv(self.widest, max(channels, 1)) + 1, pixels)
+        repeats = min(cdiv(self.widest, max(channels, 1)) + 1, pixels)
         tiled = [
             jnp.repeat(a, repeats, -2) if a.shape[-2] == 1 < a.shape[-1] else a
             for a in self.operands

@@ -12,12 +12,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.bits import byte_count, used_bits
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import clear, each, each_block, lanes_at
+from jdnn.pallas.loops import cdiv, clear, each, each_block, lanes_at
 from jdnn.typing import Index, Lanes, Ref
 
 # Counts have 16 bits.
@@ -41,9 +40,9 @@ class Tables:
 
     def __init__(self, outputs: int, bits: int, positions: int):
         self.outputs, self.bits, self.per_tap = outputs, bits, 2 * byte_count(bits)
-        self.depth, self.blocks = positions * self.per_tap, pl.cdiv(outputs, WIDEST)
+        self.depth, self.blocks = positions * self.per_tap, cdiv(outputs, WIDEST)
         # An entry's low halves are for the first `entry` filters of a block; its high, the rest.
-        self.entry = pl.cdiv(outputs, 2 * 16 * self.blocks) * 16
+        self.entry = cdiv(outputs, 2 * 16 * self.blocks) * 16
         self.width = 2 * self.entry
 
     def keys(self, packed: Array | np.ndarray) -> Array:
@@ -85,7 +84,7 @@ class Tables:
                 lines = [simd.shuffle(pair, half.ravel()) for pair in pairs for half in zips]
             return lines[:size]
 
-        @each(pl.cdiv(size, side))
+        @each(cdiv(size, side))
         def turn_columns(block: Index) -> None:
             start = jnp.minimum(block * side, max(size - side, 0))  # The last block overlaps.
 

@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import fold, lanes_at
+from jdnn.pallas.loops import cdiv, fold, lanes_at
 from jdnn.typing import Index, Ref
 
 # Two multiply-add units with a latency of four cycles need this many independent sums.
@@ -45,7 +44,7 @@ class RegisterBlock:
     @classmethod
     def of_width(cls, cpu: Cpu, dtype: np.dtype, width: int) -> "RegisterBlock":
         """The tallest that leaves registers for a row of the panel and a broadcast element."""
-        height = (cpu.target.registers - 1) // pl.cdiv(width, cpu.lanes(dtype)) - 1
+        height = (cpu.target.registers - 1) // cdiv(width, cpu.lanes(dtype)) - 1
         return cls(cpu, dtype, width, min(height, _MOST_ROWS))
 
     @classmethod
@@ -57,16 +56,16 @@ class RegisterBlock:
 
     def cycles_for(self, columns: int) -> float:
         """An estimate for one step of one row, across so many columns."""
-        return pl.cdiv(columns, self.width) * self.cycles / self.height
+        return cdiv(columns, self.width) * self.cycles / self.height
 
     def for_rows(self, rows: int) -> "RegisterBlock":
         """This block, or a shorter one that wastes less on so many rows."""
         blocks = [dataclasses.replace(self, height=h) for h in range(self.height, 0, -1)]
-        return min(blocks, key=lambda block: pl.cdiv(rows, block.height) * block.cycles)
+        return min(blocks, key=lambda block: cdiv(rows, block.height) * block.cycles)
 
     @property
     def vectors(self) -> int:
-        return pl.cdiv(self.width, self.cpu.lanes(self.dtype))
+        return cdiv(self.width, self.cpu.lanes(self.dtype))
 
     @property
     def cycles(self) -> float:

@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, fold, lanes_at, quotient, unravel, unsigned, within
+from jdnn.pallas.loops import cdiv, each, fold, lanes_at, quotient, unravel, unsigned, within
 from jdnn.typing import Index, Ref, Shape
 
 # In pixels. A longer run would only fill the queue of cache misses.
@@ -26,12 +26,12 @@ _LONGEST_PREFETCH = 32
 
 
 def round_up(size: int, step: int) -> int:
-    return pl.cdiv(size, step) * step
+    return cdiv(size, step) * step
 
 
 def even_chunk(size: int, longest: int) -> int:
     """The shortest length that cuts `size` into as few chunks as `longest` does."""
-    return pl.cdiv(size, pl.cdiv(size, max(longest, 1)))
+    return cdiv(size, cdiv(size, max(longest, 1)))
 
 
 def load_lanes(ref: Ref, start: Index, lanes: int, *, may_overhang: bool) -> Array:
@@ -96,7 +96,7 @@ class Slabs:
 
     @property
     def per_group(self) -> int:
-        return pl.cdiv(self.channels, self.width)
+        return cdiv(self.channels, self.width)
 
     @property
     def is_ragged(self) -> bool:
@@ -115,7 +115,7 @@ class Slabs:
         A pixel is an odd number of vectors, which spreads a channel over the cache's sets.
         """
         lanes = self.cpu.lanes(dtype)
-        vectors = pl.cdiv(self.width, lanes) + 1 | 1
+        vectors = cdiv(self.width, lanes) + 1 | 1
         return scratch(dtype, *rows, round_up(pixels, lanes), vectors * lanes)
 
     def read(self, array: Ref, run: Run, slab: Index, buffer: Ref) -> None:
@@ -147,7 +147,7 @@ class Slabs:
 
     def _read_planes(self, array: Ref, run: Run, first: Index, inside: Array, buffer: Ref) -> None:
         side = self.cpu.lanes(buffer.dtype)
-        squares = pl.cdiv(self.width, side), pl.cdiv(run.length, side)
+        squares = cdiv(self.width, side), cdiv(run.length, side)
 
         @each(math.prod(squares))
         def read_square(index: Index) -> None:
@@ -191,7 +191,7 @@ class Slabs:
             store_lanes(out.at[*at], start, epilogue.apply(sums, values, out.dtype), live)
 
         def write_planes(planes: Ref) -> None:
-            @each(pl.cdiv(self.width, side) * squares)
+            @each(cdiv(self.width, side) * squares)
             def transpose_square(index: Index) -> None:
                 channel, pixel = (side * k for k in unravel(index, (-1, squares)))
                 square = _load_square(buffer, pixel, channel, side)
@@ -207,7 +207,7 @@ class Slabs:
 
         if len(out.shape) == 5:
             side = self.cpu.lanes(buffer.dtype)
-            squares = pl.cdiv(run.length, side)
+            squares = cdiv(run.length, side)
             shape = round_up(self.width, side), (squares | 1) * side
             return pl.run_scoped(write_planes, scratch(buffer.dtype, *shape))
         piece, skipped = self._piece(out), jnp.maximum(-run.start, 0)
