@@ -1,0 +1,188 @@
+"""`forms.NMS` on the CPU: a radix sort, and then each box against the kept ones of its class."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.geometry.options import NoOptions
+from jdnn.geometry.overlap import Corners, area, overlap
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.loops import clear, each, each_block, fold, unsigned
+from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Result
+
+_DIGIT_BITS = 8
+_DIGITS = 1 << _DIGIT_BITS
+# Classes that are equal modulo this share a chain, which costs only time.
+_CHAINS = 128
+
+
+class _Sort(NamedTuple):
+    """A pass moves the keys and their boxes' indices from one of two rows to the other."""
+
+    keys: Ref
+    indices: Ref
+    places: Ref  # Where the next key with each digit goes.
+
+
+class _Kept(NamedTuple):
+    """The kept boxes, in blocks of one vector. A class's blocks are chained, newest first.
+
+    Block 0 is not used: it ends every chain.
+    """
+
+    boxes: Ref  # [blocks, 5, lanes]: the corners and the area. NaN where there is no box yet.
+    classes: Ref  # [blocks, lanes]
+    previous: Ref  # [blocks]
+    newest: Ref  # [chains]
+    room: Ref  # [chains]: the lanes that are still free in the newest block.
+
+
+def _key(score: Array, dtype: np.dtype) -> Array:
+    """An unsigned integer that rises as the score falls, and is the same for both zeros."""
+    bits = lax.bitcast_convert_type(jnp.abs(score), dtype)
+    middle = dtype.type(1 << 8 * dtype.itemsize - 1)
+    return jnp.where(score == 0, middle, jnp.where(score > 0, middle - bits, middle + bits))
+
+
+def _sort(scores: Ref, sort: _Sort) -> Array:
+    """Leaves the candidates in `sort.indices[0]`, best first, and returns their number.
+
+    The sort is stable, and never sees a box that is no candidate.
+    """
+    keys, indices, places = sort
+
+    def list_candidate(box: Index, count: Array) -> Array:
+        keys[0, count], indices[0, count] = _key(scores[box], keys.dtype), jnp.int32(box)
+        return count + (scores[box] > -jnp.inf).astype(jnp.int32)
+
+    count = fold(scores.shape[0], list_candidate, jnp.int32(0))
+
+    @each(8 * keys.dtype.itemsize // _DIGIT_BITS)
+    def sort_by_digit(step: Index) -> None:
+        source, shift = step & 1, jnp.asarray(step * _DIGIT_BITS).astype(keys.dtype)
+
+        def digit(k: Index) -> Array:
+            return (keys[source, unsigned(k)] >> shift).astype(jnp.uint32) & _DIGITS - 1
+
+        clear(places, (), _DIGITS)
+
+        @each(count)
+        def count_digit(k: Index) -> None:
+            places[digit(k)] += 1
+
+        def accumulate(value: Index, total: Array) -> Array:
+            places[value], total = total, total + places[value]
+            return total
+
+        fold(_DIGITS, accumulate, jnp.uint32(0))
+
+        @each(count)
+        def move(k: Index) -> None:
+            place = places[digit(k)]
+            places[digit(k)] = place + 1
+            for ref in (keys, indices):
+                ref[1 - source, place] = ref[source, unsigned(k)]
+
+    return count
+
+
+def _is_suppressed(kept: _Kept, box: Corners, label: Array, threshold: Array) -> Array:
+    def test_block(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        block, _ = state
+        *others, areas = (kept.boxes[block, k] for k in range(5))
+        iou = jnp.divide(*overlap(box, others, areas + area(box)))
+        return kept.previous[block], ((iou > threshold) & (kept.classes[block] == label)).any()
+
+    start = kept.newest[label & _CHAINS - 1], jnp.bool(False)
+    return lax.while_loop(lambda state: (state[0] != 0) & ~state[1], test_block, start)[1]
+
+
+def _keep(kept: _Kept, box: Corners, label: Array, blocks: Array) -> Array:
+    """Adds a box to its chain. `blocks` are in use, and the new number is returned."""
+    chain, lanes = label & _CHAINS - 1, kept.classes.shape[1]
+    is_full = kept.room[chain] == 0
+
+    @pl.when(is_full)
+    def start_block() -> None:
+        kept.boxes[blocks] = jnp.full((5, lanes), jnp.nan, kept.boxes.dtype)
+        kept.previous[blocks], kept.newest[chain] = kept.newest[chain], blocks
+        kept.room[chain] = jnp.uint32(lanes)
+
+    block, lane = kept.newest[chain], kept.room[chain] - 1
+    for k, value in enumerate([*box, area(box)]):
+        kept.boxes[block, k, lane] = value
+    kept.classes[block, lane], kept.room[chain] = label, lane
+    return blocks + is_full.astype(blocks.dtype)
+
+
+def _nms(
+    cpu: Cpu,
+    options: NoOptions,
+    result: Result,
+    *,
+    boxes: Array,
+    scores: Array,
+    classes: Array,
+    threshold: Array,
+) -> Array:
+    """A grid point owns a set of boxes. Lanes run along the boxes that it has kept so far.
+
+    A candidate is dropped at the first vector that suppresses it, and those after the last
+    output are never read. So the work is at most candidates x outputs of a class, not N x N.
+    """
+    (sets, size), limit, lanes = scores.shape, result.shape[1], cpu.lanes(boxes.dtype)
+
+    def suppress(
+        ids: GridPoint,
+        boxes: Ref,
+        scores: Ref,
+        classes: Ref,
+        threshold: Ref,
+        out: Ref,
+        sort: _Sort,
+        kept: _Kept,
+    ) -> None:
+        (b,) = ids
+        candidates = _sort(scores.at[b], sort)
+        for ref in (kept.newest, kept.room):
+            clear(ref, (), _CHAINS)
+
+        @each_block(limit, 32)
+        def write_padding(lanes: Lanes) -> None:
+            out[b, lanes] = jnp.full(lanes.size, -1, jnp.int32)
+
+        def try_candidate(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            rank, count, blocks = state
+            index = sort.indices[0, rank]
+            box, label = [boxes[b, index, k] for k in range(4)], classes[b, index]
+
+            def keep() -> tuple[Array, Array]:
+                out[b, count] = index
+                return count + 1, _keep(kept, box, label, blocks)
+
+            is_suppressed = _is_suppressed(kept, box, label, threshold[b])
+            return rank + 1, *lax.cond(is_suppressed, lambda: (count, blocks), keep)
+
+        start = jnp.int32(0), jnp.int32(0), jnp.uint32(1)
+        lax.while_loop(lambda s: (s[0] < candidates) & (s[1] < limit), try_candidate, start)
+
+    blocks = 1 + limit // lanes + _CHAINS  # Each chain has at most one block that is not full.
+    sort = _Sort(
+        keys=scratch(f"u{scores.dtype.itemsize}", 2, size),
+        indices=scratch(jnp.int32, 2, size),
+        places=scratch(jnp.uint32, _DIGITS),
+    )
+    kept = _Kept(
+        boxes=scratch(boxes.dtype, blocks, 5, lanes),
+        classes=scratch(classes.dtype, blocks, lanes),
+        previous=scratch(jnp.uint32, blocks),
+        newest=scratch(jnp.uint32, _CHAINS),
+        room=scratch(jnp.uint32, _CHAINS),
+    )
+    return cpu.run(suppress, result, (sets,), (boxes, scores, classes, threshold), (sort, kept))
+
+
+KERNELS: Kernels = {"out": _nms}
