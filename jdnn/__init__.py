@@ -5,11 +5,15 @@ from jdnn.layouts import Blocked, from_blocked, to_blocked
 from jdnn.ops.bias_add import bias_add
 from jdnn.ops.binarize import binarize, sign_ste, unpack_bits
 from jdnn.ops.binary_conv import binary_conv
+from jdnn.ops.box_iou import box_iou
 from jdnn.ops.conv import conv
 from jdnn.ops.conv_transpose import conv_transpose
+from jdnn.ops.default_implementation import default_implementation
 from jdnn.ops.deform_attention import deform_attention
 from jdnn.ops.deform_conv import deform_conv
 from jdnn.ops.grid_sample import grid_sample
+from jdnn.ops.nms import nms
+from jdnn.ops.paste_masks import paste_masks
 from jdnn.ops.resample import resample
 from jdnn.ops.roi_align import roi_align
 from jdnn.ops.roi_pool import roi_pool
@@ -19,12 +23,16 @@ __all__ = [
     "bias_add",
     "binarize",
     "binary_conv",
+    "box_iou",
     "conv",
     "conv_transpose",
+    "default_implementation",
     "deform_attention",
     "deform_conv",
     "from_blocked",
     "grid_sample",
+    "nms",
+    "paste_masks",
     "post_ops",
     "resample",
     "roi_align",

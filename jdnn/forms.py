@@ -9,13 +9,15 @@ from jdnn.pallas.cpu import binary as cpu_binary
 from jdnn.pallas.cpu import conv as cpu_conv
 from jdnn.pallas.cpu import deform_conv as cpu_deform_conv
 from jdnn.pallas.cpu import gather as cpu_gather
+from jdnn.pallas.cpu import nms as cpu_nms
+from jdnn.pallas.cpu import paste_masks as cpu_paste_masks
 from jdnn.pallas.cpu import resample as cpu_resample
 from jdnn.pallas.cpu import roi as cpu_roi
 from jdnn.pallas.gpu import deform_conv as gpu_deform_conv
 from jdnn.pallas.gpu import gather as gpu_gather
 from jdnn.pallas.gpu import roi as gpu_roi
 from jdnn.primitive.form import Form
-from jdnn.xla import binary, conv, deform_conv, gather, resample, roi
+from jdnn.xla import binary, conv, deform_conv, gather, nms, paste_masks, resample, roi
 
 # out[n, b, p, (g, c)] = sum_{k, t} weight_t * x[n, b, row_t, (g, c)]
 #
@@ -61,14 +63,15 @@ DEFORM_CONV = Form(
 # any layout (see `layouts.storage`). x may hold integers. B counts independent sets of images and
 # boxes: it is 1 until `vmap` adds to it. Box r reads image `image[b, r]`, which is in range, and
 # each bin samples one run along each axis (see `geometry.roi_bins`). `runs_y` and `terms_y` are
-# [B, R, PH, 3], and likewise for x.
-_BINS = {"image": "br", "runs_y": "br", "runs_x": "br"}
+# [B, R, PH, 3], and likewise for x. A volume has a depth before its height, and with it `runs_z`
+# and `terms_z`.
+_BINS = {"image": "br", "runs_z": "br", "runs_y": "br", "runs_x": "br"}
 
 # out = the sum of each bin's bilinear samples. A bin whose scale is NaN gives NaN even with none.
 ROI_SUM = Form(
     name="ROI sum",
     results={"out": "br"},
-    linear={"x": "b", "terms_y": "br", "terms_x": "br"},
+    linear={"x": "b", "terms_z": "br", "terms_y": "br", "terms_x": "br"},
     indices=_BINS,
     options=options.RoiSumOptions,
     xla=roi.SUM_KERNELS,
@@ -94,12 +97,39 @@ ROI_MAX = Form(
 ROI_PICK = Form(
     name="ROI pick",
     results={"out": "br"},
-    linear={"x": "b", "terms_y": "br", "terms_x": "br"},
+    linear={"x": "b", "terms_z": "br", "terms_y": "br", "terms_x": "br"},
     indices={"argmax": "br", **_BINS},
     options=options.RoiMaxOptions,
     xla=roi.PICK_KERNELS,
     cpu=cpu_roi.PICK_KERNELS,
     gpu=gpu_roi.PICK_KERNELS,
+)
+
+# out [B, K] = the first K boxes that greedy suppression keeps in each of B sets, and then -1.
+#
+# A kept box suppresses those of its class whose IoU with it is above `threshold` [B] (see
+# `geometry.overlap`). No score is NaN, and a box whose score is -inf takes no part.
+NMS = Form(
+    name="non-maximum suppression",
+    results={"out": "b"},
+    indices={"boxes": "b", "scores": "b", "classes": "b", "threshold": "b"},
+    options=options.NoOptions,
+    xla=nms.KERNELS,
+    cpu=cpu_nms.KERNELS,
+)
+
+# out[r, y, x] = the bilinear sample of masks[r] at (rows[r, y], columns[r, x])
+#
+# or 0 if either position is OUTSIDE (see `geometry.paste_masks`). The other positions are within
+# the mask, and never fall along their axis. A row whose position is NaN is NaN.
+PASTE_MASKS = Form(
+    name="mask pasting",
+    results={"out": "r"},
+    linear={"masks": "r"},
+    indices={"rows": "r", "columns": "r"},
+    options=options.NoOptions,
+    xla=paste_masks.KERNELS,
+    cpu=cpu_paste_masks.KERNELS,
 )
 
 # out[n, j, (g, o)] = sum_{k, c} x[n, j·stride + k·dilation - low, (g, c)] * filters[k, g, c, o]

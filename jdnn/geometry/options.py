@@ -48,6 +48,7 @@ class ConvOptions:
     conv: Convolution
     precision: lax.PrecisionLike
     epilogue: Epilogue
+    has_bias: bool = True  # If not, the bias operand is zeros.
 
     @property
     def is_exact(self) -> bool:

@@ -1,5 +1,6 @@
 """What all operators have in common: they are jitted, and take arguments as people write them."""
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -12,9 +13,9 @@ from jax.sharding import PartitionSpec
 from jdnn import checks
 from jdnn.layouts import Blocked, from_blocked, tags, to_blocked
 from jdnn.ops import _hints
-from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.gpu.device import Gpu
+from jdnn.ops.default_implementation import IMPLEMENTATIONS, chosen_implementation
 from jdnn.post_ops.chain import read_chain
+from jdnn.primitive.form import Device, current_operator
 
 Parameters = ParamSpec("Parameters")
 Body = Callable[..., Array | Blocked]
@@ -64,7 +65,11 @@ def operator(
 
         @functools.wraps(function)
         def traced(**arguments: object) -> Array | Blocked:
-            return _in_any_layout(body, arguments, roles, "layout" in defaults)
+            if "implementation" in defaults and arguments.get("implementation") is None:
+                arguments["implementation"] = chosen_implementation()
+            context = contextvars.copy_context()
+            context.run(current_operator.set, function.__name__)
+            return context.run(_in_any_layout, body, arguments, roles, "layout" in defaults)
 
         jitted = jax.jit(traced, static_argnames=[name for name in defaults if name not in roles])
 
@@ -133,8 +138,8 @@ def _in_any_layout(
     """Calls the function with each `Blocked` as its role asks, and blocks the result in turn."""
     layout, first = arguments.get("layout", "channels_last"), next(iter(roles))
     checks.choice("layout", layout, checks.LAYOUTS)
-    if not isinstance(route := arguments.get("implementation"), Cpu | Gpu):
-        checks.choice("implementation", route, (None, "pallas", "xla"))
+    if not isinstance(route := arguments.get("implementation"), Device):
+        checks.choice("implementation", route, IMPLEMENTATIONS)
     leaves = jax.tree.leaves(arguments[first], _is_blocked)
     tag = next((leaf.tag for leaf in leaves if isinstance(leaf, Blocked)), None)
     if tag and has_layout:

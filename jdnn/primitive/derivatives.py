@@ -1,5 +1,6 @@
 """A value from one function, with the derivatives of an equal one."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 
@@ -21,16 +22,22 @@ def _jvp(function: Function, primals: Arguments, tangents: Arguments) -> tuple[A
     return jax.jvp(evaluate, ({k: leaves[k] for k in moving},), (moving,))
 
 
+def _in_this_context(function: Function) -> Function:
+    """JAX traces a derivative after the operator has returned, and its name would be lost."""
+    context = contextvars.copy_context()
+    return lambda *args: context.copy().run(function, *args)
+
+
 def unless_differentiated(fast: Function, differentiable: Function) -> Function:
     """`fast`, which `differentiable` replaces whenever an argument has a tangent."""
     function = jax.custom_jvp(fast)
-    function.defjvp(functools.partial(_jvp, differentiable), symbolic_zeros=True)
+    function.defjvp(functools.partial(_jvp, _in_this_context(differentiable)), symbolic_zeros=True)
     return function
 
 
 def with_derivatives_of(surrogate: Function, fast: Function) -> Function:
     """`fast`, with the derivatives of `surrogate`, whose own value `jit` never computes."""
-    function = jax.custom_jvp(fast)
+    function, surrogate = jax.custom_jvp(_in_this_context(fast)), _in_this_context(surrogate)
 
     def jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
         return function(*primals), _jvp(surrogate, primals, tangents)[1]

@@ -1,5 +1,6 @@
 """What an operator asks of a kernel: a form, and one call of it."""
 
+import contextvars
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
@@ -10,11 +11,22 @@ from jdnn.typing import Implementation, Kernels, Result
 
 Options = TypeVar("Options", bound=Hashable)
 Value = TypeVar("Value")
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator:
+    """The route that takes the XLA forms of a GPU or TPU, on any platform."""
+
+
 # Tests pass a device in place of a route's name, to choose its target or its schedule.
-Route = Implementation | Cpu | Gpu
+Device = Cpu | Gpu | Accelerator
+Route = Implementation | Device
 
 # The one index operand that has derivatives, and the list of linear operands that carries them.
 COORDINATES, COORDINATE_TANGENTS = "coordinates", "coordinate_tangents"
+
+# The name of the public function that is being traced.
+current_operator = contextvars.ContextVar("current_operator", default="jdnn")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -39,7 +51,9 @@ class Form(Generic[Options]):
       options: The frozen class that holds all that is static.
       xla: For each result or gradient, `function(options, result, **operands)`, where `result`
         is its shape and type. A function under the key `FUSED` takes and returns several by name.
-      cpu: The same, with the device as a first argument.
+      accelerator: What takes the place of `xla` on a GPU or TPU, if anything does. A CPU wants its
+        work in small steps that fit its cache, and those want it in one pass or one library call.
+      cpu: As `xla`, with the device as a first argument.
       gpu: Likewise.
     """
 
@@ -51,6 +65,7 @@ class Form(Generic[Options]):
     fused: tuple[str, ...] = ()
     options: type[Options]
     xla: Kernels
+    accelerator: Kernels | None = None
     cpu: Kernels
     gpu: Kernels = dataclasses.field(default_factory=dict)
 
@@ -77,6 +92,7 @@ class Call:
     form: Form
     options: Hashable
     route: Route
+    operator: str  # The public function that made the call, for profiles.
     wanted: tuple[tuple[str, Result], ...] = ()
     operands: tuple[str, ...] = ()
     tangents: tuple[str, ...] = ()
@@ -86,6 +102,12 @@ class Call:
         count = len(self.operands)
         operands = list(zip(self.operands, args[:count], strict=True))
         return operands, dict(zip(self.tangents, args[count:], strict=True))
+
+    @property
+    def title(self) -> str:
+        """The operator and the pass, as in "conv-forward" or "conv-grad_x"."""
+        gradients = [name for name, _ in self.wanted if name not in self.form.results]
+        return f"{self.operator}-{'_'.join(['grad', *gradients]) if gradients else 'forward'}"
 
     @property
     def argument_subscripts(self) -> list[str]:

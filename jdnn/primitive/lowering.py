@@ -13,8 +13,10 @@ from jax.interpreters import mlir
 from jdnn.pallas import llvm
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.gpu.device import Gpu
+from jdnn.pallas.llvm import jit, origin
 from jdnn.primitive import partition
-from jdnn.primitive.form import Call, Form, Route
+from jdnn.primitive.cache_key import cache_key
+from jdnn.primitive.form import Accelerator, Call, Form, Route
 from jdnn.typing import FUSED, Kernels, Shape
 
 
@@ -24,6 +26,8 @@ def kernels_for(form: Form, route: Route, platform: str) -> Kernels:
     On a GPU the default is XLA, until a kernel has passed on real hardware and beaten it.
     """
     match route, platform:
+        case Accelerator(), _:
+            return form.accelerator or form.xla
         case Cpu() | Gpu(), _:
             table = form.cpu if isinstance(route, Cpu) else form.gpu
             return {name: functools.partial(kernel, route) for name, kernel in table.items()}
@@ -40,7 +44,7 @@ def kernels_for(form: Form, route: Route, platform: str) -> Kernels:
             raise NotImplementedError(
                 f'implementation="pallas" has no {form} kernel for {platform}; pass None or "xla"'
             )
-    return form.xla
+    return form.xla if platform == "cpu" else kernels_for(form, Accelerator(), platform)
 
 
 @functools.cache
@@ -48,8 +52,8 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-@functools.partial(jax.jit, static_argnames=("call", "platform"))
-def _compute(*args: Array, call: Call, platform: str) -> list[Array]:
+@functools.partial(jax.jit, static_argnames=("call", "platform", "key"))
+def _compute(*args: Array, call: Call, platform: str, key: str) -> list[Array]:
     """Jitted so that a kernel is traced once, however many programs use it."""
     form, wanted = call.form, dict(call.wanted)
     kernels: Any = kernels_for(form, call.route, platform)
@@ -62,10 +66,12 @@ def _compute(*args: Array, call: Call, platform: str) -> list[Array]:
         needed = {k: v for k, v in operands.items() if k != name or not form.is_linear_in(k)}
         return kernels[name](call.options, wanted[name], **needed)
 
-    if FUSED in kernels and wanted.keys() <= set(form.fused):
-        results = kernels[FUSED](call.options, wanted, **operands)
-    else:
-        results = {name: alone(name) for name in wanted}
+    shard = [like.shape for like in (*args, *wanted.values())]
+    with origin.building_for(call.title, key, (shard, jax.config.values["jax_enable_x64"])):
+        if FUSED in kernels and wanted.keys() <= set(form.fused):
+            results = kernels[FUSED](call.options, wanted, **operands)
+        else:
+            results = {name: alone(name) for name in wanted}
     # A kernel may return its accumulators, and in the shape in which it addressed them.
     return [results[name].astype(like.dtype).reshape(like.shape) for name, like in wanted.items()]
 
@@ -74,15 +80,18 @@ def lower(
     ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, call: Call, platform: str
 ) -> Sequence[Any]:
     def compute(shapes: Sequence[Shape], *args: Array) -> list[Array]:
-        return _compute(*args, call=call.resized(shapes), platform=platform)
+        return _compute(*args, call=call.resized(shapes), platform=platform, key=key)
 
     # What varies over which mesh axes has been checked by now, and need not trouble a kernel.
     avals: Any = ctx.avals_in
     ctx = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals])
-    shapes = [like.shape for _, like in call.wanted]
+    shapes, key = [like.shape for _, like in call.wanted], cache_key(call, avals, platform)
     if call.route != "xla" and (sharded := partition.with_devices(ctx, platform)):
         operands = list(zip(call.argument_subscripts, (a.shape for a in avals), strict=True))
         results = list(zip(call.result_subscripts, shapes, strict=True))
-        function = partition.partitioned(sharded, compute, operands, results)
+        if platform == "cpu" and llvm.why_unavailable() is None:
+            # A program from JAX's cache is not partitioned again, yet calls the shards' kernels.
+            jit.register_group(key)
+        function = partition.partitioned(sharded, compute, operands, results, key)
         return mlir.lower_fun(function)(sharded, *args)
     return mlir.lower_fun(functools.partial(compute, shapes))(ctx, *args)

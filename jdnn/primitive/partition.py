@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
@@ -49,8 +50,9 @@ def partitioned(
     compute: Callable[..., list[Array]],
     operands: Sequence[Subscripted],
     results: Sequence[Subscripted],
+    key: str,
 ) -> Callable[..., list[Array]]:
-    """`compute(shapes, *operands)` gives results of any shard's shapes."""
+    """`compute(shapes, *operands)` gives results of any shard's shapes. `key` names it."""
     devices, count = ctx.module_context.axis_context.device_assignment, len(operands)
     arrays, shapes = [*operands, *results], [shape for _, shape in results]
     sizes: dict[str, set[int]] = {}
@@ -89,7 +91,8 @@ def partitioned(
         sharding_rule=f"{', '.join(terms[:count])} -> {', '.join(terms[count:])}",
         reduction_factors=tuple(c for c in cuttable if all(c in each for each in summed)),
     )
-    return function
+    # Otherwise only a pointer tells calls apart, which JAX's cache can be told to leave out.
+    return set_xla_metadata(jdnn_call=key)(function)
 
 
 def _recover_mesh(

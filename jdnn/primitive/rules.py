@@ -17,7 +17,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jdnn.primitive.form import COORDINATE_TANGENTS, COORDINATES, Call, Form, Options, Route
+from jdnn.primitive.form import (
+    COORDINATE_TANGENTS,
+    COORDINATES,
+    Call,
+    Form,
+    Options,
+    Route,
+    current_operator,
+)
 from jdnn.primitive.lowering import lower
 from jdnn.typing import Arrays, Result, Results
 
@@ -36,7 +44,7 @@ def contract(
 ) -> Arrays:
     """Computes the `wanted` results of a form, given the shape and type of each."""
     flat = [(name, array) for name, value in operands.items() for array in jax.tree.leaves(value)]
-    return _bind(Call(form, options, route), wanted, flat, {})
+    return _bind(Call(form, options, route, current_operator.get()), wanted, flat, {})
 
 
 def _bind(call: Call, wanted: Results, operands: Operands, tangents: Mapping[str, Array]) -> Arrays:

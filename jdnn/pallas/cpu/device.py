@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jdnn.pallas import llvm
+from jdnn.pallas.llvm import origin
 from jdnn.pallas.loops import cdiv
 from jdnn.typing import Ref, Result, Results, Shape
 
@@ -39,7 +40,9 @@ class Cpu:
 
     def choose(self, best: str, possible: Collection[str]) -> str:
         """The schedule to take: the best, unless a test forces another that is possible."""
-        return next((name for name in self.forced if name in possible), best)
+        schedule = next((name for name in self.forced if name in possible), best)
+        origin.note_schedule(schedule)
+        return schedule
 
     def lanes(self, dtype: DTypeLike) -> int:
         """The number of elements in one vector register."""

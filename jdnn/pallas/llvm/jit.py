@@ -6,15 +6,21 @@ import functools
 import hashlib
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import llvmlite.binding as llvm
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
+from jdnn.pallas.llvm import cache, origin
 from jdnn.pallas.llvm.runtime import runtime_ir
 from jdnn.pallas.llvm.target import Target, host_target
 
 HANDLER = "jdnn_handler"
+# A process that loads a serialised executable can say no more than the name that it lacks.
+_ADVICE = "__lives_in_one_process__to_ship_use_implementation_xla"
 
 _PROBE = f"""
 declare i1 @jdnn_answer_query(ptr)
@@ -25,7 +31,7 @@ define ptr @{HANDLER}(ptr %frame) {{
 """
 
 _lock = threading.Lock()
-_registered: set[str] = set()
+_registered: dict[str, bytes] = {}
 
 
 @contextlib.contextmanager
@@ -53,28 +59,72 @@ def emit(text: str, target: Target) -> bytes:
 def _engine() -> llvm.ExecutionEngine:
     """The one linker that holds the runtime and every kernel, for the life of the process."""
     target = host_target()
+    code = cache.remembered("runtime", cache.key(target), lambda: emit(runtime_ir(), target))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(emit(runtime_ir(), target)))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     return engine
 
 
-def register(name: str, text: str, target: Target) -> str:
-    """Compiles IR that defines `HANDLER`, once, and returns the name of its FFI target.
+def _compiled(name: str, text: str, target: Target) -> bytes:
+    """The name of an FFI target on a line, then the object file that defines it.
 
     The name follows from the content, so a program in JAX's persistent cache finds the same
     kernel in a later process.
     """
     digest = hashlib.sha256(f"{target}{text}".encode()).hexdigest()[:24]
-    symbol = f"jdnn_{name}_{digest}"
+    symbol = f"jdnn_{name}_{digest}{_ADVICE}"
+    code = _registered.get(symbol) or emit(text.replace(HANDLER, symbol), target)
+    return f"{symbol}\n".encode() + code
+
+
+def _register(compiled: bytes) -> str:
+    line, _, code = compiled.partition(b"\n")
+    symbol = line.decode()
     with _lock:
         if symbol not in _registered:
-            engine, code = _engine(), emit(text.replace(HANDLER, symbol), target)
+            engine = _engine()
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             handler = ctypes.c_void_p(engine.get_function_address(symbol))
             jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(handler), platform="cpu")
-            _registered.add(symbol)
+            _registered[symbol] = code
     return symbol
+
+
+def register_group(group: str) -> None:
+    """Registers all the kernels that the disk holds for a call (see `origin`)."""
+    for compiled in cache.entries(group):
+        _register(compiled)
+
+
+def run(
+    name: str, module: Callable[[], str], target: Target, results: Sequence[Any], *args: jax.Array
+) -> list[jax.Array]:
+    """Calls the `HANDLER` that some IR defines. `module` gives it, unless the disk has its code."""
+    symbol = _register(origin.remembered(name, lambda: _compiled(name, module(), target)))
+    avals = tuple(jax.core.ShapedArray(like.shape, like.dtype) for like in results)
+    return _ffi_call(origin.label(name)).bind(*args, symbol=symbol, avals=avals)
+
+
+@functools.cache
+def _ffi_call(label: str) -> Primitive:
+    """`jax.ffi.ffi_call` by another name, as XLA's profile names a call after its primitive."""
+
+    def lower(ctx: mlir.LoweringRuleContext, *args: Any, symbol: str, avals: object) -> Any:
+        if ctx.module_context.lowering_parameters.for_export:
+            raise ValueError(
+                f"{label} is a CPU kernel, whose code exists only in this process, so an exported "
+                'program could not call it. Export inside `with jdnn.default_implementation("xla")`'
+                ', or pass implementation="xla"'
+            )
+        return jax.ffi.ffi_lowering(symbol)(ctx, *args)
+
+    primitive = Primitive(label)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *args, symbol, avals: avals)
+    primitive.def_impl(jax.jit(primitive.bind, static_argnames=("symbol", "avals")))
+    mlir.register_lowering(primitive, lower)
+    return primitive
 
 
 @functools.cache
@@ -89,7 +139,11 @@ def why_unavailable() -> str | None:
     try:
         # JAX queues registrations until the backend starts, and a refusal would then abort that.
         jax.devices("cpu")
-        register("probe", _PROBE, host_target())
+        _register(_compiled("probe", _PROBE, host_target()))
     except RuntimeError as error:
         return f"this jaxlib could not register one: {error}"
     return None
+
+
+def register(name: str, text: str, target: Target) -> str:
+    return _register(_compiled(name, text, target))

@@ -1,0 +1,84 @@
+"""Keeps compiled code on disk, in the folder `jdnn` of JAX's persistent cache, if that is on.
+
+An entry is a checksum and then its content. The checksum also covers the entry's name, which
+follows from everything that decides the code, so a damaged or misplaced file is never used.
+"""
+
+import contextlib
+import hashlib
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jaxlib
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+# jdnn's source stands for its version, which a checkout does not raise with every change. It is
+# read on import, so that it is the source that runs.
+_TOOLCHAIN = (
+    hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
+    ).hexdigest(),
+    [library.__version__ for library in (jax, jaxlib, llvmlite, np)],
+    llvm.llvm_version_info,
+)
+
+
+def key(*facts: object) -> str:
+    """A name for what these facts decide, by their `repr`, with this jdnn, JAX and LLVM."""
+    return hashlib.sha256(repr((_TOOLCHAIN, facts)).encode()).hexdigest()[:32]
+
+
+def remembered(group: str, name: str, build: Callable[[], bytes]) -> bytes:
+    """What `build` gave in an earlier process, or else gives now. Both names are `key`s."""
+    folder = _folder(group)
+    if folder is None:
+        return build()
+    content = _read(folder / name)
+    if content is None:
+        content = build()
+        _write(folder / name, content)
+    return content
+
+
+def entries(group: str) -> list[bytes]:
+    """Every sound entry of a group."""
+    folder = _folder(group)
+    return list(filter(None, map(_read, folder.glob("*")))) if folder else []
+
+
+def _folder(group: str) -> Path | None:
+    settings = jax.config.values
+    root = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    return Path(root, "jdnn", group) if root and "://" not in str(root) else None
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + content).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return content if checksum == _checksum(path, content) else None
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Renames a whole file into place, as another process may be writing the same entry."""
+    draft = path.with_name(f"draft-{uuid.uuid4().hex}")
+    with contextlib.suppress(OSError):  # A folder that cannot be written only costs time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(_checksum(path, content) + content)
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,53 @@
+"""The call for which kernels are being built: it names them in profiles, and in the disk cache."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+
+from jdnn.pallas.llvm import cache
+
+
+@dataclasses.dataclass
+class _Origin:
+    title: str
+    group: str
+    variant: object
+    schedule: str = ""
+    kernels: int = 0
+
+
+_current = contextvars.ContextVar[_Origin | None]("origin", default=None)
+
+
+@contextlib.contextmanager
+def building_for(title: str, group: str, variant: object) -> Iterator[None]:
+    """Promises that a `cache.key` and a variant of it decide each kernel built inside, in order.
+
+    A later process then finds a kernel without tracing it, which takes longer than LLVM does.
+    """
+    token = _current.set(_Origin(title, group, variant))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def note_schedule(schedule: str) -> None:
+    if origin := _current.get():
+        origin.schedule = schedule
+
+
+def label(name: str) -> str:
+    """What a profile calls a kernel: its call's title, the last schedule chosen, and its name."""
+    if (origin := _current.get()) is None:
+        return name
+    return "-".join([origin.title, *[origin.schedule] * (origin.schedule not in name), name])
+
+
+def remembered(name: str, build: Callable[[], bytes]) -> bytes:
+    """The code of the call's next kernel."""
+    if (origin := _current.get()) is None:
+        return build()
+    origin.kernels += 1
+    return cache.remembered(origin.group, cache.key(origin.variant, origin.kernels, name), build)
