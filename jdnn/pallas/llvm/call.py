@@ -1,5 +1,6 @@
 """`pallas_call`, compiled."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -43,12 +44,12 @@ def compiled_call(
     """
 
     def call(*args: jax.Array) -> Any:
-        symbol = jit.register(name, kernel_ir(kernel, out_shape, grid, target, args), target)
         shapes, tree = jax.tree.flatten(out_shape)
         # A flat array has only one layout. Around any other, XLA may move an axis of length 1 in
         # a reshape's layout, and then copy the whole array to move it back.
         flat = [jax.ShapeDtypeStruct((like.size,), like.dtype) for like in shapes]
-        results = jax.ffi.ffi_call(symbol, flat)(*(arg.ravel() for arg in args))
+        module = functools.partial(kernel_ir, kernel, out_shape, grid, target, args)
+        results = jit.run(name, module, target, flat, *(arg.ravel() for arg in args))
         pairs = zip(results, shapes, strict=True)
         return jax.tree.unflatten(tree, [result.reshape(like.shape) for result, like in pairs])
 
