@@ -11,7 +11,7 @@ These rules take scalars or arrays, and serve the kernels and the XLA forms alik
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -21,6 +21,7 @@ from jdnn.typing import Index
 
 # A run's first, step and count, or its three terms, as scalars or as arrays that broadcast.
 Triple = Sequence[Array] | Array
+Size = TypeVar("Size", bound=Index)
 
 
 class Run(NamedTuple):
@@ -54,13 +55,14 @@ def read_boxes(rois: Array, scale: Array | int, images: int, *, end_marker: bool
     return Boxes(jnp.where(live, index, 0)[:, 0].astype(jnp.int32), ends, live, undefined)
 
 
-def neighbours(run: Triple, terms: Triple, t: Index, size: int) -> tuple[Tap, Tap]:
+def neighbours(run: Triple, terms: Triple, t: Index, size: Index) -> tuple[Tap, Tap]:
     """The (pixel, weight) pairs on either side of sample `t`."""
     scale, first_tangent, step_tangent = terms
     dtype = jnp.result_type(scale)
     position = run[0] + lax.convert_element_type(t, run[1].dtype) * run[1]
-    sloped = (position >= 0) & (position < size - 1)
-    position = jnp.where(sloped, position, (position > 0).astype(position.dtype) * (size - 1))
+    last = lax.convert_element_type(size - 1, position.dtype)
+    sloped = (position >= 0) & (position < last)
+    position = jnp.where(sloped, position, (position > 0).astype(position.dtype) * last)
     floor = lax.floor(position)
     tangent = jnp.where(
         sloped, first_tangent + lax.convert_element_type(t, dtype) * step_tangent, 0
@@ -92,6 +94,6 @@ def has_slope(taps: Sequence[Tap]) -> Array:
     return functools.reduce(jnp.logical_or, (weight != 0 for _, weight in taps))
 
 
-def longest_run(size: int, max_samples: int | None) -> int:
+def longest_run(size: Size, max_samples: int | None) -> Size | int:
     """The most samples in a run. Adaptive ones are over half a pixel apart."""
-    return max_samples or 2 * size + 3
+    return max_samples or cast(Size, 2 * size + 3)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jdnn.typing import Arrays, Kernels, Result
 
 # The operands and results that are [B, N or R, blocks, rows, columns, block].
-_MAPS = "x", "out", "argmax"
+_MAPS = "x", "levels", "out", "argmax"
 
 
 def _merge(blocks: Array) -> Array:
@@ -26,7 +26,7 @@ def _call(
     name: str, kernel: Callable[..., Array | Arrays], *args: object, **arrays: Array
 ) -> Array | Arrays:
     *settings, wanted = args
-    arrays = {key: _merge(array) if key in _MAPS else array for key, array in arrays.items()}
+    arrays = arrays | {key: jax.tree.map(_merge, arrays[key]) for key in _MAPS if key in arrays}
     if name.startswith("terms"):
         return kernel(*args, **arrays)
     merged = jax.eval_shape(functools.partial(jax.tree.map, _merge), wanted)

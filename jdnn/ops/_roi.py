@@ -1,5 +1,7 @@
 """What the ROI operators share: their arguments, and the two ways to reduce a bin's samples."""
 
+import functools
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -15,22 +17,74 @@ from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Tensor
 from jdnn.layouts.storage import Storage, as_blocks
 from jdnn.ops._jit import Role
+from jdnn.pallas.cpu import roi as cpu_roi
 from jdnn.primitive.derivatives import unless_differentiated, with_derivatives_of
+from jdnn.primitive.form import Form
 from jdnn.primitive.rules import contract
 from jdnn.typing import Arrays, Implementation, Layout, Result, Results, Shape
+from jdnn.xla import roi
+
+# out = ROI_SUM's, with each box read from `levels[level[b, r]]`, a map of the same N and channels.
+# That is a sum of ROI_SUM over the levels, and the operator takes its derivatives from those.
+ROI_PYRAMID = Form(
+    name="ROI sum on a pyramid",
+    results={"out": "br"},
+    indices={"levels": "b", "level": "br", "terms_y": "br", "terms_x": "br", **forms._BINS},
+    lists=("levels",),
+    options=RoiSumOptions,
+    xla=roi.PYRAMID_KERNELS,
+    cpu=cpu_roi.PYRAMID_KERNELS,
+)
 
 # A bin's samples are counted in 32 bits, and there can be 4 to a pixel.
 _PIXEL_LIMIT = 2**27
 
 
-def _read_rois(name: str, value: object) -> object:
+def _array_or_list(name: str, value: object) -> object:
     """One array, or a tuple with an array for each image."""
     if isinstance(value, list | tuple) and any(np.ndim(entry) == 2 for entry in value):
         return tuple(checks.array(name, entry) for entry in value)
     return checks.traceable(name, value)
 
 
-BOXES = Role(_read_rois)
+BOXES = Role(_array_or_list)
+
+
+def read_map(name: str, x: Tensor, layout: Layout, ranks: Shape) -> tuple[Array, Storage]:
+    """As [N, blocks, H, W, block]."""
+    x, storage = as_blocks(name, x, layout, ranks)
+    x = x if x.dtype.kind in "iu" else checks.real(name, x)  # Kernels convert as they read.
+    sizes = x.shape[2:-1]
+    checks.map_size(name, sizes)
+    checks.at_most(f"the number of pixels in an image of {name}", math.prod(sizes), _PIXEL_LIMIT)
+    checks.count(f"the number of pixels in {name}", x.shape[0] * math.prod(sizes))
+    return x, storage
+
+
+def read_rois(rois: Tensor | Sequence[Tensor], x: Array, name: str) -> Array:
+    """[R, 5] in the type of coordinates, for boxes on the map that has this name."""
+    if isinstance(rois, tuple):
+        rois = _with_image_index([checks.real("rois", each) for each in rois], x, name)
+    rois = checks.real("rois", rois)
+    if rois.ndim != 2 or rois.shape[1] != 5:
+        raise ValueError(f"rois has shape {rois.shape}, but must be [R, 5]: image, x1, y1, x2, y2")
+    checks.resolution("rois", rois, x.shape[0], f"the {x.shape[0]} images of {name}")
+    _check_corners(rois, x, name)
+    return rois.astype(accumulator_type(x, rois))
+
+
+def read_bins(output_size: PerAxis, rois: Array) -> Shape:
+    bins = checks.integers("output_size", output_size, 2)
+    checks.at_most("output_size", max(bins), 2**15)
+    checks.count("the number of bins", rois.shape[0] * math.prod(bins))
+    return bins
+
+
+def read_sampling(sampling_ratio: int, aligned: bool) -> int | None:
+    """The samples to a bin along each axis, or None if they adapt to the box."""
+    checks.flag("aligned", aligned)
+    checks.at_most("sampling_ratio", checks.integer("sampling_ratio", sampling_ratio), 2**15)
+    return sampling_ratio if sampling_ratio > 0 else None
 
 
 def read_arguments(
@@ -40,54 +94,42 @@ def read_arguments(
     spatial_scale: float | Array,
     layout: Layout,
 ) -> tuple[Array, Storage, Array, Shape, Array]:
-    """Checks the arguments. Returns x as [N, blocks, H, W, block], and the rest as coordinates."""
-    x, storage = as_blocks("x", x, layout, (2,))
-    x = x if x.dtype.kind in "iu" else checks.real("x", x)  # Kernels convert as they read.
-    images, _, height, width, _ = x.shape
-    checks.map_size("x", (height, width))
-    checks.at_most("the number of pixels in an image of x", height * width, _PIXEL_LIMIT)
-    checks.count("the number of pixels in x", images * height * width)
-    if isinstance(rois, tuple):
-        rois = _with_image_index([checks.real("rois", each) for each in rois], x)
-    rois = checks.real("rois", rois)
-    if rois.ndim != 2 or rois.shape[1] != 5:
-        raise ValueError(f"rois has shape {rois.shape}, but must be [R, 5]: image, x1, y1, x2, y2")
-    checks.resolution("rois", rois, images, f"the {images} images of x")
-    _check_corners(rois, x)
-    bins = checks.integers("output_size", output_size, 2)
-    checks.at_most("output_size", max(bins), 2**15)
-    checks.count("the number of bins", rois.shape[0] * bins[0] * bins[1])
+    """Checks the arguments of an operator with one map."""
+    x, storage = read_map("x", x, layout, (2,))
+    rois = read_rois(rois, x, "x")
+    bins = read_bins(output_size, rois)
     scale = checks.real("spatial_scale", spatial_scale)
     if scale.ndim:
         raise ValueError(f"spatial_scale has shape {scale.shape}, but must be a scalar")
-    dtype = accumulator_type(x, rois)
-    return x, storage, rois.astype(dtype), bins, scale.astype(dtype)
+    return x, storage, rois, bins, scale.astype(rois.dtype)
 
 
-def _check_corners(corners: Array, x: Array) -> None:
-    longest = max(x.shape[2:4])
-    checks.resolution("rois", corners, longest, f"the {longest} pixels of an axis of x")
+def _check_corners(corners: Array, x: Array, name: str) -> None:
+    longest = max(x.shape[2:-1])
+    checks.resolution("rois", corners, longest, f"the {longest} pixels of an axis of {name}")
 
 
-def _with_image_index(per_image: list[Array], x: Array) -> Array:
+def _with_image_index(per_image: list[Array], x: Array, name: str) -> Array:
     """[R, 5], from a list of each image's [K, 4]."""
     if isinstance(images := x.shape[0], int) and len(per_image) > images:
-        raise ValueError(f"rois lists the boxes of {len(per_image)} images, but x has {images}")
+        raise ValueError(
+            f"rois lists the boxes of {len(per_image)} images, but {name} has {images}"
+        )
     dtype, rows = accumulator_type(*per_image), []
     for image, corners in enumerate(per_image):
         if corners.shape != (0,) and corners.shape[1:] != (4,):
             raise ValueError(
                 f"rois[{image}] has shape {corners.shape}, but must be [K, 4]: x1, y1, x2, y2"
             )
-        _check_corners(corners, x)
+        _check_corners(corners, x, name)
         corners = corners.reshape(corners.shape[0], 4).astype(dtype)
         rows.append(jnp.pad(corners, [(0, 0), (1, 0)], constant_values=image))
     return jnp.concatenate(rows)
 
 
-def _operands(x: Array, boxes: Boxes, runs: list[Run]) -> Arrays:
-    """What all ROI forms take, as one set of images and boxes."""
-    operands = {"x": x, "image": boxes.image}
+def _operands(boxes: Boxes, runs: list[Run]) -> Arrays:
+    """What all ROI forms take, as one set of boxes."""
+    operands = {"image": boxes.image}
     for axis, (first, step, count) in zip("yx", runs, strict=True):
         parts = jnp.broadcast_arrays(
             first, step, jnp.where(boxes.live, count, 0).astype(first.dtype)
@@ -106,6 +148,11 @@ def _terms(x: Array, runs: list[Run], scales: Sequence[Array | int]) -> Arrays:
     return operands
 
 
+def _sum_operands(x: Array, boxes: Boxes, runs: list[Run], scales: Sequence[Array | int]) -> Arrays:
+    scales = [jnp.where(boxes.undefined, jnp.nan, scale) for scale in scales]
+    return _operands(boxes, runs) | _terms(x, runs, scales)
+
+
 def _result(x: Array, runs: list[Run]) -> Result:
     (boxes, bins_y), (_, bins_x) = (run.first.shape for run in runs)
     dtype = x.dtype if x.dtype in FLOATS else jnp.float32
@@ -121,9 +168,41 @@ def sum_samples(
     route: Implementation,
 ) -> Array:
     """Each bin's sum of bilinear samples, times a constant scale per axis and box."""
-    scales = [jnp.where(boxes.undefined, jnp.nan, scale) for scale in scales]
-    operands = _operands(x, boxes, runs) | _terms(x, runs, scales)
+    operands = {"x": x[None]} | _sum_operands(x, boxes, runs, scales)
     return contract(forms.ROI_SUM, options, route, {"out": _result(x, runs)}, **operands)["out"][0]
+
+
+def sum_on_levels(
+    levels: list[Array],
+    level: Array,
+    boxes: Boxes,
+    runs: list[Run],
+    scales: Sequence[Array],
+    options: RoiSumOptions,
+    route: Implementation,
+) -> Array:
+    """`sum_samples`, with each box on its own `level` [R, 1]."""
+
+    def at_once(
+        levels: list[Array], level: Array, boxes: Boxes, runs: list[Run], scales: list[Array]
+    ) -> Array:
+        operands = _sum_operands(levels[0], boxes, runs, scales)
+        maps, wanted = [x[None] for x in levels], {"out": _result(levels[0], runs)}
+        results = contract(
+            ROI_PYRAMID, options, route, wanted, levels=maps, level=level.T, **operands
+        )
+        return results["out"][0]
+
+    def level_by_level(
+        levels: list[Array], level: Array, boxes: Boxes, runs: list[Run], scales: list[Array]
+    ) -> Array:
+        """A gradient never forms these terms: each takes the same cotangent, for its own boxes."""
+        own = (boxes._replace(live=boxes.live & (level == k)) for k in range(len(levels)))
+        pairs = zip(levels, own, strict=True)
+        terms = (sum_samples(x, some, runs, scales, options, route) for x, some in pairs)
+        return functools.reduce(jnp.add, terms)
+
+    return with_derivatives_of(level_by_level, at_once)(levels, level, boxes, runs, scales)
 
 
 def largest(
@@ -144,12 +223,12 @@ def largest(
     def search(wanted: Results, x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Arrays:
         initial = jnp.where(whole & boxes.live[..., None], -jnp.inf, 0)
         initial = jnp.where(boxes.undefined[..., None], jnp.nan, initial)
-        operands = _operands(lax.stop_gradient(x), boxes, runs)
+        operands = {"x": lax.stop_gradient(x)[None]} | _operands(boxes, runs)
         operands["initial"] = initial.astype(accumulator_type(x))[None]
         return contract(forms.ROI_MAX, options, route, wanted, **operands)
 
     def pick(found: Arrays, x: Array, boxes: Boxes, runs: list[Run]) -> Array:
-        operands = _operands(x, boxes, runs) | {"argmax": found["argmax"]}
+        operands = {"x": x[None], "argmax": found["argmax"]} | _operands(boxes, runs)
         if options.interpolated:
             operands |= _terms(x, runs, [1, 1])
         return contract(forms.ROI_PICK, options, route, {"out": out}, **operands)["out"]

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jdnn import checks
-from jdnn.geometry.division import divide
 from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
-from jdnn.geometry.roi_bins import Run, longest_run, read_boxes
+from jdnn.geometry.roi_align import aligned_runs
+from jdnn.geometry.roi_bins import read_boxes
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._jit import ARRAY, IN_PLACE, operator
-from jdnn.ops._roi import BOXES, largest, read_arguments, sum_samples
+from jdnn.ops._roi import BOXES, largest, read_arguments, read_sampling, sum_samples
 from jdnn.typing import Implementation, Layout
 
 
@@ -62,24 +61,11 @@ def roi_align(
       >>> jdnn.roi_align(x, jnp.array([[0, 0, 0, 4, 4]]), 2, aligned=True).ravel().tolist()
       [2.5, 4.5, 10.5, 12.5]
     """
-    checks.flag("aligned", aligned)
     checks.choice("reduce", reduce, ("mean", "max"))
-    checks.at_most("sampling_ratio", checks.integer("sampling_ratio", sampling_ratio), 2**15)
-    max_samples = sampling_ratio if sampling_ratio > 0 else None
+    max_samples = read_sampling(sampling_ratio, aligned)
     x, storage, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
     boxes = read_boxes(rois, scale, x.shape[0])
-
-    runs, per_bin = [], []
-    for (start, end), count, size in zip(boxes.ends, bins, x.shape[2:4], strict=True):
-        start, end = (start - 0.5, end - 0.5) if aligned else (start, end)
-        extent = end - start if aligned else jnp.where(end - start < 1, 1, end - start)
-        if max_samples is None:
-            samples = jnp.ceil(divide(lax.stop_gradient(extent), count))
-        else:
-            samples = jnp.full_like(extent, max_samples)
-        runs.append(_run(start, extent, count, samples, size, longest_run(size, max_samples)))
-        per_bin.append(jnp.maximum(samples, 1))
-
+    runs, per_bin = aligned_runs(boxes, bins, x.shape[2:-1], max_samples, aligned)
     if reduce == "mean":
         scales = [1 / g for g in per_bin]
         y = sum_samples(x, boxes, runs, scales, RoiSumOptions(max_samples), implementation)
@@ -89,25 +75,3 @@ def roi_align(
         options = RoiMaxOptions(max_samples, interpolated=True)
         y = largest(x, boxes, runs, whole, options, implementation)
     return storage.restore(y)
-
-
-def _run(start: Array, extent: Array, bins: int, samples: Array, size: int, longest: int) -> Run:
-    """The samples of each bin that are in [-1, size], from the lowest up.
-
-    Number a box's samples m = k·g + t. They are evenly spaced, so those kept are a range of m.
-    """
-    total = bins * jnp.maximum(samples, 1)
-    origin, span = lax.stop_gradient((start, extent))
-    at_low, at_high = (divide((edge - origin) * total, span) - 0.5 for edge in (-1, size))
-    # A box of no extent has all of its samples in one place.
-    all_or_none = jnp.where((origin >= -1) & (origin <= size), total, 0)
-    begin = jnp.where(span == 0, 0, jnp.ceil(jnp.minimum(at_low, at_high)))
-    stop = jnp.where(span == 0, all_or_none, jnp.floor(jnp.maximum(at_low, at_high)) + 1)
-
-    k = jnp.arange(bins, dtype=start.dtype)[None]
-    begin = jnp.clip(begin, k * samples, (k + 1) * samples)
-    count = jnp.clip(jnp.minimum(stop, (k + 1) * samples) - begin, 0, longest)
-    count = jnp.where(samples > 0, count, 0)
-    step = divide(extent, total)
-    lowest = jnp.where(count == 0, 0, jnp.where(span < 0, begin + count - 1, begin))
-    return Run(start + (lowest + 0.5) * step, jnp.where(span < 0, -step, step), count)

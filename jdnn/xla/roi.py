@@ -1,7 +1,9 @@
 """`forms.ROI_SUM`, `forms.ROI_MAX` and `forms.ROI_PICK` in XLA."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -14,7 +16,7 @@ from jdnn.geometry.roi_bins import bilinear, empty_sum, has_slope
 from jdnn.geometry.roi_blocks import on_channels_last
 from jdnn.geometry.roi_search import Search, with_terms_gradients
 from jdnn.geometry.taps import OUTSIDE
-from jdnn.typing import FUSED, Arrays, Result, Results
+from jdnn.typing import FUSED, Arrays, Result, Results, Shape, Shaped
 from jdnn.xla.roi_samples import Bins, Samples
 from jdnn.xla.transpose import for_each, solve
 
@@ -22,12 +24,19 @@ Output = TypeVar("Output")
 
 
 def _for_each_set(
-    function: Callable[..., Output], max_samples: int | None, arrays: Arrays
+    function: Callable[..., Output], max_samples: int | None, maps: Sequence[Shaped], arrays: Arrays
 ) -> Output:
-    """Maps `function(bins, **arrays)` over B."""
+    """Maps `function(bins, **arrays)` over B. Any x has the pixels of these `maps` end to end."""
+    counts = [math.prod(like.shape[1:-1]) for like in maps]
+    starts = jnp.asarray([*itertools.accumulate(counts[:-1], initial=0)], jnp.int32)
+    sizes = jnp.asarray([like.shape[2:-1] for like in maps], jnp.int32)
 
     def one_set(image: Array, runs_y: Array, runs_x: Array, **arrays: Array) -> Output:
-        return function(Bins(image, runs_y, runs_x, max_samples), **arrays)
+        level = arrays.pop("level", jnp.zeros_like(image))
+        origin = starts[level] + image * sizes[level].prod(-1, jnp.int32)
+        if "x" in arrays:
+            arrays["x"] = lax.collapse(arrays["x"], 0, -1)
+        return function(Bins(origin, sizes[level], runs_y, runs_x, max_samples), **arrays)
 
     return jax.vmap(one_set)(**arrays)
 
@@ -67,14 +76,20 @@ def _computed_once(value: Array, needed: Array) -> Array:
 
 
 def _search_one_set(
-    options: RoiMaxOptions, wanted: Results, all_bins: Bins, *, x: Array, initial: Array
+    options: RoiMaxOptions,
+    wanted: Results,
+    sizes: Shape,
+    all_bins: Bins,
+    *,
+    x: Array,
+    initial: Array,
 ) -> Arrays:
     """Many samples of a bin may come at once, so the argmax is found by scatters."""
 
     def candidates(samples: Samples) -> tuple[Array, Array]:
         bins, t, s, live = samples
         runs = all_bins.runs_y[:, bins], all_bins.runs_x[:, bins]
-        search = Search(runs, x.shape[1:3], options, initial.dtype)
+        search = Search(runs, sizes, options, initial.dtype)
         value = search.value(functools.partial(all_bins.read, x, samples), t, s)
         return jnp.where(live, value, -jnp.inf), jnp.where(live, search.argmax(t, s), OUTSIDE)
 
@@ -102,13 +117,21 @@ def _search_one_set(
 
 
 def _sum(name: str, options: RoiSumOptions, result: Result, **arrays: Array) -> Array:
-    one_set = functools.partial(_sum_one_set, name, Result(result.shape[1:], result.dtype))
-    return _for_each_set(one_set, options.max_samples, arrays)
+    shape = (math.prod(result.shape[1:-1]), result.shape[-1]) if name == "x" else result.shape[1:]
+    one_set = functools.partial(_sum_one_set, name, Result(shape, result.dtype))
+    return _for_each_set(one_set, options.max_samples, [arrays.get("x", result)], arrays)
+
+
+def _pyramid(options: RoiSumOptions, out: Result, levels: list[Array], **arrays: Array) -> Array:
+    """Copies the levels end to end, so that a sample costs one gather and not one for each."""
+    x = jnp.concatenate([lax.collapse(level, 1, -1) for level in levels], axis=1)
+    one_set = functools.partial(_sum_one_set, "out", out)
+    return _for_each_set(one_set, options.max_samples, levels, arrays | {"x": x})
 
 
 def _max(options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
-    one_set = functools.partial(_search_one_set, options, wanted)
-    return _for_each_set(one_set, options.max_samples, arrays)
+    one_set = functools.partial(_search_one_set, options, wanted, arrays["x"].shape[2:-1])
+    return _for_each_set(one_set, options.max_samples, [arrays["x"]], arrays)
 
 
 def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) -> Array:
@@ -140,5 +163,6 @@ def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) ->
 
 
 SUM_KERNELS = on_channels_last(for_each(_sum, "out", "x", "terms_y", "terms_x"))
+PYRAMID_KERNELS = on_channels_last({"out": _pyramid})
 MAX_KERNELS = on_channels_last({FUSED: _max})
 PICK_KERNELS = with_terms_gradients(*on_channels_last(for_each(_pick, "out", "x")).values())

@@ -26,11 +26,18 @@ class Samples(NamedTuple):
 
 
 class Bins:
-    """The runs of one set of boxes, spread out to a row per bin."""
+    """The runs of one set of boxes, spread out to a row per bin.
 
-    def __init__(self, image: Array, runs_y: Array, runs_x: Array, max_samples: int | None):
+    They read x as [pixels, C]. A box's image starts at its `origin` there, and has its `sizes`.
+    """
+
+    def __init__(
+        self, origin: Array, sizes: Array, runs_y: Array, runs_x: Array, max_samples: int | None
+    ):
         self.shape, self.max_samples = (*runs_y.shape[:2], runs_x.shape[1]), max_samples
-        self.image = jnp.repeat(image, self.shape[1] * self.shape[2])[:, None]
+        self.origin, self.height, self.width = (
+            jnp.repeat(v, self.shape[1] * self.shape[2])[:, None] for v in (origin, *sizes.T)
+        )
         self.runs_y, self.runs_x = self.spread(runs_y, 2), self.spread(runs_x, 1)
         self.count_y, self.count_x = (r[2].astype(jnp.int32) for r in (self.runs_y, self.runs_x))
 
@@ -41,13 +48,14 @@ class Bins:
 
     def interpolate(self, x: Array, terms_y: Array, terms_x: Array, samples: Samples) -> Array:
         bins, t, s, _ = samples
-        down = neighbours(self.runs_y[:, bins], terms_y, t, x.shape[1])
-        across = neighbours(self.runs_x[:, bins], terms_x, s, x.shape[2])
+        down = neighbours(self.runs_y[:, bins], terms_y, t, self.height[bins])
+        across = neighbours(self.runs_x[:, bins], terms_x, s, self.width[bins])
         return bilinear(functools.partial(self.read, x, samples), down, across)
 
     def read(self, x: Array, samples: Samples, row: Array, column: Array) -> Array:
-        index = self.image[samples.bins], jnp.where(samples.live, row, x.shape[1]), column
-        pixels = x.at[tuple(part[:, 0] for part in index)].get(mode="fill", fill_value=0)
+        index = self.origin[samples.bins] + row * self.width[samples.bins] + column
+        index = jnp.where(samples.live, index, x.shape[0])
+        pixels = x.at[index[:, 0]].get(mode="fill", fill_value=0)
         return pixels.astype(accumulator_type(x))
 
     def fold(self, step: Callable[[Carry, Samples], Carry], total: Carry) -> Carry:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax import Array
 
 from jdnn.dtypes import accumulator_type
@@ -11,6 +13,7 @@ from jdnn.geometry.roi_search import with_terms_gradients
 from jdnn.pallas.cpu import roi_lines, roi_max, roi_sum
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.roi_bands import BANDS
+from jdnn.pallas.cpu.roi_launch import Launch, end_to_end
 from jdnn.pallas.cpu.roi_lines import LINES
 from jdnn.pallas.cpu.roi_pooling import DIRECT, SLAB
 from jdnn.typing import FUSED, Arrays, Kernels, Result, Results, Shaped
@@ -48,11 +51,29 @@ def schedule_for(
     return cpu.choose(next((name for name in possible if suits.get(name)), among[0]), possible)
 
 
-def _sum(cpu: Cpu, options: RoiSumOptions, out: Result, **arrays: Array) -> Array:
-    schedule = schedule_for(cpu, arrays["x"], out, options.max_samples, (DIRECT, SLAB, LINES))
+def _forward(
+    cpu: Cpu, options: RoiSumOptions, out: Result, x: Shaped
+) -> Callable[[Arrays], Launch]:
+    schedule = schedule_for(cpu, x, out, options.max_samples, (DIRECT, SLAB, LINES))
     if schedule == LINES:
-        return roi_lines.forward(cpu, options, out, arrays)
-    return roi_sum.forward(cpu, schedule, options, out, arrays)
+        return functools.partial(roi_lines.forward, cpu, options, out)
+    return functools.partial(roi_sum.forward, cpu, schedule, options, out)
+
+
+def _sum(cpu: Cpu, options: RoiSumOptions, out: Result, **arrays: Array) -> Array:
+    return cpu.run(*_forward(cpu, options, out, arrays["x"])(arrays))["out"]
+
+
+def _pyramid(
+    cpu: Cpu, options: RoiSumOptions, out: Result, levels: list[Array], level: Array, **bins: Array
+) -> Array:
+    """Each level has a kernel of its own, which skips the boxes of the others."""
+    forward = _forward(cpu, options, out, max(levels, key=jnp.size))
+    launches = [
+        forward(bins | {"x": x, "image": jnp.where(level == k, bins["image"], -1)})
+        for k, x in enumerate(levels)
+    ]
+    return cpu.run(*end_to_end(launches))["out"]
 
 
 def _sum_input_gradient(cpu: Cpu, options: RoiSumOptions, x: Result, **arrays: Array) -> Array:
@@ -83,5 +104,6 @@ SUM_KERNELS: Kernels = {
     "terms_y": functools.partial(_sum_terms_gradient, "y"),
     "terms_x": functools.partial(_sum_terms_gradient, "x"),
 }
+PYRAMID_KERNELS: Kernels = {"out": _pyramid}
 MAX_KERNELS: Kernels = {FUSED: _max}
 PICK_KERNELS = with_terms_gradients(_pick, roi_max.pick_gradient)

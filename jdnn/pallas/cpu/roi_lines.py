@@ -12,7 +12,7 @@ backwards, into a band of rows (see `roi_bands`).
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -23,6 +23,7 @@ from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.roi_bins import empty_sum
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.roi_bands import each_box_in_band, reaches
+from jdnn.pallas.cpu.roi_launch import Launch
 from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists, lists_scratch
 from jdnn.pallas.cpu.roi_tiles import Range, transposed
 from jdnn.pallas.llvm import intrinsics as simd
@@ -128,14 +129,15 @@ def each_group(lines: Range, side: int) -> Callable[[Callable[[Index, Index], No
     return lambda body: each(quotient(count + side - 1, side))(functools.partial(run, body))
 
 
-def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Array:
+def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Launch:
+    """A box whose image is negative is skipped."""
     x_like, (sets, boxes, blocks, bins_y, bins_x, block) = arrays["x"], result.shape
     dtype, (height, width) = accumulator_type(x_like), x_like.shape[3:5]
     side, out_squares = cpu.lanes(dtype), cdiv(bins_x * block, cpu.lanes(dtype))
     length, lines = _SEGMENT * side, bins_y * blocks
     share = side * cpu.chunk_size(cdiv(lines, side), among=sets * boxes, per_thread=2)
 
-    def roi_lines_sum(
+    def pool_box(
         ids: GridPoint, refs: Refs, out: Ref, lists: Sequence[Lists], segments: Ref, *squares: Ref
     ) -> None:
         box, (down, across), mine = (ids[0], ids[1]), lists, chunk(ids[2], share, lines)
@@ -189,9 +191,16 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
                     values = sums.squares[sums.row(square, line)] + blank
                     simd.store(out.at[*box, k, i], square * side, values.astype(out.dtype))
 
+    def roi_lines_sum(ids: GridPoint, refs: Refs, outputs: Refs, *buffers: Any) -> None:
+        pl.when(refs["image"][ids[0], ids[1]] >= 0)(
+            lambda: pool_box(ids, refs, outputs["out"], *buffers)
+        )
+
     arrays = arrays | {"x": x_like.reshape(by_rows(x_like.shape))}
     like, grid = Result(by_rows(result.shape), result.dtype), (sets, boxes, cdiv(lines, share))
-    return cpu.run(roi_lines_sum, like, grid, [arrays], _scratch(cpu, x_like, result, options))
+    return Launch(
+        roi_lines_sum, {"out": like}, grid, [arrays], _scratch(cpu, x_like, result, options)
+    )
 
 
 def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Array:

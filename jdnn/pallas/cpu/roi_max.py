@@ -63,7 +63,7 @@ def maximum(
         found = _fold_candidates(search, compare, [jnp.full(bin_.tile.size, v) for v in start])
         return dict(zip(names, found, strict=True))
 
-    return pool_bins(cpu, schedule, largest, wanted["out"].shape, wanted, arrays)
+    return cpu.run(*pool_bins(cpu, schedule, largest, wanted["out"].shape, wanted, arrays))
 
 
 def pick(cpu: Cpu, schedule: str, options: RoiMaxOptions, out: Result, arrays: Arrays) -> Array:
@@ -81,7 +81,7 @@ def pick(cpu: Cpu, schedule: str, options: RoiMaxOptions, out: Result, arrays: A
 
         return {"out": _fold_candidates(search, keep, jnp.zeros(bin_.tile.size, search.dtype))}
 
-    return pool_bins(cpu, schedule, chosen, out.shape, {"out": out}, arrays)["out"]
+    return cpu.run(*pool_bins(cpu, schedule, chosen, out.shape, {"out": out}, arrays))["out"]
 
 
 def pick_gradient(cpu: Cpu, options: RoiMaxOptions, x: Result, **arrays: Array) -> Array:

@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.roi_launch import Launch
 from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists
 from jdnn.pallas.cpu.roi_tiles import (
     Range,
@@ -99,13 +100,15 @@ def _direct(tiling: Tiling, height: int, ids: GridPoint, pooling: _Pooling) -> N
         (box[0], pooling.inputs["image"][box]),
         (n * pooling.bins[1] for n in rows),
     )
-    pooling.start(box, rows)
 
     def one_tile(positions: Range, tile: Tile) -> None:
         dtype = accumulator_type(x)
         pooling.run(box, positions, tile, lambda pixel: tile.load(x, image, pixel).astype(dtype))
 
-    tiling.walk((tiling.tiles, 0), (count, first), one_tile)
+    @pl.when(image[1] >= 0)
+    def pool_box() -> None:
+        pooling.start(box, rows)
+        tiling.walk((tiling.tiles, 0), (count, first), one_tile)
 
 
 def _from_slab(tiling: Tiling, shares: int, ids: GridPoint, pooling: _Pooling, slab: Ref) -> None:
@@ -140,10 +143,11 @@ def pool_bins(
     wanted: Results,
     arrays: Arrays,
     lists: Sequence[Lists] = (),
-) -> Arrays:
-    """Calls `pool` for every bin and tile, having filled any `lists` for its box.
+) -> Launch:
+    """A kernel that calls `pool` for every bin and tile, having filled any `lists` for its box.
 
-    It returns the tile of each result that has out's shape, and stores any other result itself.
+    `pool` returns the tile of each result that has out's shape, and stores any other result itself.
+    A box whose image is negative is skipped.
     """
     x, boxes, bins = arrays["x"], out_shape[1], out_shape[3:5]
     (sets, images), sizes, dtype = x.shape[:2], x.shape[3:5], accumulator_type(x)
@@ -179,4 +183,4 @@ def pool_bins(
     operands: dict[str, Shaped] = {**arrays, **wanted}
     maps = {name: operands[name] for name in ("x", *PER_BIN) if name in operands}
     stages = stages_for(tiling, cpu.lanes(dtype), maps)
-    return cpu.run(kernel, outputs, grid, [inputs], [lists, stages, *slab])
+    return Launch(kernel, outputs, grid, [inputs], [lists, stages, *slab])

@@ -9,13 +9,14 @@ from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.roi_bins import empty_sum, has_slope, neighbours, unit_terms
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.roi_bands import Band, reaches, spread_bins
+from jdnn.pallas.cpu.roi_launch import Launch
 from jdnn.pallas.cpu.roi_lists import lists_scratch, triple
 from jdnn.pallas.cpu.roi_pooling import Bin, Read, pool_bins, tiling_for
 from jdnn.pallas.loops import fold, within
 from jdnn.typing import Arrays, Index, Result
 
 
-def forward(cpu: Cpu, schedule: str, options: RoiSumOptions, out: Result, arrays: Arrays) -> Array:
+def forward(cpu: Cpu, schedule: str, options: RoiSumOptions, out: Result, arrays: Arrays) -> Launch:
     def add_up(bin_: Bin, read: Read) -> Arrays:
         refs, (down, across), box, i, j, tile, _ = bin_
 
@@ -29,7 +30,7 @@ def forward(cpu: Cpu, schedule: str, options: RoiSumOptions, out: Result, arrays
         return {"out": down.fold(i, add_row, jnp.full(tile.size, blank))}
 
     lists = lists_scratch(arrays["x"], out, options.max_samples)
-    return pool_bins(cpu, schedule, add_up, out.shape, {"out": out}, arrays, lists)["out"]
+    return pool_bins(cpu, schedule, add_up, out.shape, {"out": out}, arrays, lists)
 
 
 def input_gradient(cpu: Cpu, options: RoiSumOptions, x: Result, arrays: Arrays) -> Array:
@@ -87,5 +88,5 @@ def terms_gradient(
     # The lists of this axis go unread, so any terms will do for them.
     arrays = arrays | {f"terms_{axis}": arrays[f"runs_{axis}"].astype(dtype)}
     lists = lists_scratch(x, out, options.max_samples)
-    parts = pool_bins(cpu, schedule, slopes, out.shape, wanted, arrays, lists)["parts"]
+    parts = cpu.run(*pool_bins(cpu, schedule, slopes, out.shape, wanted, arrays, lists))["parts"]
     return parts.sum((2, 4 - mine))

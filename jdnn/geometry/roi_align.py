@@ -1,0 +1,54 @@
+"""Where ROI Align takes its samples."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.geometry.division import divide
+from jdnn.geometry.roi_bins import Boxes, Run, longest_run
+from jdnn.typing import Index, Shape
+
+
+def aligned_runs(
+    boxes: Boxes, bins: Shape, sizes: Sequence[Index], max_samples: int | None, aligned: bool
+) -> tuple[list[Run], list[Array]]:
+    """For each axis, the runs, and each box's samples to a bin, rejected ones included.
+
+    An axis of the map has one size, or one for each box, [R, 1], in the type of the corners.
+    """
+    runs, per_bin = [], []
+    for (start, end), count, size in zip(boxes.ends, bins, sizes, strict=True):
+        start, end = (start - 0.5, end - 0.5) if aligned else (start, end)
+        extent = end - start if aligned else jnp.where(end - start < 1, 1, end - start)
+        if max_samples is None:
+            samples = jnp.ceil(divide(lax.stop_gradient(extent), count))
+        else:
+            samples = jnp.full_like(extent, max_samples)
+        runs.append(_run(start, extent, count, samples, size, longest_run(size, max_samples)))
+        per_bin.append(jnp.maximum(samples, 1))
+    return runs, per_bin
+
+
+def _run(
+    start: Array, extent: Array, bins: int, samples: Array, size: Index, longest: Index
+) -> Run:
+    """The samples of each bin that are in [-1, size], from the lowest up.
+
+    Number a box's samples m = k·g + t. They are evenly spaced, so those kept are a range of m.
+    """
+    total = bins * jnp.maximum(samples, 1)
+    origin, span = lax.stop_gradient((start, extent))
+    at_low, at_high = (divide((edge - origin) * total, span) - 0.5 for edge in (-1, size))
+    # A box of no extent has all of its samples in one place.
+    all_or_none = jnp.where((origin >= -1) & (origin <= size), total, 0)
+    begin = jnp.where(span == 0, 0, jnp.ceil(jnp.minimum(at_low, at_high)))
+    stop = jnp.where(span == 0, all_or_none, jnp.floor(jnp.maximum(at_low, at_high)) + 1)
+
+    k = jnp.arange(bins, dtype=start.dtype)[None]
+    begin = jnp.clip(begin, k * samples, (k + 1) * samples)
+    count = jnp.clip(jnp.minimum(stop, (k + 1) * samples) - begin, 0, longest)
+    count = jnp.where(samples > 0, count, 0)
+    step = divide(extent, total)
+    lowest = jnp.where(count == 0, 0, jnp.where(span < 0, begin + count - 1, begin))
+    return Run(start + (lowest + 0.5) * step, jnp.where(span < 0, -step, step), count)

@@ -1,0 +1,53 @@
+"""`multiscale_roi_align` against torchvision's `MultiScaleRoIAlign`."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
+
+from jdnn.geometry.roi_levels import choose_levels
+from jdnn.ops.multiscale_roi_align import multiscale_roi_align
+from tests.support import assert_close, normal, step
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("size", "level"), [(224, 4), (100, 2), (57, 6)])
+def test_every_area_near_a_boundary_gets_torchvisions_level(size, level, dtype):
+    numbers, bits = range(9), f"i{np.dtype(dtype).itemsize}"
+    edges = dtype([(size * 2.0 ** (k - level - 1e-6)) ** 2 for k in numbers])
+    areas = (edges.view(bits)[:, None] + np.arange(-200, 200, dtype=bits)).view(dtype).ravel()
+    corners = np.zeros((len(areas), 4), dtype)
+    corners[:, 2], corners[:, 3] = areas, 1
+    expected = LevelMapper(0, 8, size, level)([torch.from_numpy(corners)])
+    with jax.enable_x64(dtype == np.float64):
+        got, _ = jax.jit(lambda c: choose_levels(c, numbers, size, level))(corners)
+    np.testing.assert_array_equal(np.ravel(got), expected)
+
+
+@pytest.mark.parametrize("sampling_ratio", [2, pytest.param(0, marks=pytest.mark.exhaustive)])
+def test_values_and_gradients(sampling_ratio):
+    strides, rng = (4, 8, 16, 32), np.random.default_rng(0)
+    levels = [normal(2, 5, 512 // stride, 640 // stride) for stride in strides]
+    start = rng.uniform(-20, 400, (2, 40, 2))
+    sides = 2 ** rng.uniform(4, 9.5, (2, 40, 1)) * rng.uniform(0.7, 1.4, (2, 40, 2))
+    sides[0, :5] = [(112, 112), (224, 224), (448, 448), (0, 30), (-30, 30)]
+    corners = list(np.concatenate([start.round(), start.round() + sides], -1, dtype=np.float32))
+
+    align = partial(
+        multiscale_roi_align,
+        spatial_scales=[1 / stride for stride in strides],
+        sampling_ratio=sampling_ratio,
+        layout="channels_first",
+    )
+    y, cotangent, gradients = step(lambda *maps: align(maps, corners, 7), levels, range(4))
+
+    maps = {str(k): torch.tensor(x, requires_grad=True) for k, x in enumerate(levels)}
+    pooler = MultiScaleRoIAlign(list(maps), 7, sampling_ratio)
+    expected = pooler(maps, list(map(torch.from_numpy, corners)), [(512, 640)] * 2)
+    expected.backward(torch.tensor(np.asarray(cotangent)))
+    assert_close(y, expected.detach())
+    for gradient, x in zip(gradients, maps.values(), strict=True):
+        assert_close(gradient, x.grad)
