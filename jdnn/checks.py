@@ -93,7 +93,8 @@ def map_size(name: str, sizes: Sequence[int]) -> None:
     """A map that is sampled at float coordinates."""
     if 0 in sizes:
         raise ShapeError(f"{name} has spatial size {tuple(sizes)}, but must have at least a pixel")
-    at_most(f"the longest spatial axis of {name}", max(sizes), AXIS_LIMIT)
+    for size in sizes:
+        at_most(f"the longest spatial axis of {name}", size, AXIS_LIMIT)
     count(f"the number of pixels in {name}", math.prod(sizes))
 
 

@@ -2,8 +2,9 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+import jax
 from jax import Array
 
 from jdnn import checks
@@ -20,6 +21,8 @@ _OTHER_NAMES = {
     "align_corners": "coordinates",
     "data_format": "layout",
 }
+# The arrays whose first axis counts neither images nor boxes.
+_UNBATCHED = ("weight", "bias", "threshold")
 
 
 def for_call(
@@ -75,3 +78,28 @@ def for_shapes(
             lack = "seems to lack its" if len(names) == 1 else "seem to lack their"
             return f". {' and '.join(names)} {lack} batch axis: pass {names[0]}[None]"
     return ""
+
+
+def for_symbolic_sizes(
+    operator: str, arguments: Mapping[str, object], arrays: Collection[str], error: Exception
+) -> str | None:
+    """Names the axes and options whose symbolic sizes, as in `jax.export`, caused an error.
+
+    The likeliest come first: channels, then pixels. Batches and boxes are never the cause.
+    """
+    if str(error).split(" ")[0] in arguments:  # One of jdnn's own, which names its argument.
+        return None
+    channels = 1 if arguments.get("layout") == "channels_first" else -1
+    found: dict[bool, list[str]] = {True: [], False: []}
+    for name, value in arguments.items():
+        for leaf in jax.tree.leaves(value):
+            shape = leaf.shape if name in arrays and isinstance(leaf, Array) else ()
+            for axis, size in enumerate(shape):
+                is_batch = axis == 0 and name not in _UNBATCHED
+                if jax.export.is_symbolic_dim(size) and not is_batch:
+                    is_channels = axis == channels % len(shape)
+                    found[is_channels].append(f"axis {axis} of {name} has the symbolic size {size}")
+            if jax.export.is_symbolic_dim(leaf):
+                found[False].append(f"{name} holds the symbolic size {leaf}")
+    causes = found[True] or found[False]
+    return f"{' and '.join(causes)}, but {operator} needs a number there" if causes else None

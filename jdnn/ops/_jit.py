@@ -165,6 +165,10 @@ def _in_any_layout(
             activations = [name for name, role in roles.items() if not role.is_weights]
             hint = _hints.for_shapes(function, arguments, activations, has_layout)
         raise ValueError(f"{error}{hint}") from None
+    except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+        if refusal := _hints.for_symbolic_sizes(current_operator.get(), arguments, roles, error):
+            raise ValueError(refusal) from error
+        raise
     if tag is None or isinstance(result, Blocked):
         return result
     return to_blocked(result, tag, layout=layout)

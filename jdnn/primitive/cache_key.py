@@ -6,6 +6,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.llvm import cache
 from jdnn.primitive.form import Call
@@ -16,6 +18,8 @@ class _Describer(pickle.Pickler):
     """Options may hold closures. One is told by its place in the source and what it captured."""
 
     def reducer_override(self, value: Any) -> Any:
+        if jax.export.is_symbolic_dim(value):
+            return str, (str(value),)
         if not (isinstance(value, types.FunctionType) and "<" in value.__qualname__):
             return NotImplemented
         place = value.__module__, *value.__code__.co_positions()

@@ -1,5 +1,6 @@
 """Lowers a call: to its kernel or its XLA form, on each device's shard."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from jdnn.pallas.llvm import jit, origin
 from jdnn.primitive import partition
 from jdnn.primitive.cache_key import cache_key
 from jdnn.primitive.form import Accelerator, Call, Form, Route
-from jdnn.typing import FUSED, Kernels, Shape
+from jdnn.typing import FUSED, Kernels, Result, Shape
 
 
 def kernels_for(form: Form, route: Route, platform: str) -> Kernels:
@@ -76,12 +77,30 @@ def _compute(*args: Array, call: Call, platform: str, key: str) -> list[Array]:
     return [results[name].astype(like.dtype).reshape(like.shape) for name, like in wanted.items()]
 
 
+def trace_xla_form(call: Call, args: Sequence[Array]) -> None:
+    """Raises now whatever lowering the XLA form would, while the operator can still explain it."""
+    plain = dataclasses.replace(call, route="xla")
+    likes = (Result(arg.shape, arg.dtype) for arg in args)
+    _compute.eval_shape(*likes, call=plain, platform="cpu", key="")
+
+
+def _check_exportable(call: Call, platform: str) -> None:
+    if kernels_for(call.form, call.route, platform) not in (call.form.xla, call.form.accelerator):
+        raise ValueError(
+            f"{call.operator} would call a kernel that jdnn compiles for this process, which no "
+            'other could load. Export inside `with jdnn.default_implementation("xla")`, or pass '
+            'implementation="xla"'
+        )
+
+
 def lower(
     ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, call: Call, platform: str
 ) -> Sequence[Any]:
     def compute(shapes: Sequence[Shape], *args: Array) -> list[Array]:
         return _compute(*args, call=call.resized(shapes), platform=platform, key=key)
 
+    if ctx.module_context.lowering_parameters.for_export:
+        _check_exportable(call, platform)
     # What varies over which mesh axes has been checked by now, and need not trouble a kernel.
     avals: Any = ctx.avals_in
     ctx = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals])

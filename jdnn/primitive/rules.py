@@ -26,7 +26,7 @@ from jdnn.primitive.form import (
     Route,
     current_operator,
 )
-from jdnn.primitive.lowering import lower
+from jdnn.primitive.lowering import lower, trace_xla_form
 from jdnn.typing import Arrays, Result, Results
 
 Operands = list[tuple[str, Array]]
@@ -44,7 +44,12 @@ def contract(
 ) -> Arrays:
     """Computes the `wanted` results of a form, given the shape and type of each."""
     flat = [(name, array) for name, value in operands.items() for array in jax.tree.leaves(value)]
-    return _bind(Call(form, options, route, current_operator.get()), wanted, flat, {})
+    call = Call(form, options, route, current_operator.get())
+    names, arrays = zip(*flat, strict=True)
+    if any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape):
+        whole = dataclasses.replace(call, wanted=tuple(wanted.items()), operands=names)
+        trace_xla_form(whole, arrays)
+    return _bind(call, wanted, flat, {})
 
 
 def _bind(call: Call, wanted: Results, operands: Operands, tangents: Mapping[str, Array]) -> Arrays:

@@ -1,8 +1,13 @@
 """`jax.export` of the XLA route, into a process that never imports jdnn."""
 
+import pickle
+
 import jax
 import numpy as np
+import pytest
+from jax.experimental.serialize_executable import serialize
 
+import jdnn
 from tests.examples import BATCHED, BOXES, EXAMPLES, MAP
 from tests.support import assert_close, assert_gradients_match, cpu_only, normal, run_python
 
@@ -44,3 +49,50 @@ def test_values_and_gradients_with_symbolic_batch_and_box_counts(tmp_path, subte
             assert_gradients_match(
                 wanted, cotangents[name], example.reference, example.arrays, example.wrt
             )
+
+
+@cpu_only
+@pytest.mark.parametrize("batch", ["4", "batch"])
+def test_a_kernel_is_refused_with_the_switch_to_use(batch):
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{batch}, 5, 7, 11"), np.float32)
+    export = jax.export.export(jax.jit(EXAMPLES["resample"].call))
+    with pytest.raises(ValueError, match=r'resample would call a kernel.*implementation\("xla"\)'):
+        export(like)
+    with jdnn.default_implementation("xla"):
+        assert export(like).out_avals[0].shape[1:] == (8, 4, 11)
+
+
+@cpu_only
+def test_a_serialised_executable_names_the_switch_where_it_is_loaded(tmp_path):
+    example, path = EXAMPLES["resample"], tmp_path / "executable"
+    path.write_bytes(
+        pickle.dumps(serialize(jax.jit(example.call).lower(*example.arrays).compile()))
+    )
+    code = """
+import pickle, sys, jax
+from jax.experimental.serialize_executable import deserialize_and_load
+try:
+    deserialize_and_load(*pickle.load(open(sys.argv[1], "rb")))
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+"""
+    assert "to_ship_use_implementation_xla" in run_python(code, path)
+
+
+@pytest.mark.parametrize(
+    ("call", "shape", "message"),
+    [
+        (
+            lambda x: jdnn.conv(x, normal(3, 3, 2, 4)),
+            "b, h, 8, 2",
+            "axis 1 of x .* size h, but conv",
+        ),
+        (lambda x: jdnn.conv(x, normal(3, 3, 2, 4)), "b, 8, 8, c", "x's c channels"),
+        (lambda x: jdnn.conv(normal(1, 8, 8, 2), x), "k, 3, 2, 4", "axis 0 of weight .* size k"),
+        (lambda x: jdnn.roi_align(x, normal(2, 5), x.shape[0]), "b, 8, 8, 2", "output_size has"),
+    ],
+)
+def test_other_symbolic_sizes_are_refused_by_name(call, shape, message):
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
+    with jdnn.default_implementation("xla"), pytest.raises((TypeError, ValueError), match=message):
+        jax.export.export(jax.jit(call))(like)

@@ -111,12 +111,6 @@ def _ffi_call(label: str) -> Primitive:
     """`jax.ffi.ffi_call` by another name, as XLA's profile names a call after its primitive."""
 
     def lower(ctx: mlir.LoweringRuleContext, *args: Any, symbol: str, avals: object) -> Any:
-        if ctx.module_context.lowering_parameters.for_export:
-            raise ValueError(
-                f"{label} is a CPU kernel, whose code exists only in this process, so an exported "
-                'program could not call it. Export inside `with jdnn.default_implementation("xla")`'
-                ', or pass implementation="xla"'
-            )
         return jax.ffi.ffi_lowering(symbol)(ctx, *args)
 
     primitive = Primitive(label)
@@ -143,7 +137,3 @@ def why_unavailable() -> str | None:
     except RuntimeError as error:
         return f"this jaxlib could not register one: {error}"
     return None
-
-
-def register(name: str, text: str, target: Target) -> str:
-    return _register(_compiled(name, text, target))

@@ -1,0 +1,130 @@
+"""Kernels on disk, beside JAX's persistent cache."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import pytest
+
+import jdnn
+from jdnn.pallas.llvm import cache
+from jdnn.primitive.cache_key import cache_key
+from tests.support import cpu_only, normal, run_python
+
+pytestmark = cpu_only
+
+# Two sharded programs that differ only inside a kernel, and a gradient on one device.
+START = """
+import json, jax, numpy as np, jdnn
+from jdnn.pallas.llvm import jit
+jax.config.update("jax_num_cpu_devices", 2)
+hits, built, compiled = [], [], jit._compiled
+jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
+jit._compiled = lambda name, *rest: built.append(name) or compiled(name, *rest)
+x = np.arange(6, dtype="f").reshape(2, 3, 1)
+mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+results = [
+    jax.jit(lambda x: jdnn.resample(x, 2, method="nearest", rounding=rounding))(sharded)
+    for rounding in ("floor", "ceil")
+]
+results.append(jax.jit(jax.grad(lambda x: jdnn.resample(x, 6).sum()))(x))
+values = [np.asarray(result).ravel().tolist() for result in results]
+print(json.dumps([values, sum(hits), len(set(built) - {"probe"})]))
+"""
+VALUES = [[0, 1, 3, 4], [1, 2, 4, 5], [2] * 6]
+
+
+def start(folder):
+    """How many programs came from JAX's cache, and whether any kernel was built."""
+    values, hits, built = json.loads(
+        run_python(
+            START,
+            JAX_COMPILATION_CACHE_DIR=str(folder),
+            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+            JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY="1",
+        )
+    )
+    assert values == VALUES
+    return hits, built > 0
+
+
+def test_a_second_process_builds_nothing_and_a_third_mends_the_damage(tmp_path):
+    assert start(tmp_path) == (0, True)
+    assert start(tmp_path) == (3, False)
+    for entry in (tmp_path / "jdnn").glob("*/*"):
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert start(tmp_path) == (1, True)  # XLA cannot load the sharded two without their kernels.
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """No program is compiled meanwhile, as JAX would keep using the folder."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    yield tmp_path / "jdnn"
+    jax.config.update("jax_compilation_cache_dir", None)
+
+
+def remembered(name, content):
+    return cache.remembered("group", name, lambda: content)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes()[:-1]),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"old", b"odd")),
+        lambda path: shutil.copy(path.with_name("other"), path),
+    ],
+    ids=["empty", "half-written", "changed", "foreign"],
+)
+def test_a_bad_entry_is_rebuilt(folder, spoil):
+    remembered("other", b"other"), remembered("name", b"old")
+    assert remembered("name", b"unused") == b"old"
+    spoil(folder / "group/name")
+    assert cache.entries("group") == [b"other"]
+    assert remembered("name", b"new") == remembered("name", b"unused") == b"new"
+
+
+def test_many_writers_at_once(folder):
+    content = bytes(range(256)) * 4096
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(remembered, "aaaabbbb" * 4, [content] * 32)) == {content}
+    assert sorted(path.name for path in folder.glob("*/*")) == ["a", "b"]
+
+
+def test_a_folder_that_cannot_be_written_costs_only_time(folder):
+    folder.touch()  # Permissions would not stop root.
+    assert [remembered("name", b"first"), remembered("name", b"second")] == [b"first", b"second"]
+    assert cache.entries("group") == []
+
+
+def test_nothing_is_written_with_the_cache_off(folder):
+    jax.config.update("jax_enable_compilation_cache", False)
+    try:
+        assert remembered("name", b"content") == b"content"
+    finally:
+        jax.config.update("jax_enable_compilation_cache", True)
+    assert not folder.exists()
+
+
+def test_the_key_sees_inside_a_rule():
+    def key(height=4, **options):
+        jax.clear_caches()
+        traced = jax.make_jaxpr(lambda x, grid: jdnn.grid_sample(x, grid, **options))(
+            normal(1, height, 12 // height, 2), normal(1, 2, 2, 2)
+        )
+        (call,) = _contractions(traced.jaxpr)
+        return cache_key(call.params["call"], [v.aval for v in call.invars], "cpu")
+
+    assert key() == key()
+    others = key(height=3), key(align_corners=True), key(padding_mode="border")
+    assert len({key(), *others}) == 4
+
+
+def _contractions(jaxpr):
+    yield from (eqn for eqn in jaxpr.eqns if "call" in eqn.params)
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from _contractions(inner)
