@@ -12,6 +12,7 @@ from jdnn.ops.default_implementation import default_implementation
 from jdnn.ops.deform_attention import deform_attention
 from jdnn.ops.deform_conv import deform_conv
 from jdnn.ops.grid_sample import grid_sample
+from jdnn.ops.multiscale_roi_align import multiscale_roi_align
 from jdnn.ops.nms import nms
 from jdnn.ops.paste_masks import paste_masks
 from jdnn.ops.resample import resample
@@ -31,6 +32,7 @@ __all__ = [
     "deform_conv",
     "from_blocked",
     "grid_sample",
+    "multiscale_roi_align",
     "nms",
     "paste_masks",
     "post_ops",
