@@ -79,6 +79,18 @@ ROI_SUM = Form(
     gpu=gpu_roi.SUM_KERNELS,
 )
 
+# out = ROI_SUM's, with each box read from `levels[level[b, r]]`, a map of the same N and channels.
+# That is a sum of ROI_SUM over the levels, and the operator takes its derivatives from those.
+ROI_PYRAMID = Form(
+    name="ROI sum on a pyramid",
+    results={"out": "br"},
+    indices={"levels": "b", "level": "br", "terms_y": "br", "terms_x": "br", **_BINS},
+    lists=("levels",),
+    options=options.RoiSumOptions,
+    xla=roi.PYRAMID_KERNELS,
+    cpu=cpu_roi.PYRAMID_KERNELS,
+)
+
 # out = the largest of `initial` [B, R, PH, PW] and a bin's pixels or samples.
 # argmax = which of them is the first such (see `geometry.roi_search`).
 ROI_MAX = Form(

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests import reference
+from tests import reference, roi_reference
 from tests.support import ROUTES, normal, random_boxes, route_marks
 
 # For each array: its axes that move to become channels-first, and whether it has the batch axis.
@@ -74,6 +74,11 @@ def _roi(name, wrt, fraction=1, **options):
     )
 
 
+def _pyramid(module, fine, coarse, rois, **options):
+    options |= {"spatial_scales": (1, 0.5), "canonical_size": 3, "canonical_level": 1}
+    return module.multiscale_roi_align([fine, coarse], rois, (2, 3), sampling_ratio=2, **options)
+
+
 def _attention(module, value, locations, weights, **options):
     return module.deform_attention(value, [(3, 4), (2, 2)], locations, weights, **options)
 
@@ -97,6 +102,15 @@ EXAMPLES = {
     "roi_align": _roi("roi_align", (0, 1), sampling_ratio=2, aligned=True).but(variant=True),
     "roi_align adaptive": _roi("roi_align", (0, 1)),
     "roi_align max": _roi("roi_align", (0, 1), reduce="max", aligned=True),
+    "multiscale_roi_align": Example(
+        partial(_pyramid, jdnn),
+        partial(_pyramid, roi_reference),
+        [normal(4, 7, 9, 11), normal(4, 4, 5, 11), random_boxes(8, 4, 7, 9)],
+        [MAP, MAP, BOXES],
+        (0, 1, 2),
+        has_gpu_kernels=False,
+        variant=True,
+    ),
     "roi_pool max": _roi("roi_pool", (0,)).but(ties=True),
     "roi_pool bilinear": _roi("roi_pool", (0, 1), fraction=9, method="bilinear").but(variant=True),
     "conv": _both(
