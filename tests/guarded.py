@@ -1,4 +1,4 @@
-"""A CPU on which every buffer of a kernel, scratch too, touches a page that may not be accessed."""
+"""A CPU and a GPU on which every buffer of a kernel, scratch too, touches a forbidden page."""
 
 import ctypes
 import mmap
@@ -8,6 +8,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.llvm import jit
 from jdnn.pallas.llvm.call import kernel_ir
 
@@ -82,14 +83,15 @@ def run_guarded(handler, arrays, results, at_end):
     return [np.array(output) for output in outputs]
 
 
-def guarded_call(kernel, results, grid, target, args):
+def guarded_call(kernel, results, grid, target, args, updated=()):
     """The kernel as a function of NumPy arrays like `args`. A stray access is fatal.
 
     It runs twice, once for each edge of its buffers. What differs between the two depends on
-    garbage or on the order of the grid, and becomes NaN or -1.
+    garbage or on the order of the grid, and becomes NaN or -1. Only the atomic sums in `updated`
+    results may depend on that order.
     """
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(RUNTIME), target.machine())
-    code = jit.emit(kernel_ir(kernel, results, grid, target, args), target)
+    code = jit.emit(kernel_ir(kernel, results, grid, target, args, updated), target)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     dtypes = [arg.dtype for arg in args]
@@ -98,20 +100,29 @@ def guarded_call(kernel, results, grid, target, args):
         assert [array.dtype for array in arrays] == dtypes
         handler = ctypes.CFUNCTYPE(POINTER, POINTER)(engine.get_function_address(jit.HANDLER))
         first, second = (run_guarded(handler, arrays, results, at_end) for at_end in (False, True))
-        return list(map(_where_equal, first, second))
+        pairs = enumerate(zip(first, second, strict=True))
+        return [a if n in updated else _where_equal(a, b) for n, (a, b) in pairs]
 
     return call
 
 
-class GuardedCpu(Cpu):
+class _Guarded:
     """Runs every kernel through `guarded_call`."""
 
-    def compile(self, kernel, results, grid, name):
+    def compile(self, kernel, results, grid, name, updated=()):
         def call(*args):
-            on_host = guarded_call(kernel, results, grid, self.target, args)
+            on_host = guarded_call(kernel, results, grid, self.target, args, updated)
             return jax.pure_callback(on_host, results, *args)
 
         return call
+
+
+class GuardedCpu(_Guarded, Cpu):
+    pass
+
+
+class GuardedGpu(_Guarded, Gpu):
+    pass
 
 
 def _where_equal(first, second):

@@ -1,7 +1,6 @@
 """Routes to test on, random data, and comparisons. Tests reach jdnn's private names from here."""
 
 import dataclasses
-import importlib.util
 import os
 import subprocess
 import sys
@@ -16,37 +15,12 @@ from jdnn.pallas import llvm
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.llvm import unvarying
-from tests.guarded import GuardedCpu  # noqa: F401
+from tests.guarded import GuardedCpu, GuardedGpu  # noqa: F401
 
 
 class InterpretedCpu(Cpu):
     def compile(self, kernel, results, grid, name):
         return pl.pallas_call(kernel, unvarying(results), grid=grid, interpret=True)
-
-
-class InterpretedGpu(Gpu):
-    """Also proves the masks: a live lane that is out of range turns the data to garbage."""
-
-    def compile(self, kernel, results, grid, name, **more):
-        return pl.pallas_call(kernel, unvarying(results), grid=grid, interpret=True, **more)
-
-    def load(self, ref, index, mask):
-        return _spoiled(super().load(ref, index, mask), ref, index, mask)
-
-    def store(self, ref, index, mask, value):
-        super().store(ref, index, mask, value)
-        ref[...] = _spoiled(ref[...], ref, index, mask)
-
-    def add(self, ref, index, mask, value):
-        """The interpreter's own atomic_add takes no mask, and drops repeated indices."""
-        added = ref[...].at[index].add(jnp.where(mask, value, 0).astype(ref.dtype), mode="drop")
-        ref[...] = _spoiled(added, ref, index, mask)
-
-
-def _spoiled(value, ref, index, mask):
-    strays = [(mask & ((at < 0) | (at >= n))).any() for at, n in zip(index, ref.shape, strict=True)]
-    garbage = jnp.nan if jnp.issubdtype(value.dtype, jnp.floating) else 12345
-    return jnp.where(jnp.stack(strays).any(), garbage, value)
 
 
 HOST = llvm.host_target()
@@ -60,27 +34,27 @@ CPU_MACHINES = {
 ON_GPU = jax.default_backend() == "gpu"
 cpu_only = pytest.mark.skipif(ON_GPU, reason="tests the CPU's kernels")
 both_routes = pytest.mark.parametrize("route", [None, "xla"], ids=["default", "xla"])
-# Small tiles, so that small tests have several on every axis.
-GPU = (
-    "pallas"
-    if ON_GPU
-    else InterpretedGpu(gathered_points=8, channels=8, points=16, features=16, depth=16)
-)
-HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
-needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="this JAX has no Triton backend")
+# Without a card, the GPU's kernels are compiled for the host. Small tests then have several slabs.
+GPU = "pallas" if ON_GPU else Gpu(HOST.as_gpu(), slab_bytes=0)
+GUARDED_GPU = GPU if ON_GPU else GuardedGpu(HOST.as_gpu(), slab_bytes=0)
 ROUTES = {"xla": "xla", "gpu": GPU} | ({} if ON_GPU else {"cpu": "pallas"})
+needs_triton = pytest.mark.skipif(False, reason="")
 
 
 def route_marks(name, slow=("gpu",)):
-    return [needs_triton] * (name == "gpu") + [pytest.mark.slow] * (name in slow)
+    return [pytest.mark.slow] * (name in slow)
 
 
 # For the operators that have GPU kernels. Without a card, tests/rules and tests/pallas/gpu cover
-# those, and interpreting them for every case takes minutes.
-_GPU_MARKS = [needs_triton, *[pytest.mark.exhaustive] * (not ON_GPU)]
+# those, so CI does not also compile them for every case.
 all_routes = pytest.mark.parametrize(
     "route",
-    [pytest.param(ROUTES[name], id=name, marks=_GPU_MARKS * (name == "gpu")) for name in ROUTES],
+    [
+        pytest.param(
+            route, id=name, marks=[pytest.mark.exhaustive] * (name == "gpu" and not ON_GPU)
+        )
+        for name, route in ROUTES.items()
+    ],
 )
 
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}

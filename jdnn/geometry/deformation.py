@@ -54,12 +54,15 @@ class Deformation:
         It is elementwise, and each list has an array for each axis.
         """
 
-        def rule(offsets: list[Array], scale: Array, _: Array) -> Taps:
-            moved = list(map(self.moved, pixels, offsets))
-            axes = list(map(self._along_axis, moved, self.sizes))
-            return combine(axes, self.sizes, scale.astype(self.sums), any_nan(moved))
+        def from_offsets(offsets: list[Array], scale: Array, number: Array) -> Taps:
+            return self.rule(list(map(self.moved, pixels, offsets)), scale, number)
 
-        return apply(rule, scale, tangents, offsets, scale)
+        return apply(from_offsets, scale, tangents, offsets, scale)
+
+    def rule(self, moved: list[Array], scale: Array, _: Array) -> Taps:
+        """The `Rule` of samples that have already moved."""
+        axes = list(map(self._along_axis, moved, self.sizes))
+        return combine(axes, self.sizes, scale.astype(self.sums), any_nan(moved))
 
     def moved(self, pixel: Array, offset: Array) -> Array:
         dtype = accumulator_type(offset, Result((), self.sums))
@@ -94,7 +97,7 @@ def with_listed_taps(
     images, sums = coordinates.shape[0], deformation.sums
 
     def by_axis(array: Array) -> list[Array]:
-        return list(jnp.unstack(_join(array).reshape(images, -1, deformation.rank), axis=-1))
+        return list(jnp.unstack(join_blocks(array).reshape(images, -1, deformation.rank), axis=-1))
 
     def listed(coordinates: Array, scale: Array) -> tuple[Array, Array]:
         pairs = zip(origins, deformation.displacements, strict=True)
@@ -104,14 +107,14 @@ def with_listed_taps(
         return jnp.stack(taps[0], axis=1), jnp.stack(taps[1], axis=1)
 
     ones = jnp.ones_like(coordinates, sums, shape=(images, coordinates[0].size // deformation.rank))
-    scale = _join(arrays.pop("scale")) if "scale" in arrays else ones
+    scale = join_blocks(arrays.pop("scale")) if "scale" in arrays else ones
     weight, pull_back, rows = jax.vjp(listed, coordinates, scale, has_aux=True)
     direct = {name: Result(like.shape, sums) for name, like in wanted.items() if name == "filters"}
     for name in ("out", "x"):
         if name in arrays:
-            arrays[name] = _join(arrays[name])
+            arrays[name] = join_blocks(arrays[name])
         if name in wanted:
-            direct[name] = Result(jax.eval_shape(_join, wanted[name]).shape, sums)
+            direct[name] = Result(jax.eval_shape(join_blocks, wanted[name]).shape, sums)
     if "out" in arrays:
         arrays["out"] = arrays["out"].astype(sums)
     if direct:
@@ -123,19 +126,19 @@ def with_listed_taps(
     if "weight" in results:
         results["coordinates"], results["scale"] = pull_back(results["weight"])
     for name in wanted.keys() & {"out", "x", "scale"}:
-        results[name] = _split(results[name], wanted[name].shape)
+        results[name] = split_blocks(results[name], wanted[name].shape)
     if "out" in wanted:
         more = epilogue.merge(lists["per_image"], lists["shared"])
         results["out"] = epilogue.apply(results["out"], more, wanted["out"].dtype)
     return results
 
 
-def _join(array: Array) -> Array:
+def join_blocks(array: Array) -> Array:
     """[N, blocks, pixels, block] to [N, pixels, channels]."""
     return lax.collapse(array.swapaxes(1, 2), 2)
 
 
-def _split(array: Array, shape: Shape) -> Array:
-    """The reverse of `_join`."""
+def split_blocks(array: Array, shape: Shape) -> Array:
+    """The reverse of `join_blocks`."""
     images, blocks, pixels, block = shape
     return array.reshape(images, pixels, blocks, block).swapaxes(1, 2)

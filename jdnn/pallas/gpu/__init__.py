@@ -1,5 +1,5 @@
-"""Pallas kernels scheduled for a GPU: many small programs, each on a tile of points x channels.
+"""Pallas kernels scheduled for a GPU: a grid point is one thread, with 16 bytes of channels.
 
-Channels are the contiguous axis of every tile, so loads are 16 bytes wide when their count allows.
-A gradient of x is added with atomics, so its last bits can differ from run to run.
+Neighbouring threads have neighbouring channels, so a warp reads whole cache lines. A scatter adds
+with atomics, so its last bits can differ from run to run.
 """

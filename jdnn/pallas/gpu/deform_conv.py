@@ -1,224 +1,167 @@
-"""`forms.DEFORM_CONV`: sampling fused with a tensor-core GEMM.
+"""`forms.DEFORM_CONV`: the gather's kernels sample columns, and XLA multiplies them.
 
-Columns exist only as a tile in registers. A segment is a block of channels that shares its taps
-and its filters. With one filter per channel, the GEMMs are elementwise instead.
+Each kernel position of each point is one point of a gather. All of the columns would be many times
+the size of x, so a loop takes the points in slabs, and a gradient samples its columns again.
 """
 
-import functools
 import math
+from collections.abc import Callable, Mapping
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from jdnn.dtypes import accumulator_type
-from jdnn.geometry.deformation import Operand, with_listed_taps
+from jdnn.geometry.deformation import Operand, arrays_and_lists, join_blocks, split_blocks
+from jdnn.geometry.gemm import gemm
 from jdnn.geometry.options import DeformConvOptions
-from jdnn.pallas.gpu.device import Gpu, Span, TileIndex, Tiling, tile
-from jdnn.pallas.gpu.gather import Taps, places
-from jdnn.pallas.loops import chunk, fold, quotient, split_k_tiles
-from jdnn.typing import FUSED, Arrays, Index, Kernels, Refs, Result, Results, Shaped
+from jdnn.pallas.gpu.device import Gpu
+from jdnn.pallas.gpu.gather import Gather
+from jdnn.pallas.loops import Carry, cdiv, fold_blocks
+from jdnn.typing import FUSED, Arrays, Kernels, Lanes, Result, Results, Shaped
 
-_SHORTEST_SIDE = 16  # Of a tensor-core GEMM.
-# The filters' gradient is cut into about this many programs, several for each multiprocessor.
-_FILTER_PROGRAMS = 1024
+
+def _take(array: Array, slab: Lanes) -> Array:
+    """A slab of the points of [N, blocks, P, block]. A single point is broadcast."""
+    if array.shape[2] == 1:
+        return array
+    return lax.dynamic_slice_in_dim(array, slab.start, slab.size, axis=2)
+
+
+def _put(array: Array, slab: Lanes, part: Array) -> Array:
+    """Writes [N, slab, channels] into [N, blocks, P, block]."""
+    images, blocks, _, block = array.shape
+    stored = split_blocks(part, (images, blocks, slab.size, block)).astype(array.dtype)
+    return lax.dynamic_update_slice_in_dim(array, stored, slab.start, axis=2)
 
 
 class _Layer:
-    """The tiles of one convolution. Its filters are viewed as [K, C, OC/G], or [K, 1, C]."""
+    """One call of the form. Columns are [N, points, positions, filter groups, inputs]."""
 
-    def __init__(self, gpu: Gpu, options: DeformConvOptions, filters: Shaped, points: int):
-        self.gpu, self.precision = gpu, options.precision
-        self.groups = groups = options.deformation.offset_groups
-        self.positions, self.filter_groups, inputs, outputs = filters.shape
-        self.operands, self.sums = filters.dtype, accumulator_type(filters)
-        self.depthwise = inputs == outputs == 1
-        channels = self.filter_groups * inputs
-        self.filter_shape = (
-            self.positions,
-            *((1, channels) if self.depthwise else (channels, outputs)),
-        )
-        if self.depthwise:
-            self.filter_groups, inputs = groups, channels // groups
-        length = math.gcd(inputs, channels // groups)
-        self.segments = channels // length
-        # float64 takes twice the registers and shared memory.
-        widest = gpu.features * 4 // self.sums.itemsize
-        self.points = Tiling.of(points, gpu.points, _SHORTEST_SIDE)
-        self.channels = Tiling.of(length, gpu.depth, _SHORTEST_SIDE)
-        self.features = (
-            self.channels if self.depthwise else Tiling.of(outputs, widest, _SHORTEST_SIDE)
-        )
+    def __init__(
+        self, gpu: Gpu, options: DeformConvOptions, wanted: Results, operands: Mapping[str, Operand]
+    ):
+        self.gpu, self.options, self.deformation = gpu, options, options.deformation
+        self.arrays, self.lists = arrays_and_lists(operands)
+        self.likes: dict[str, Shaped] = {**wanted, **self.arrays}
+        self.positions, self.groups, self.inputs, self.outputs = self.likes["filters"].shape
+        self.images, _, self.points, _ = self.likes["out"].shape
+        self.channels, self.dtype = self.groups * self.inputs, self.likes["x"].dtype
+        # A pixel's channels are read together, so a channels-first x is transposed, once.
+        self.x = {"x": join_blocks(self.arrays["x"])[:, None]} if "x" in self.arrays else {}
 
-    def taps(self, arrays: Refs, image: Index, points: Span, segment: Index, k: Index) -> Taps:
-        group = quotient(segment, self.segments // self.groups)
-        return Taps(self.gpu, arrays, image, places(points, self.groups, group, self.positions, k))
+    def fold_slabs(
+        self, dtype: np.dtype, step: Callable[[Lanes, Carry], Carry], carry: Carry
+    ) -> Carry:
+        """A slab's columns, of this type, take up to half the bytes of x and out together."""
+        maps = sum(math.prod(self.likes[name].shape) for name in ("x", "out")) * self.dtype.itemsize
+        per_point = self.images * self.positions * self.channels * dtype.itemsize
+        most = max(max(maps // 2, self.gpu.slab_bytes) // per_point, 1)
+        # A shorter last slab would compile every kernel twice.
+        fewest = cdiv(self.points, most)
+        count = next((n for n in range(fewest, 2 * fewest) if self.points % n == 0), fewest)
+        return fold_blocks(self.points, cdiv(self.points, count), step, carry)
 
-    def inputs(self, segment: Index, block: Index) -> Span:
-        return self.channels.span(block).shifted(segment * self.channels.size)
+    def by_position(self, array: Array, slab: Lanes, *axes: int) -> Array:
+        """A slab of offsets or masks as a gather takes them: [N, (p, k), groups, 1, axes]."""
+        shape = self.images, slab.size, self.deformation.offset_groups, self.positions, 1, *axes
+        return lax.collapse(join_blocks(_take(array, slab)).reshape(shape).swapaxes(2, 3), 1, 3)
 
-    def outputs(self, segment: Index, block: Index) -> Span:
-        group = quotient(segment, self.segments // self.filter_groups)
-        return self.features.span(block).shifted(group * self.features.size)
+    def by_point(self, array: Array) -> Array:
+        """The reverse of `by_position`, up to [N, points, channels]."""
+        apart = array.reshape(self.images, -1, self.positions, *array.shape[2:])
+        return lax.collapse(apart.swapaxes(2, 3), 2)
 
-    def filter_tile(
-        self, leading: list[Index], inputs: Span, block: Index
-    ) -> tuple[TileIndex, Array]:
-        if self.depthwise:
-            return tile(leading, Tiling(1, 1).span(0), inputs)
-        return tile(leading, inputs, self.features.span(block))
+    def gather(self, slab: Lanes, wanted: Mapping[str, Shaped], **maps: Array) -> Gather:
+        deformation, rank = self.deformation, self.deformation.rank
+        origins = lax.dynamic_slice_in_dim(self.arrays["origins"], slab.start, slab.size, axis=1)
+        pixels = origins.T[:, None] + deformation.displacements.T[None, : self.positions]
+        offsets = self.by_position(self.arrays["coordinates"], slab, rank)
+        moved = deformation.moved(pixels.reshape(1, -1, 1, 1, rank), offsets)
+        arrays = {**self.x, **maps, "coordinates": moved}
+        if "scale" in self.arrays:
+            arrays["scale"] = self.by_position(self.arrays["scale"], slab).astype(deformation.sums)
+        tangents = [
+            self.by_position(tangent, slab, rank).astype(moved.dtype)
+            for tangent in self.lists["coordinate_tangents"]
+        ]
+        return Gather(self.gpu, deformation.rule, wanted, arrays, tangents)
 
-    def gemm(self, left: Array, right: Array, contracted: tuple[int, int]) -> Array:
-        axes = ((contracted[0],), (contracted[1],)), ((), ())
-        inputs = left.astype(self.operands), right.astype(self.operands)
-        return lax.dot_general(*inputs, axes, self.precision, self.sums)
+    @property
+    def column_type(self) -> np.dtype:
+        """A tensor core takes the data's own type. A depthwise product needs none."""
+        return self.deformation.sums if self.inputs == 1 else self.dtype
 
-    def zeros(self, rows: Tiling, columns: Tiling) -> Array:
-        return jnp.zeros((rows.length, columns.length), self.sums)
+    def columns(self, slab: Lanes) -> Array:
+        like = Result((self.images, 1, slab.size * self.positions, self.channels), self.column_type)
+        columns = self.gather(slab, {"out": like}).forward(like)
+        return columns.reshape(self.images, slab.size, self.positions, self.groups, self.inputs)
 
+    def cotangent(self, slab: Lanes) -> Array:
+        out = _take(self.arrays["out"], slab)
+        out = self.options.epilogue.transpose(out, self.post_op_operands(slab))
+        return join_blocks(out).reshape(self.images, slab.size, self.groups, self.outputs)
 
-def _forward(gpu: Gpu, options: DeformConvOptions, result: Result, **arrays: Array) -> Array:
-    """A program owns a tile of points x features, and samples every channel that feeds it."""
-    layer = _Layer(gpu, options, arrays["filters"], result.shape[1])
-    arrays["filters"] = arrays["filters"].reshape(layer.filter_shape)
-    sharers = layer.segments // layer.filter_groups
+    def post_op_operands(self, slab: Lanes) -> list[Array]:
+        operands = self.options.epilogue.merge(self.lists["per_image"], self.lists["shared"])
+        return [_take(operand, slab) for operand in operands]
 
-    def deform_conv(
-        arrays: Refs, results: Refs, image: Index, row: Index, group: Index, column: Index
-    ) -> None:
-        points = layer.points.span(row)
-
-        def add_segment(index: Index, total: Array) -> Array:
-            k = quotient(index, sharers)
-            segment = group * sharers + index - k * sharers
-            taps = layer.taps(arrays, image, points, segment, k)
-
-            def add_block(block: Index, total: Array) -> Array:
-                inputs = layer.inputs(segment, block)
-                columns = taps.interpolate(inputs)
-                filters = gpu.load(arrays["filters"], *layer.filter_tile([k], inputs, column))
-                if layer.depthwise:
-                    return total + columns * filters.astype(layer.sums)
-                return total + layer.gemm(columns, filters, (1, 0))
-
-            if layer.depthwise:
-                return add_block(column, total)
-            return fold(layer.channels.count, add_block, total)
-
-        total = fold(
-            layer.positions * sharers, add_segment, layer.zeros(layer.points, layer.features)
-        )
-        gpu.store(
-            results["out"], *tile([image], points, layer.outputs(group * sharers, column)), total
-        )
-
-    grid = result.shape[0], layer.points.count, layer.filter_groups, layer.features.count
-    return gpu.run(deform_conv, {"out": result}, grid, arrays)["out"]
+    def product(self, subscripts: str, left: Array, right: Array) -> Array:
+        dtype = self.column_type
+        return gemm(subscripts, left, right, dtype, self.options.precision)
 
 
-def _backward(
-    gpu: Gpu, options: DeformConvOptions, wanted: Results, **arrays: Array
-) -> dict[str, Array]:
-    """A program owns one sample's taps for a tile of points, and adds to x atomically."""
-    layer = _Layer(gpu, options, arrays["filters"], arrays["out"].shape[1])
-    arrays["filters"] = arrays["filters"].reshape(layer.filter_shape)
-    sharers = layer.segments // layer.groups
+def _forward(gpu: Gpu, options: DeformConvOptions, result: Result, **operands: Operand) -> Array:
+    layer = _Layer(gpu, options, {"out": result}, operands)
 
-    def deform_conv_back(
-        arrays: Refs, gradients: Refs, image: Index, row: Index, group: Index, k: Index
-    ) -> None:
-        points = layer.points.span(row)
+    def write_slab(slab: Lanes, out: Array) -> Array:
+        sums = layer.product("npkgi,kgio->npgo", layer.columns(slab), layer.arrays["filters"])
+        stored = split_blocks(lax.collapse(sums, 2), (*out.shape[:2], slab.size, out.shape[3]))
+        part = options.epilogue.apply(stored, layer.post_op_operands(slab), out.dtype)
+        return lax.dynamic_update_slice_in_dim(out, part, slab.start, axis=2)
 
-        def cotangent(index: Index) -> tuple[Span, Array]:
-            ahead = quotient(index, layer.channels.count)
-            segment, block = group * sharers + ahead, index - ahead * layer.channels.count
-            inputs = layer.inputs(segment, block)
-
-            def part(column: Index) -> Array:
-                out = gpu.load(
-                    arrays["out"], *tile([image], points, layer.outputs(segment, column))
-                )
-                filters = gpu.load(arrays["filters"], *layer.filter_tile([k], inputs, column))
-                if layer.depthwise:
-                    return out * filters.astype(layer.sums)
-                return layer.gemm(out, filters, (1, 1))
-
-            if layer.depthwise:
-                return inputs, part(block)
-            zeros = layer.zeros(layer.points, layer.channels)
-            return inputs, fold(
-                layer.features.count, lambda column, sum_: sum_ + part(column), zeros
-            )
-
-        taps = layer.taps(arrays, image, points, group * sharers, k)
-        taps.pull_back(gradients, sharers * layer.channels.count, cotangent)
-
-    grid = len(arrays["out"]), layer.points.count, layer.groups, layer.positions
-    return gpu.run(deform_conv_back, wanted, grid, arrays, zeroed=["x"])
+    return layer.fold_slabs(layer.column_type, write_slab, lax.empty(result.shape, result.dtype))
 
 
 def _filter_gradient(
-    gpu: Gpu, options: DeformConvOptions, result: Result, **arrays: Array
+    gpu: Gpu, options: DeformConvOptions, result: Result, **operands: Operand
 ) -> Array:
-    """A program owns a tile of the filters, summed over its own span of the tiles of points."""
-    images, points, _ = arrays["out"].shape
-    layer = _Layer(gpu, options, Result(result.shape, arrays["x"].dtype), points)
-    columns = 1 if layer.depthwise else layer.features.count
-    blocks = layer.positions, layer.segments, layer.channels.count, columns
-    tiles, copies = images * layer.points.count, arrays["x"].size // result.size
-    span = split_k_tiles(tiles, _FILTER_PROGRAMS, math.prod(blocks), copies)
+    layer = _Layer(gpu, options, {"filters": result}, operands)
 
-    def deform_conv_dfilters(
-        arrays: Refs,
-        results: Refs,
-        part: Index,
-        k: Index,
-        segment: Index,
-        block: Index,
-        column: Index,
-    ) -> None:
-        inputs, (count, first) = layer.inputs(segment, block), chunk(part, span, tiles)
-        outputs = layer.outputs(segment, block if layer.depthwise else column)
+    def add_slab(slab: Lanes, total: Array) -> Array:
+        return total + layer.product("npkgi,npgo->kgio", layer.columns(slab), layer.cotangent(slab))
 
-        def add_tile(index: Index, total: Array) -> Array:
-            image = quotient(first + index, layer.points.count)
-            points = layer.points.span(first + index - image * layer.points.count)
-            samples = layer.taps(arrays, image, points, segment, k).interpolate(inputs)
-            out = gpu.load(arrays["out"], *tile([image], points, outputs))
-            if layer.depthwise:
-                return total + (samples * out).sum(0)[None, :]
-            return total + layer.gemm(samples, out, (0, 0))
-
-        zeros = layer.zeros(Tiling(1, 1) if layer.depthwise else layer.channels, layer.features)
-        at = layer.filter_tile([part, k], inputs, column)
-        gpu.store(results["parts"], *at, fold(count, add_tile, zeros))
-
-    parts = jax.ShapeDtypeStruct((pl.cdiv(tiles, span), *layer.filter_shape), layer.sums)
-    grid = parts.shape[0], *blocks
-    return gpu.run(deform_conv_dfilters, {"parts": parts}, grid, arrays)["parts"].sum(0)
+    zeros = jnp.zeros(result.shape, options.deformation.sums)
+    return layer.fold_slabs(layer.column_type, add_slab, zeros)
 
 
-def _from_taps(gpu: Gpu, options: DeformConvOptions, wanted: Results, **arrays: Array) -> Arrays:
-    for name, kernel in (("out", _forward), ("filters", _filter_gradient)):
-        if name in wanted:
-            return {name: kernel(gpu, options, wanted[name], **arrays)}
-    return _backward(gpu, options, wanted, **arrays)
+def _backward(gpu: Gpu, options: DeformConvOptions, wanted: Results, **operands: Operand) -> Arrays:
+    """The gradients of x, offsets and masks, which share the cotangent of the columns."""
+    layer, sums = _Layer(gpu, options, wanted, operands), options.deformation.sums
+
+    def pull_back_slab(slab: Lanes, totals: Arrays) -> Arrays:
+        columns = layer.product("npgo,kgio->npkgi", layer.cotangent(slab), layer.arrays["filters"])
+        columns = columns.reshape(layer.images, 1, -1, layer.channels)
+        call, updated = layer.gather(slab, totals, out=columns), {}
+        like = call.arrays["coordinates"]
+        likes = {
+            "coordinates": Result(like.shape, like.dtype),
+            "scale": Result(like.shape[:-1], sums),
+        }
+        if of_samples := {name: likes[name] for name in totals if name != "x"}:
+            for name, part in call.correlate(of_samples).items():
+                updated[name] = _put(totals[name], slab, layer.by_point(part))
+        if "x" in totals:
+            updated["x"] = call.scatter(totals["x"])
+        return updated
+
+    totals = {name: lax.empty(like.shape, like.dtype) for name, like in wanted.items()}
+    if "x" in wanted:
+        pixels = wanted["x"].shape[2]
+        totals["x"] = jnp.zeros((layer.images, 1, pixels, layer.channels), sums)
+    totals = layer.fold_slabs(sums, pull_back_slab, totals)
+    if "x" in wanted:
+        totals["x"] = split_blocks(totals["x"][:, 0], wanted["x"].shape)
+    return totals
 
 
-def _several(gpu: Gpu, options: DeformConvOptions, wanted: Results, **operands: Operand) -> Arrays:
-    compute = functools.partial(_from_taps, gpu, options)
-    return with_listed_taps(compute, options.deformation, options.epilogue, wanted, operands)
-
-
-def _one(
-    name: str, gpu: Gpu, options: DeformConvOptions, result: Result, **operands: Operand
-) -> Array:
-    return _several(gpu, options, {name: result}, **operands)[name]
-
-
-KERNELS: Kernels = {
-    "out": functools.partial(_one, "out"),
-    "filters": functools.partial(_one, "filters"),
-    FUSED: _several,
-}
+KERNELS: Kernels = {"out": _forward, "filters": _filter_gradient, FUSED: _backward}

@@ -1,127 +1,146 @@
-"""`forms.GATHER`, and what deformable convolution shares with it."""
+"""`forms.GATHER` and its gradients.
 
-from collections.abc import Callable
-from functools import partial, reduce
+Taps never reach memory: each thread applies the operator's rule (see `geometry.taps`) to its own
+sample. The row of a tap outside the map is clamped like any index, and what it loads is dropped.
+"""
 
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.experimental import pallas as pl
 
+from jdnn.dtypes import convert
+from jdnn.geometry import taps
 from jdnn.geometry.options import GatherOptions
-from jdnn.geometry.taps import through_listed_taps
-from jdnn.pallas.gpu.device import Gpu, Span, TileIndex, Tiling, tile
-from jdnn.pallas.loops import each, fold
-from jdnn.typing import FUSED, Arrays, Index, Kernels, Ref, Refs, Result, Results, Shaped
+from jdnn.pallas.gpu.channels import Channels, Split
+from jdnn.pallas.gpu.device import Gpu
+from jdnn.pallas.llvm.intrinsics import warp_sum
+from jdnn.pallas.loops import fold
+from jdnn.typing import FUSED, Arrays, GridPoint, Index, Kernels, Ref, Refs, Result, Results, Shaped
 
 
-class Taps:
-    """The taps of one sample at each point of a tile. They are loaded once, for all channels."""
+class _Samples(NamedTuple):
+    """What the rule reads: arrays outside a kernel, and refs inside."""
 
-    def __init__(self, gpu: Gpu, arrays: Refs, image: Index, places: Span):
-        self.gpu, self.arrays, self.image, self.places = gpu, arrays, image, places
-        self.rows = [row.astype(jnp.int32) for row in self._load("rows")]
-        self.weights = self._load("weight") if "weight" in arrays else []
-
-    def _load(self, name: str) -> list[Array]:
-        ref, (index, real) = self.arrays[name], self.places
-        return [self.gpu.load(ref, (self.image, t, index), real) for t in range(ref.shape[1])]
-
-    def _pixels(self, x: Ref, t: int, channels: Span, *, weighted: bool) -> tuple[TileIndex, Array]:
-        live = self.places.real & (self.rows[t] < x.shape[1])
-        live = live & (self.weights[t] != 0) if weighted else live
-        return tile([self.image], Span(self.rows[t], live), channels)
-
-    def interpolate(self, channels: Span) -> Array:
-        x = self.arrays["x"]
-
-        def part(t: int, weight: Array) -> Array:
-            pixels = self.gpu.load(x, *self._pixels(x, t, channels, weighted=True))
-            return pixels.astype(weight.dtype) * weight[:, None]
-
-        return reduce(jnp.add, (part(*tap) for tap in enumerate(self.weights)))
-
-    def pull_back(
-        self, gradients: Refs, blocks: int, cotangent: Callable[[Index], tuple[Span, Array]]
-    ) -> None:
-        """Computes the `gradients` asked for. `cotangent(b)` gives block b: channels and values."""
-
-        def one_block(block: Index, dots: list[Array]) -> list[Array]:
-            channels, values = cotangent(block)
-            for t, weight in enumerate(self.weights if "x" in gradients else []):
-                at = self._pixels(gradients["x"], t, channels, weighted=True)
-                self.gpu.add(gradients["x"], *at, values * weight[:, None])
-
-            def dot(t: int) -> Array:
-                x = self.arrays["x"]
-                pixels = self.gpu.load(x, *self._pixels(x, t, channels, weighted=False))
-                return (pixels.astype(values.dtype) * values).sum(1)
-
-            return [total + dot(t) for t, total in enumerate(dots)]
-
-        result, (index, real) = gradients.get("weight"), self.places
-        zeros = [] if result is None else [jnp.zeros(real.shape, result.dtype)] * len(self.rows)
-        for t, total in enumerate(fold(blocks, one_block, zeros)):
-            inside = self.rows[t] < self.arrays["x"].shape[1]
-            self.gpu.store(
-                gradients["weight"], (self.image, t, index), real, jnp.where(inside, total, 0)
-            )
+    coordinates: Ref | Array
+    tangents: Sequence[Ref | Array]
+    scale: Ref | Array | None
 
 
-def places(points: Span, groups: int, group: Index, positions: int, k: Index) -> Span:
-    """Where each point's sample is in the lists of taps."""
-    return Span((points.indices * groups + group) * positions + k, points.real)
+class Gather:
+    """One call of the form, whichever of its results or gradients are `wanted`."""
 
+    def __init__(
+        self,
+        gpu: Gpu,
+        rule: taps.Rule,
+        wanted: Mapping[str, Shaped],
+        arrays: Arrays,
+        tangents: Sequence[Array],
+    ):
+        likes: dict[str, Shaped] = {**wanted, **arrays}
+        self.gpu, self.rule, self.arrays = gpu, rule, arrays
+        self.dtype: np.dtype = taps.weight_type(likes)
+        self.samples = _Samples(arrays["coordinates"], tangents, arrays.get("scale"))
+        # Images, points, groups and positions.
+        self.sample_grid = arrays["coordinates"].shape[:-1]
+        _, blocks, self.pixels, block = likes["x"].shape
+        self.split = Split.for_loads(blocks, block // self.sample_grid[2], likes["x"].dtype)
 
-def _tilings(gpu: Gpu, out: Shaped, groups: int) -> tuple[Tiling, Tiling]:
-    channels = Tiling.of(out.shape[2] // groups, gpu.channels)
-    # With few channels, a tile takes more points.
-    points = gpu.gathered_points * min(gpu.channels // channels.length, 4)
-    return Tiling.of(out.shape[1], points), channels
+    def _read(
+        self, samples: _Samples, *sample: Index
+    ) -> tuple[Callable[[list[Array], Array], taps.Taps], list[Array], Array]:
+        """The rule as a function of a sample's coordinates and scale, and those two."""
+        coordinates, *tangents = (
+            list(jnp.unstack(ref[sample])) for ref in (samples.coordinates, *samples.tangents)
+        )
+        scale = jnp.ones((), self.dtype) if samples.scale is None else samples.scale[sample]
+        position = jnp.asarray(sample[-1]).astype(jnp.uint32)
+        return functools.partial(taps.apply, self.rule, position, tangents), coordinates, scale
 
+    def _taps(self, samples: _Samples, *sample: Index) -> list[tuple[Array, Array, Array]]:
+        """Each tap's weight and row, and whether it counts."""
+        rule, coordinates, scale = self._read(samples, *sample)
+        pairs = zip(*rule(coordinates, scale), strict=True)
+        return [(weight, row, (weight != 0) & (row < self.pixels)) for weight, row in pairs]
 
-def _gather(
-    gpu: Gpu, wanted: Results, groups: int, positions: int, **arrays: Array
-) -> dict[str, Array]:
-    """A program owns a tile of the output in one group. Its sums stay in registers."""
-    by_points, by_channels = _tilings(gpu, wanted["out"], groups)
+    def forward(self, result: Result) -> Array:
+        """A thread owns 16 bytes of one point's channels, and sums its samples in registers."""
+        (images, points, groups, positions), split = self.sample_grid, self.split
 
-    def gather(
-        arrays: Refs, results: Refs, image: Index, row: Index, group: Index, block: Index
-    ) -> None:
-        points = by_points.span(row)
-        channels = by_channels.span(block).shifted(group * by_channels.size)
+        def gather(ids: GridPoint, samples: _Samples, x: Ref, out: Ref) -> None:
+            image, stack, point, group, chunk = ids
+            channels = split.channels(stack, chunk, group)
 
-        def add(k: Index, total: Array) -> Array:
-            taps = Taps(gpu, arrays, image, places(points, groups, group, positions, k))
-            return total + taps.interpolate(channels)
+            def add_sample(position: Index, total: Array) -> Array:
+                for weight, row, counts in self._taps(samples, image, point, group, position):
+                    pixel = channels.load(x.at[image], row).astype(self.dtype)
+                    total += jnp.where(counts, pixel, 0) * weight
+                return total
 
-        zeros = jnp.zeros((by_points.length, by_channels.length), arrays["weight"].dtype)
-        gpu.store(results["out"], *tile([image], points, channels), fold(positions, add, zeros))
+            total = fold(positions, add_sample, jnp.zeros(channels.size, self.dtype))
+            channels.store(out.at[image], point, value=convert(total, out.dtype))
 
-    grid = len(arrays["x"]), by_points.count, groups, by_channels.count
-    return gpu.run(gather, wanted, grid, arrays)
+        grid = images, split.stacks, points, groups, split.chunks
+        return self.gpu.run(gather, result, grid, (self.samples, self.arrays["x"]))
 
+    def scatter(self, total: Array) -> Array:
+        """Adds the gradient of x to `total`. A team owns a sample, and adds channel by channel."""
+        split = Split(self.split.blocks, self.split.depth)
+        team = self.gpu.team_for(split.chunks)
 
-def _gather_back(
-    gpu: Gpu, wanted: Results, groups: int, positions: int, **arrays: Array
-) -> dict[str, Array]:
-    """A program owns the taps of a tile of points in one group, and adds to x atomically."""
-    by_points, by_channels = _tilings(gpu, arrays["out"], groups)
-    dtype = next(iter(wanted.values())).dtype
+        def scatter(ids: GridPoint, samples: _Samples, out: Ref, x: Ref) -> None:
+            image, point, group, position, member = ids
+            found = self._taps(samples, image, point, group, position)
 
-    def gather_back(arrays: Refs, gradients: Refs, image: Index, row: Index, group: Index) -> None:
-        points = by_points.span(row)
+            def add_to_taps(channels: Channels, _: None) -> None:
+                cotangent = channels.load(out.at[image], point).astype(self.dtype)
+                for weight, row, counts in found:
+                    share = (cotangent * weight).astype(x.dtype)
+                    pl.when(counts)(functools.partial(channels.add, x.at[image], row, value=share))
 
-        def cotangent(block: Index) -> tuple[Span, Array]:
-            channels = by_channels.span(block).shifted(group * by_channels.size)
-            return channels, gpu.load(arrays["out"], *tile([image], points, channels)).astype(dtype)
+            split.fold(member, team, add_to_taps, None, group)
 
-        @each(positions)
-        def pull_back_sample(k: Index) -> None:
-            taps = Taps(gpu, arrays, image, places(points, groups, group, positions, k))
-            taps.pull_back(gradients, by_channels.count, cotangent)
+        grid = *self.sample_grid, team
+        return self.gpu.run(scatter, total, grid, (self.samples, self.arrays["out"]))
 
-    grid = len(arrays["out"]), by_points.count, groups
-    return gpu.run(gather_back, wanted, grid, arrays, zeroed=["x"])
+    def correlate(self, wanted: Results) -> Arrays:
+        """The gradients of coordinates and scale. A team owns a sample.
+
+        Each thread takes its share of every tap's dot product with the cotangent. The rule's
+        pull-back is linear in those, so it comes first, and leaves fewer numbers to sum.
+        """
+        split = dataclasses.replace(self.split, height=1)  # Its loop covers the blocks.
+        team = self.gpu.team_for(split.chunks)
+
+        def correlate(ids: GridPoint, samples: _Samples, x: Ref, out: Ref, gradients: Refs) -> None:
+            image, point, group, _, member = ids
+            weights, pull_back, rows = jax.vjp(*self._read(samples, *ids[:-1]), has_aux=True)
+
+            def add_dots(channels: Channels, dots: list[Array]) -> list[Array]:
+                cotangent = channels.load(out.at[image], point).astype(self.dtype)
+                pixels = (channels.load(x.at[image], row).astype(self.dtype) for row in rows)
+                return [dot + (p * cotangent).sum() for dot, p in zip(dots, pixels, strict=True)]
+
+            dots = split.fold(member, team, add_dots, list(map(jnp.zeros_like, weights)), group)
+            pairs = zip(dots, rows, strict=True)
+            by_axis, of_scale = pull_back([jnp.where(row < self.pixels, d, 0) for d, row in pairs])
+            shares = {"coordinates": jnp.stack(by_axis), "scale": of_scale}
+            totals = {name: warp_sum(shares[name]) for name in gradients}
+
+            @pl.when(member == team - 1)
+            def store_totals() -> None:
+                for name, total in totals.items():
+                    gradients[name][ids[:-1]] = total
+
+        arrays = self.samples, self.arrays["x"], self.arrays["out"]
+        return self.gpu.run(correlate, wanted, (*self.sample_grid, team), arrays)
 
 
 def _forward(
@@ -132,8 +151,7 @@ def _forward(
     coordinate_tangents: list[Array],
     **arrays: Array,
 ) -> Array:
-    gather, wanted = partial(_gather, gpu), {"out": result}
-    return through_listed_taps(gather, wanted, options.rule, coordinate_tangents, arrays)["out"]
+    return Gather(gpu, options.rule, {"out": result}, arrays, coordinate_tangents).forward(result)
 
 
 def _backward(
@@ -144,8 +162,12 @@ def _backward(
     coordinate_tangents: list[Array],
     **arrays: Array,
 ) -> Arrays:
-    gather_back = partial(_gather_back, gpu)
-    return through_listed_taps(gather_back, wanted, options.rule, coordinate_tangents, arrays)
+    call, gradients = Gather(gpu, options.rule, wanted, arrays, coordinate_tangents), {}
+    if of_samples := {name: like for name, like in wanted.items() if name != "x"}:
+        gradients = call.correlate(of_samples)
+    if "x" in wanted:
+        gradients["x"] = call.scatter(jnp.zeros(wanted["x"].shape, call.dtype))
+    return gradients
 
 
 KERNELS: Kernels = {"out": _forward, FUSED: _backward}

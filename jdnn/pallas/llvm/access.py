@@ -1,6 +1,7 @@
 """Loads, stores and gathers of whole values. Callers have already clamped the indices."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -26,11 +27,15 @@ _BOOL = np.dtype(bool)
 
 @dataclasses.dataclass(frozen=True)
 class Span:
-    """`size` consecutive elements in memory."""
+    """`size` consecutive elements in memory. The address is a multiple of `alignment`."""
 
     address: ir.Value
     dtype: np.dtype
     size: int
+    alignment: int = 1
+
+    def alignment_at(self, index: int) -> int:
+        return max(math.gcd(self.alignment, index * self.dtype.itemsize), self.dtype.itemsize)
 
     def at(self, builder: Builder, index: int) -> ir.Value:
         return self.window(builder, I64(index), 1).address if index else self.address
@@ -55,13 +60,15 @@ def _masks_tail(builder: Builder, span: Span) -> bool:
 
 def load(builder: Builder, span: Span, *, is_scalar: bool = False) -> Value:
     """A padded last part is one masked load on AVX-512, and a few narrower loads elsewhere."""
-    element, align = element_type(span.dtype), span.dtype.itemsize
+    element, align = element_type(span.dtype), span.alignment_at
     if is_scalar:
-        return scalar(builder.load(span.address, typ=element, align=align))
+        return scalar(builder.load(span.address, typ=element, align=span.dtype.itemsize))
     if _masks_tail(builder, span):  # LLVM drops the masks of the other parts.
         return load_masked(builder, span, builder.constant(np.ones(span.size), _BOOL))
     pieces = [
-        builder.load(span.at(builder, p.start), typ=ir.VectorType(element, len(p)), align=align)
+        builder.load(
+            span.at(builder, p.start), typ=ir.VectorType(element, len(p)), align=align(p.start)
+        )
         for lanes in builder.spans(span.size)
         for p in _pieces(lanes, span.size)
     ]
@@ -74,7 +81,7 @@ def store(builder: Builder, span: Span, value: Value) -> None:
     for lanes, part in zip(builder.spans(span.size), value.parts, strict=True):
         for piece in _pieces(lanes, span.size):
             data = part if piece == lanes else builder.take([part], np.array(piece) - lanes.start)
-            builder.store(data, span.at(builder, piece.start), align=span.dtype.itemsize)
+            builder.store(data, span.at(builder, piece.start), align=span.alignment_at(piece.start))
 
 
 def load_masked(builder: Builder, span: Span, live: Value) -> Value:

@@ -27,6 +27,13 @@ _FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
 Positions = NDArray[np.integer]
 
 
+class BFloatType(ir.Type):
+    """llvmlite has no bfloat16."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 class Aval(Protocol):
     """The type of a JAX array or ref."""
 
@@ -53,7 +60,7 @@ def scalar(value: ir.Value) -> Value:
 
 
 def unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(f"jdnn's CPU backend for Pallas does not support {what}")
+    return NotImplementedError(f"jdnn's backend for Pallas does not support {what}")
 
 
 def element_type(dtype: np.dtype) -> ir.Type:
@@ -169,6 +176,10 @@ class Builder(ir.IRBuilder):
         padded = np.r_[positions.ravel(), positions.flat[-1] + 1 + np.arange(positions.size)]
         spans = self.spans(positions.size)
         return Value(tuple(self.take(parts, padded[span]) for span in spans), positions.size)
+
+    def scalars(self, value: Value) -> list[ir.Value]:
+        """Each lane by itself."""
+        return [self.shuffle(value.parts, np.array(lane)).only for lane in range(value.lanes)]
 
     def split(self, value: Value, lanes: int) -> list[ir.Value]:
         """Equal vectors that cover a value, for an instruction that takes so many lanes."""

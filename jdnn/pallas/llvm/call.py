@@ -1,46 +1,39 @@
-"""`pallas_call`, compiled."""
+"""`pallas_call`, compiled, and the host's way to launch it. `cuda.py` has the other."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-from jax.experimental import pallas as pl
 from llvmlite import ir
 
-from jdnn.pallas.llvm import jit
-from jdnn.pallas.llvm.builder import I1, I32, I64, POINTER, VOID, Builder, scalar, unsupported
-from jdnn.pallas.llvm.lowering import Lowering
+from jdnn.pallas.llvm import cuda, jit
+from jdnn.pallas.llvm.builder import I1, I64, POINTER, VOID, Builder, Value, scalar
+from jdnn.pallas.llvm.grid import emit_point, trace
+from jdnn.pallas.llvm.rules.control import loop
 from jdnn.pallas.llvm.rules.memory import CACHE_LINE
-from jdnn.pallas.llvm.target import Target
+from jdnn.pallas.llvm.target import WARP, Target
+from jdnn.typing import Shape, Shaped
 
 _HUGE_PAGES_FROM = 4 << 20
-
-# Any pytree of shapes and types.
-Results = TypeVar("Results")
-
-
-def unvarying(results: Results) -> Results:
-    """Inside `shard_map`, `pallas_call` needs to be told that results vary over no mesh axis."""
-    nowhere = jax.sharding.ManualAxisType()
-    return jax.tree.map(
-        lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, manual_axis_type=nowhere), results
-    )
 
 
 def compiled_call(
     kernel: Callable[..., None],
-    out_shape: Results,
+    out_shape: object,
     *,
-    grid: tuple[int, ...],
+    grid: Shape,
     target: Target,
     name: str,
+    updated: Sequence[int] = (),
 ) -> Callable[..., Any]:
     """Like `pl.pallas_call` with whole-array refs, but the grid's points run at once, natively.
 
     The kernel is compiled when the returned function is traced, so call that from a lowering
-    rule for the CPU. Outputs and scratch start with arbitrary contents.
+    rule for the target's platform. Scratch starts with arbitrary contents, and so do the results,
+    except those whose numbers are in `updated`. The function takes the first contents of those
+    after the kernel's arguments.
     """
 
     def call(*args: jax.Array) -> Any:
@@ -48,8 +41,13 @@ def compiled_call(
         # A flat array has only one layout. Around any other, XLA may move an axis of length 1 in
         # a reshape's layout, and then copy the whole array to move it back.
         flat = [jax.ShapeDtypeStruct((like.size,), like.dtype) for like in shapes]
-        module = functools.partial(kernel_ir, kernel, out_shape, grid, target, args)
-        results = jit.run(name, module, target, flat, *(arg.ravel() for arg in args))
+        operands, described = [a.ravel() for a in args], (kernel, out_shape, grid, target, args)
+        if target.is_cuda:
+            ptx = functools.partial(cuda.kernel_ptx, name, *described, updated)
+            results = cuda.run(name, ptx, grid, flat, operands, updated)
+        else:
+            module = functools.partial(kernel_ir, *described, updated)
+            results = jit.run(name, module, target, flat, *operands)
         pairs = zip(results, shapes, strict=True)
         return jax.tree.unflatten(tree, [result.reshape(like.shape) for result, like in pairs])
 
@@ -58,60 +56,72 @@ def compiled_call(
 
 def kernel_ir(
     kernel: Callable[..., None],
-    out_shape: Results,
-    grid: tuple[int, ...],
+    out_shape: object,
+    grid: Shape,
     target: Target,
-    args: Sequence[jax.Array],
+    args: Sequence[Shaped],
+    updated: Sequence[int] = (),
 ) -> str:
-    """A module whose handler passes the kernel's `point` function to the runtime."""
-    shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
-    for shape in (grid, *(like.shape for like in jax.tree.leaves((shapes, out_shape)))):
-        if max(shape, default=0) >= 2**31:
-            raise unsupported(f"a grid or an array of shape {shape}: each axis has 32-bit indices")
-    traced = jax.make_jaxpr(pl.pallas_call(kernel, unvarying(out_shape), grid=grid))(*shapes)
-    jaxpr = traced.eqns[-1].params["jaxpr"]
-    module, ref_count = ir.Module(), len(jaxpr.invars)
+    """A module whose handler passes the kernel's `point` function to the runtime.
+
+    Where grid points stand for a GPU's threads, one call of that runs a warp of them, in order.
+    """
+    module, results, inputs = ir.Module(), jax.tree.leaves(out_shape), len(args) - len(updated)
+    points, together = math.prod(grid), WARP if target.has_warps else 1
 
     def function(name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
         return ir.Function(module, ir.FunctionType(result, parameters), name)
 
+    def buffer(side: str, n: int) -> ir.Value:
+        return builder.call_named(f"jdnn_{side}", POINTER, frame, I64(n))
+
     # `noalias` constrains only memory that is written, and XLA gives each result its own.
-    body = function("body", VOID, I64, *[POINTER] * (1 + ref_count))
+    body = function("body", VOID, I64, *[POINTER] * (1 + inputs + len(results)))
     index, scratch, *refs = body.args
     for pointer in (scratch, *refs):
         pointer.add_attribute("noalias")
     builder = Builder(body.append_basic_block(), target)
-    ids = [
-        builder.urem(builder.udiv(index, I64(math.prod(grid[axis + 1 :]))), I64(size))
-        for axis, size in enumerate(grid)
-    ]
-    program_ids = [scalar(builder.trunc(id_, I32)) for id_ in ids]
-    lowering = Lowering(builder, scalar(scratch), grid, program_ids)
-    lowering.run(jaxpr, list(map(scalar, refs)))
+    jaxpr = trace(kernel, out_shape, grid, args[:inputs])
+    scratch_bytes = emit_point(builder, jaxpr, grid, index, scratch, refs)
     builder.ret_void()
 
     point = function("point", VOID, POINTER, POINTER, I64)
     frame, scratch, index = point.args
     builder = Builder(point.append_basic_block(), target)
-    buffers = []
-    for side, count in (("argument", len(args)), ("result", ref_count - len(args))):
-        find = function(f"jdnn_{side}", POINTER, POINTER, I64)
-        buffers += [builder.call(find, [frame, I64(n)]) for n in range(count)]
-    builder.call(body, [index, scratch, *buffers])
+    buffers = [buffer("argument", n) for n in range(inputs)]
+    buffers += [buffer("result", n) for n in range(len(results))]
+
+    def run_point(at: list[Value]) -> list[Value]:
+        builder.call(body, [at[0].only, scratch, *buffers])
+        return [scalar(builder.add(at[0].only, I64(1)))]
+
+    if target.has_warps:
+        first = builder.mul(index, I64(WARP))
+        stop = builder.intrinsic("umin", I64, builder.add(first, I64(WARP)), I64(points))
+        loop(
+            builder,
+            [scalar(first)],
+            lambda at: builder.icmp_unsigned("<", at[0].only, stop),
+            run_point,
+        )
+    else:
+        run_point([scalar(index)])
     builder.ret_void()
     body.linkage = point.linkage = "internal"
 
-    launch = function("jdnn_launch", POINTER, POINTER, POINTER, I64, I64)
     handler = function(jit.HANDLER, POINTER, POINTER)
     builder = Builder(handler.append_basic_block(), target)
     (frame,) = handler.args
-    with builder.if_then(builder.call(function("jdnn_answer_query", I1, POINTER), [frame])):
+    with builder.if_then(builder.call_named("jdnn_answer_query", I1, frame)):
         builder.ret(POINTER(None))
-    advise = function("jdnn_advise", VOID, POINTER, I64, I64)
-    for n, result in enumerate(jax.tree.leaves(out_shape)):
-        size = result.size * result.dtype.itemsize
+    sizes = [result.size * result.dtype.itemsize for result in results]
+    for n, size in enumerate(sizes):
         if size >= _HUGE_PAGES_FROM and "linux" in target.triple:
-            builder.call(advise, [frame, I64(n), I64(size)])
-    sizes = I64(math.prod(grid)), I64(max(lowering.scratch_bytes, CACHE_LINE))
-    builder.ret(builder.call(launch, [frame, point, *sizes]))
+            builder.call_named("jdnn_advise", VOID, frame, I64(n), I64(size))
+    for k, n in enumerate(updated, inputs):
+        copy = buffer("result", n), buffer("argument", k), I64(sizes[n])
+        builder.call_named("llvm.memcpy.p0.p0.i64", VOID, *copy, I1(0))
+    launch = function("jdnn_launch", POINTER, POINTER, POINTER, I64, I64)
+    work = I64(-(-points // together)), I64(max(scratch_bytes, CACHE_LINE))
+    builder.ret(builder.call(launch, [frame, point, *work]))
     return str(module)

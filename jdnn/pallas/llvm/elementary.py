@@ -157,6 +157,24 @@ def integer_pow(x: Array, exponent: int) -> Array:
     return even * x if exponent % 2 else even
 
 
+def remainder(x: Array, divisor: Array) -> Array:
+    """C's `fmod`, for float32 or float64, by long division: every subtraction is exact."""
+    x, divisor = jnp.broadcast_arrays(x, divisor)
+    info, size = jnp.finfo(x.dtype), jnp.abs(divisor)
+    integer, fraction = np.dtype(f"i{x.dtype.itemsize}"), (1 << info.nmant) - 1
+
+    def subtract_multiple(rest: Array) -> Array:
+        """The largest `size` times a power of two that fits."""
+        high, low = (lax.bitcast_convert_type(number, integer) for number in (rest, size))
+        multiple = lax.bitcast_convert_type(high & ~fraction | low & fraction, x.dtype)
+        multiple = jnp.where(multiple > rest, multiple * 0.5, multiple)
+        return jnp.where(rest >= size, rest - multiple, rest)
+
+    first = jnp.where(jnp.isfinite(x) & (size >= info.tiny), jnp.abs(x), np.nan)
+    rest = lax.while_loop(lambda rest: (rest >= size).any(), subtract_multiple, first)
+    return jnp.where(jnp.signbit(x), -rest, rest)
+
+
 def _sign(x: Array) -> Array:
     one = jnp.ones_like(x)
     return jnp.where(x > 0, one, jnp.where(x < 0, -one, x))

@@ -1,8 +1,8 @@
 """Vector operations for kernels that `jax.numpy` has no word for.
 
-Each works on every target and in Pallas's interpreter, at any number of lanes. The functions
-under `@_primitive` define the results. The backend emits the processor's instruction for one where
-there is such an instruction, and otherwise compiles the definition.
+Unless it says otherwise, each works on every processor and in Pallas's interpreter, at any number
+of lanes. The functions under `@_primitive` define the results. The backend emits the processor's
+instruction for one where there is such an instruction, and otherwise compiles the definition.
 
 Memory is addressed through a view with one axis, such as `x.at[image, channel]`.
 """
@@ -164,6 +164,31 @@ def prefetch(ref: Ref, *index: ArrayLike, ahead: Iterable[int] = (0,)) -> None:
 @functools.partial(_primitive, kept=True)
 def _prefetch(element: Array, *, ahead: tuple[int, ...]) -> list[Array]:
     return []
+
+
+# Threads
+
+
+def atomic_add(ref: Ref, index: object, value: Array) -> None:
+    """`ref[index] += value`, for 32-bit or 64-bit numbers that other grid points also add to.
+
+    Each lane is added on its own, in no fixed order. A GPU takes a float32 denormal as 0.
+    """
+    jax.ref.addupdate(ref, index, value)  # type: ignore[arg-type]
+
+
+def warp_sum(value: Array) -> Array:
+    """The sum of a float over the grid's last axis, in the last point along it. For a GPU only.
+
+    What the other points get is unspecified. The axis must be a power of two of at most 32, and
+    the call outside every loop and branch. The interpreter cannot run this.
+    """
+    _require(value.dtype in (np.float32, np.float64), "value must be float32 or float64", value)
+    return _warp_sum_p.bind(value)
+
+
+_warp_sum_p = Primitive("jdnn_warp_sum")
+_warp_sum_p.def_abstract_eval(lambda aval: aval)
 
 
 # Lanes

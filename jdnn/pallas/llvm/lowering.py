@@ -7,8 +7,9 @@ from typing import cast
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from llvmlite import ir
 
-from jdnn.pallas.llvm.builder import Aval, Builder, Value, unsupported
+from jdnn.pallas.llvm.builder import I8, I64, Aval, Builder, Value, unsupported
 
 Rule = Callable[["Lowering", JaxprEqn, list[Value]], list[Value]]
 
@@ -37,6 +38,14 @@ class Lowering:
         self.builder, self.target = builder, builder.target
         self.grid, self.program_ids = grid, ids
         self.scratch, self.scratch_bytes = scratch, 0
+        # The primitives whose rules are being emitted, from the outermost.
+        self.enclosing: list[str] = []
+
+    def allocate(self, size: int) -> ir.Value:
+        """The address of so many bytes of scratch, which no other call gives."""
+        address = self.builder.gep(self.scratch.only, [I64(self.scratch_bytes)], source_etype=I8)
+        self.scratch_bytes += size
+        return address
 
     def run(self, closed: Jaxpr | ClosedJaxpr, args: Sequence[Value]) -> list[Value]:
         """Emits a jaxpr's equations in place, and returns its results."""
@@ -55,7 +64,9 @@ class Lowering:
         for eqn in jaxpr.eqns:
             if eqn.primitive.name not in RULES:
                 raise unsupported(f"the primitive '{eqn.primitive.name}'")
+            self.enclosing.append(eqn.primitive.name)
             results = RULES[eqn.primitive.name](self, eqn, [read(var) for var in eqn.invars])
+            self.enclosing.pop()
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 

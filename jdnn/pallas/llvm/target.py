@@ -9,6 +9,8 @@ from collections.abc import Iterable
 import llvmlite.binding as llvm
 
 ISA_VARIABLE = "JDNN_MAX_CPU_ISA"
+# The threads of a GPU that can exchange registers.
+WARP = 32
 
 # The x86 features that each cap removes, by the start of their names.
 _PAST_AVX2 = ("avx512", "avx10", "amx", "evex")
@@ -43,6 +45,12 @@ class Target:
     counts_bits: bool
     # Whether a gather instruction beats a load for each lane.
     gathers: bool = False
+    # Whether grid points are a GPU's threads, or stand in for them (see `as_gpu`).
+    has_warps: bool = False
+
+    def as_gpu(self) -> "Target":
+        """This processor under the rules of `CUDA`, so that it can run a GPU's kernels."""
+        return dataclasses.replace(self, vector_bytes=CUDA.vector_bytes, has_warps=True)
 
     def has(self, *features: str) -> bool:
         """Whether all of these LLVM features are listed as present."""
@@ -51,6 +59,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.triple.startswith("nvptx")
 
     @property
     def has_mask_registers(self) -> bool:
@@ -65,6 +77,11 @@ class Target:
         _initialize()
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=2, jit=True)
+
+
+# The driver compiles this PTX for any later card. Its version came with CUDA 11.8. A "vector" is
+# the widest load, and its lanes are registers of one thread.
+CUDA = Target("nvptx64-nvidia-cuda", "sm_80", "+ptx78", 16, 255, True, True, has_warps=True)
 
 
 @functools.cache

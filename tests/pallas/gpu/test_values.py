@@ -1,4 +1,4 @@
-"""The GPU kernels on a card if there is one, and otherwise in Pallas's interpreter."""
+"""The GPU kernels on a card if there is one, and otherwise compiled for the host."""
 
 from tests.examples import over_routes
 from tests.support import assert_matches_reference

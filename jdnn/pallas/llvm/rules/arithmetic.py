@@ -182,6 +182,8 @@ def _lanewise(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[
     builder, name, dtype = lowering.builder, eqn.primitive.name, aval_of(eqn.invars[0]).dtype
     if eqn.params.get("out_dtype") not in (None, dtype):
         raise unsupported(f"the primitive '{name}' with {eqn.params}")
+    if name == "rem" and dtype in (np.float32, np.float64) and builder.target.has_warps:
+        return lowering.expand(elementary.remainder, eqn, operands)  # LLVM's is inexact there.
     return [each_part(_emitter(builder, name, dtype), *broadcast_operands(builder, eqn, operands))]
 
 
@@ -226,6 +228,8 @@ def _transcendental(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) ->
         return lowering.expand(lambda x, y: x ** y.astype(dtype), eqn, operands)
     if dtype == np.float32:
         return lowering.expand(elementary.FLOAT32[name], eqn, operands)
+    if builder.target.has_warps:
+        raise unsupported(f"the primitive '{name}' on {dtype} on a GPU, which has no C library")
 
     def call_libm(*parts: ir.Value) -> ir.Value:
         result = parts[0]

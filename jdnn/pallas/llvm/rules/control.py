@@ -28,7 +28,7 @@ def outlined(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
     scratch, *rest = (Value(tuple(next(arguments) for _ in v.parts), v.lanes) for v in given)
     builder = Builder(function.append_basic_block(), lowering.target)
     inner = Lowering(builder, scratch, lowering.grid, rest[:axes])
-    inner.scratch_bytes = lowering.scratch_bytes
+    inner.scratch_bytes, inner.enclosing = lowering.scratch_bytes, lowering.enclosing
     inner.run(eqn.params["jaxpr"], rest[axes:])
     builder.ret_void()
     lowering.scratch_bytes = inner.scratch_bytes
@@ -57,7 +57,7 @@ def _while(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
     params = eqn.params
     test_consts, rest = operands[: params["cond_nconsts"]], operands[params["cond_nconsts"] :]
     body_consts, initial = rest[: params["body_nconsts"]], rest[params["body_nconsts"] :]
-    return _loop(
+    return loop(
         lowering.builder,
         initial,
         lambda carry: lowering.run(params["cond_jaxpr"], test_consts + carry)[0].only,
@@ -79,7 +79,7 @@ def _scan(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
             carry = lowering.run(body, operands[:consts] + carry)
         return carry
 
-    _, *carry = _loop(
+    _, *carry = loop(
         builder,
         [scalar(I64(0)), *operands[consts:]],
         lambda state: builder.icmp_signed("<", state[0].only, I64(length // unroll)),
@@ -116,12 +116,13 @@ def switch(builder: Builder, index: ir.Value, count: int, case: Callable[[int], 
     return phis
 
 
-def _loop(
+def loop(
     builder: Builder,
     initial: Values,
     test: Callable[[Values], ir.Value],
     step: Callable[[Values], Values],
 ) -> Values:
+    """Emits `while test(carry): carry = step(carry)`."""
     before = builder.block
     head, body, after = (builder.append_basic_block() for _ in range(3))
     builder.branch(head)

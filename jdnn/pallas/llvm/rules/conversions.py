@@ -8,7 +8,15 @@ from jax.extend.core import JaxprEqn
 from llvmlite import ir
 
 from jdnn.pallas.llvm import halves
-from jdnn.pallas.llvm.builder import I32, Builder, Value, each_part, element_type, shaped_like
+from jdnn.pallas.llvm.builder import (
+    I32,
+    BFloatType,
+    Builder,
+    Value,
+    each_part,
+    element_type,
+    shaped_like,
+)
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 
 _FLOAT32, _HALF_BITS = np.dtype(np.float32), np.dtype(np.uint16)
@@ -41,13 +49,14 @@ def _widen_half(lowering: Lowering, value: Value, shape: tuple[int, ...], half: 
 
 
 def _narrow_half(lowering: Lowering, value: Value, shape: tuple[int, ...], half: np.dtype) -> Value:
-    builder = lowering.builder
+    builder, target, is_float16 = lowering.builder, lowering.target, half == np.float16
 
     def narrow(single: ir.Value) -> ir.Value:
-        number = builder.fptrunc(single, shaped_like(single, ir.HalfType()))
+        kind = ir.HalfType() if is_float16 else BFloatType()
+        number = builder.fptrunc(single, shaped_like(single, kind))
         return builder.bitcast(number, shaped_like(single, element_type(half)))
 
-    if half == np.float16 and lowering.target.converts_float16:
+    if target.is_cuda or (is_float16 and target.converts_float16):
         return each_part(narrow, value)
     like = jax.ShapeDtypeStruct(shape, _FLOAT32)
     return lowering.inline(halves.NARROW[half.name], [like], [value])[0]

@@ -11,6 +11,7 @@ from llvmlite import ir
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.llvm.builder import (
     I32,
+    BFloatType,
     Builder,
     Value,
     each_part,
@@ -19,13 +20,6 @@ from jdnn.pallas.llvm.builder import (
     unsupported,
 )
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
-
-
-class _BFloatType(ir.Type):
-    """llvmlite has no bfloat16."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +61,8 @@ _DOT_ADD = {
     ("int8", "int8"): [_neon("sdot.v4i32.v16i8", "dotprod")],
     ("uint8", "uint8"): [_neon("udot.v4i32.v16i8", "dotprod")],
     ("bfloat16", "bfloat16"): [
-        _Instruction("x86.avx512bf16.dpbf16ps.512", 64, "avx512bf16", _BFloatType()),
-        _neon("bfdot.v4f32.v8bf16", "bf16", _BFloatType()),
+        _Instruction("x86.avx512bf16.dpbf16ps.512", 64, "avx512bf16", BFloatType()),
+        _neon("bfdot.v4f32.v8bf16", "bf16", BFloatType()),
     ],
 }
 

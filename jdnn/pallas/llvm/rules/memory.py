@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.extend.core import DropVar, JaxprEqn
 from llvmlite import ir
 
-from jdnn.pallas.llvm import access
+from jdnn.pallas.llvm import access, alignment
 from jdnn.pallas.llvm.builder import (
     I8,
     I32,
@@ -30,6 +30,7 @@ from jdnn.pallas.llvm.intrinsics import OUTLINED
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 from jdnn.pallas.llvm.rules.control import outlined, switch
 from jdnn.pallas.llvm.rules.conversions import convert
+from jdnn.pallas.llvm.rules.threads import add_atomically
 
 CACHE_LINE = 64
 
@@ -69,37 +70,37 @@ class _Indexer(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class _View:
-    """A strided window of a ref. Strides count elements."""
+    """A strided window of a ref. Strides count elements, and the alignment bytes."""
 
     address: ir.Value
     dtype: np.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    alignment: int
 
     @classmethod
-    def dense(cls, address: ir.Value, dtype: np.dtype, shape: tuple[int, ...]) -> "_View":
-        return cls(address, dtype, shape, pl.strides_from_shape(shape))
+    def dense(cls, span: access.Span, shape: tuple[int, ...]) -> "_View":
+        return cls(span.address, span.dtype, shape, pl.strides_from_shape(shape), span.alignment)
 
     def contiguous(self) -> access.Span:
         dense = zip(self.shape, self.strides, pl.strides_from_shape(self.shape), strict=True)
         if any(size > 1 and stride != expected for size, stride, expected in dense):
             raise unsupported("a slice that is not contiguous in its ref")
-        return access.Span(self.address, self.dtype, math.prod(self.shape))
+        return access.Span(self.address, self.dtype, math.prod(self.shape), self.alignment)
 
 
 @lowers("run_scoped")
 def _run_scoped(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     if str(eqn.source_info.name_stack).endswith(OUTLINED):
         return outlined(lowering, eqn, operands)
-    jaxpr, buffers = eqn.params["jaxpr"], []
-    for ref in map(aval_of, [*jaxpr.constvars, *jaxpr.invars][len(operands) :]):
-        start = I64(lowering.scratch_bytes)
-        buffers.append(
-            scalar(lowering.builder.gep(lowering.scratch.only, [start], source_etype=I8))
-        )
-        size = math.prod(ref.shape) * ref.dtype.itemsize
-        lowering.scratch_bytes += pl.cdiv(size, CACHE_LINE) * CACHE_LINE
-    return lowering.run(jaxpr, operands + buffers)
+    jaxpr = eqn.params["jaxpr"]
+    refs = list(map(aval_of, [*jaxpr.constvars, *jaxpr.invars][len(operands) :]))
+    if refs and lowering.target.has_warps:
+        raise unsupported("scratch in a GPU's thread")
+    lines = [pl.cdiv(math.prod(ref.shape) * ref.dtype.itemsize, CACHE_LINE) for ref in refs]
+    return lowering.run(
+        jaxpr, operands + [scalar(lowering.allocate(n * CACHE_LINE)) for n in lines]
+    )
 
 
 @lowers("get")
@@ -131,6 +132,18 @@ def _swap(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Valu
     old = new if dropped else access.load(builder, span, is_scalar=not view.shape)
     access.store(builder, span, new)
     return [old]
+
+
+@lowers("addupdate")
+def _atomic_add(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    builder, value = lowering.builder, operands[1]
+    view, vectors = _locate(builder, eqn, operands, skip=2)
+    if vectors:
+        raise unsupported("an atomic add at a vector of indices")
+    span = view.contiguous()
+    for lane, term in enumerate(builder.scalars(value)):
+        add_atomically(builder, span.at(builder, lane), term, span.dtype)
+    return []
 
 
 @lowers("jdnn_masked_run")
@@ -192,12 +205,14 @@ def _locate(
     ref = aval_of(eqn.invars[0])
     if ref.dtype.kind == "b" or 0 in ref.shape:
         raise unsupported(f"a boolean or empty ref, here {ref}")
-    view = _View.dense(operands[0].only, ref.dtype, ref.shape)
+    size = math.prod(ref.shape)
+    aligned = alignment.of_buffer(builder.target, size * ref.dtype.itemsize)
+    view = _View.dense(access.Span(operands[0].only, ref.dtype, size, aligned), ref.shape)
     leaves = [_Index(x, aval_of(var)) for x, var in zip(operands, eqn.invars, strict=True)][skip:]
     transforms = eqn.params["tree"].unflatten(leaves)
     for transform in transforms:
         if type(transform).__name__ == "ReshapeTransform":
-            view = _View.dense(view.contiguous().address, view.dtype, transform.shape)
+            view = _View.dense(view.contiguous(), transform.shape)
         elif not hasattr(transform, "indices"):
             raise unsupported(f"the view {transform} of a ref")
         elif vectors := [i for i in transform.indices if isinstance(i, _Index) and i.aval.shape]:
@@ -210,7 +225,7 @@ def _locate(
 
 
 def _narrow(builder: Builder, view: _View, indexer: _Indexer) -> _View:
-    offset, shape, strides = I64(0), [], []
+    offset, shape, strides, aligned = I64(0), [], [], view.alignment
     for size, stride, index in zip(view.shape, view.strides, indexer.indices, strict=True):
         start, length = index, 1
         if isinstance(index, pl.Slice):
@@ -227,9 +242,11 @@ def _narrow(builder: Builder, view: _View, indexer: _Indexer) -> _View:
             number = cast(int, start)
             first = I64(int(np.clip(number + size * (number < 0), 0, size - length)))
         offset = builder.add(offset, builder.mul(first, I64(stride)))
+        aligned = alignment.after(aligned, first, stride * view.dtype.itemsize)
     element = element_type(view.dtype)
     address = builder.gep(view.address, [offset], inbounds=True, source_etype=element)
-    return _View(address, view.dtype, tuple(shape), tuple(strides))
+    address = alignment.enforced(builder, address, aligned)
+    return _View(address, view.dtype, tuple(shape), tuple(strides), aligned)
 
 
 def _flat_indices(builder: Builder, view: _View, vectors: Sequence[_Index]) -> Value:

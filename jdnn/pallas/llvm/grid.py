@@ -1,0 +1,55 @@
+"""From a kernel to the code of one of its grid points, which every target then launches."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+from jax.experimental import pallas as pl
+from jax.extend.core import Jaxpr
+from llvmlite import ir
+
+from jdnn.pallas.llvm.builder import I32, Builder, scalar, unsupported
+from jdnn.pallas.llvm.lowering import Lowering
+from jdnn.typing import Shape, Shaped
+
+# Any pytree of shapes and types.
+Results = TypeVar("Results")
+
+
+def unvarying(results: Results) -> Results:
+    """Inside `shard_map`, `pallas_call` needs to be told that results vary over no mesh axis."""
+    nowhere = jax.sharding.ManualAxisType()
+    return jax.tree.map(
+        lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, manual_axis_type=nowhere), results
+    )
+
+
+def trace(
+    kernel: Callable[..., None], out_shape: object, grid: Shape, args: Sequence[Shaped]
+) -> Jaxpr:
+    """The kernel as a function of its arguments' refs, and then its results'."""
+    shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
+    for shape in (grid, *(like.shape for like in jax.tree.leaves((shapes, out_shape)))):
+        if max(shape, default=0) >= 2**31:
+            raise unsupported(f"a grid or an array of shape {shape}: each axis has 32-bit indices")
+    traced = jax.make_jaxpr(pl.pallas_call(kernel, unvarying(out_shape), grid=grid))(*shapes)
+    return traced.eqns[-1].params["jaxpr"]
+
+
+def emit_point(
+    builder: Builder,
+    jaxpr: Jaxpr,
+    grid: Shape,
+    index: ir.Value,
+    scratch: ir.Value,
+    refs: Sequence[ir.Value],
+) -> int:
+    """Emits the point at a 64-bit row-major `index`. Returns the bytes of scratch that it needs."""
+    rest, ids = builder.trunc(index, I32) if math.prod(grid) < 2**32 else index, []
+    for size in map(rest.type, reversed(grid)):
+        ids.append(scalar(builder.trunc(builder.urem(rest, size), I32)))
+        rest = builder.udiv(rest, size)
+    lowering = Lowering(builder, scalar(scratch), grid, ids[::-1])
+    lowering.run(jaxpr, list(map(scalar, refs)))
+    return lowering.scratch_bytes
