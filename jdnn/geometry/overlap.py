@@ -1,9 +1,11 @@
-"""The areas that an intersection over union is made of, rounded alike on every route."""
+"""Intersection over union, rounded on every route as torchvision rounds it on a CPU."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from jdnn.geometry.division import divide
 
 # x1, y1, x2 and y2, as four arrays.
 Corners = Sequence[Array]
@@ -32,3 +34,8 @@ def pairwise_overlap(a: Array, b: Array) -> tuple[Array, Array]:
     """`overlap` of each of a [A, 4] with each of b [B, 4]."""
     rows, columns = jnp.unstack(a[:, None], axis=2), jnp.unstack(b[None], axis=2)
     return overlap(rows, columns, area(rows) + area(columns))
+
+
+def iou(intersection: Array, union: Array) -> Array:
+    """The quotient in XLA. Only a CPU's own division of two arrays rounds as IEEE does."""
+    return lax.platform_dependent(intersection, union, cpu=jnp.divide, default=divide)

@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jdnn.dtypes import accumulator_type
-from jdnn.geometry.division import divide
-from jdnn.geometry.overlap import pairwise_overlap
+from jdnn.geometry.overlap import iou, pairwise_overlap
 from jdnn.layouts import Tensor
 from jdnn.ops._corners import read_corners
 from jdnn.ops._jit import ARRAY, operator
@@ -35,5 +34,5 @@ def box_iou(a: Tensor, b: Tensor) -> Array:
     """
     a, b = read_corners("a", a), read_corners("b", b)
     dtype = accumulator_type(a, b)
-    quotient = with_derivatives_of(jnp.divide, divide)
+    quotient = with_derivatives_of(jnp.divide, iou)
     return quotient(*pairwise_overlap(a.astype(dtype), b.astype(dtype)))

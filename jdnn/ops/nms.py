@@ -7,26 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdnn import checks
+from jdnn import checks, forms
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import NoOptions
 from jdnn.layouts import Tensor
 from jdnn.ops._corners import read_corners
 from jdnn.ops._jit import ARRAY, Role, operator
-from jdnn.pallas.cpu import nms as cpu_nms
-from jdnn.primitive.form import Form
 from jdnn.primitive.rules import contract
 from jdnn.typing import Implementation, Result
-from jdnn.xla import nms as xla_nms
-
-NMS = Form(
-    name="non-maximum suppression",
-    results={"out": "b"},
-    indices={"boxes": "b", "scores": "b", "classes": "b", "threshold": "b"},
-    options=NoOptions,
-    xla=xla_nms.KERNELS,
-    cpu=cpu_nms.KERNELS,
-)
 
 
 def _read_iou_threshold(name: str, value: object) -> object:
@@ -37,8 +25,9 @@ def _read_iou_threshold(name: str, value: object) -> object:
     if not isinstance(value, float):
         return checks.traceable(name, value)
     checks.number(name, value)
-    nearest = np.asarray(value, jax.dtypes.canonicalize_dtype(float))
-    return np.nextafter(nearest, nearest - 1) if float(nearest) > value else nearest
+    number = jax.dtypes.canonicalize_dtype(float).type
+    nearest = number(value)
+    return np.nextafter(nearest, number(-np.inf)) if float(nearest) > value else nearest
 
 
 @operator(
@@ -68,7 +57,7 @@ def nms(
 
     So an empty box overlaps nothing, and one with a NaN corner neither suppresses nor is
     suppressed. The IoU is rounded as torchvision's is on a CPU, and is compared with the threshold
-    as given: 3/10 in float32 is above 0.3, but not above `np.float32(0.3)`.
+    as given: 3/10 in float32 is above 0.3, but not above `np.float32(0.3)` or a traced 0.3.
 
     Memory is linear in N. Use `jax.vmap` for a batch of images. Both thresholds may be traced.
 
@@ -77,7 +66,7 @@ def nms(
       scores: `[N]`. A box whose score is NaN or -inf is never kept, so either can mark padding.
       iou_threshold: A scalar.
       max_output: The length of the result, which may exceed N. The search stops when it is full.
-      classes: Integers `[N]`. By default all boxes have the same class.
+      classes: `[N]`, of any values. By default all boxes have the same class.
       score_threshold: A scalar. Only boxes with a higher score take part.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
@@ -98,12 +87,8 @@ def nms(
     for name, array in (("scores", scores), ("classes", labels)):
         if array.shape != (count,):
             raise ValueError(f"{name} has shape {array.shape}, but must be ({count},): one per box")
-    if labels.dtype.kind not in "iu" and count != 0:
-        raise TypeError(f"classes has type {labels.dtype}, but must be an integer type")
-    threshold, floor = (
-        _scalar("iou_threshold", iou_threshold),
-        _scalar("score_threshold", score_threshold),
-    )
+    threshold = _scalar("iou_threshold", iou_threshold)
+    floor = _scalar("score_threshold", score_threshold)
     if count == 0:
         return jnp.full(max_output, -1, jnp.int32)
 
@@ -111,13 +96,13 @@ def nms(
     operands = {
         "boxes": boxes,
         "scores": jnp.where(scores > floor.astype(scores.dtype), scores, -jnp.inf),
-        "classes": labels if labels.dtype.itemsize >= 4 else labels.astype(jnp.int32),
+        "classes": labels if labels.dtype.itemsize >= 4 else labels.astype(jnp.float32),
         "threshold": _round_down(lax.stop_gradient(threshold), boxes.dtype),
     }
     one_set = {name: lax.stop_gradient(array)[None] for name, array in operands.items()}
     most = jax.core.min_dim(max_output, count)
     wanted = {"out": Result((1, most), jnp.int32)}
-    kept = contract(NMS, NoOptions(), implementation, wanted, **one_set)["out"][0]
+    kept = contract(forms.NMS, NoOptions(), implementation, wanted, **one_set)["out"][0]
     return jnp.pad(kept, (0, max_output - most), constant_values=-1)
 
 

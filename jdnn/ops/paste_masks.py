@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdnn import checks
+from jdnn import checks, forms
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.division import divide
 from jdnn.geometry.options import NoOptions
@@ -13,21 +13,8 @@ from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Tensor
 from jdnn.ops._corners import read_corners
 from jdnn.ops._jit import ARRAY, operator
-from jdnn.pallas.cpu import paste_masks as cpu_paste_masks
-from jdnn.primitive.form import Form
 from jdnn.primitive.rules import contract
 from jdnn.typing import Implementation, Result
-from jdnn.xla import paste_masks as xla_paste_masks
-
-PASTE_MASKS = Form(
-    name="mask pasting",
-    results={"out": "r"},
-    linear={"masks": "r"},
-    indices={"rows": "r", "columns": "r"},
-    options=NoOptions,
-    xla=xla_paste_masks.KERNELS,
-    cpu=cpu_paste_masks.KERNELS,
-)
 
 
 @operator(masks=ARRAY, boxes=ARRAY, batch_like="masks")
@@ -48,8 +35,8 @@ def paste_masks(
         p = (i - first + 0.5)·S / (last - first + 1) - 0.5,  clamped to [0, S - 1]
 
     All other pixels are exactly 0, so a box outside the image, or with last < first, gives zeros.
-    A box with a NaN or infinite corner gives an image of NaN, and no gradient. Gradients reach the
-    masks; those of the boxes are 0.
+    A box that is NaN or infinite, or overflows as it grows, gives an image of NaN and no gradient.
+    Gradients reach the masks; those of the boxes are 0.
 
     Args:
       masks: `[R, M, M]`. For torchvision's `[R, 1, M, M]`, pass `masks[:, 0]`.
@@ -86,7 +73,7 @@ def paste_masks(
     rows = _positions(first[:, 1:], last[:, 1:], height, padded, dtype)
     columns = _positions(first[:, :1], last[:, :1], width, padded, dtype)
     return contract(
-        PASTE_MASKS,
+        forms.PASTE_MASKS,
         NoOptions(),
         implementation,
         {"out": Result((count, height, width), masks.dtype)},

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdnn.geometry.division import divide
 from jdnn.geometry.options import NoOptions
-from jdnn.geometry.overlap import pairwise_overlap
+from jdnn.geometry.overlap import iou, pairwise_overlap
 from jdnn.typing import Kernels, Result
 
 # Enough pairs in a step to fill a GPU, which pays for every step with a round trip to the host.
-_TILE = 512
+# A tile of candidates meets the kept boxes a block at a time.
+_TILE, _BLOCK = 512, 1024
 
 # The next tile's start, the number of boxes kept, and their indices.
 State = tuple[Array, Array, Array]
@@ -32,13 +32,13 @@ def _survivors(alive: Array, suppresses: Array) -> Array:
 
 
 def _one_set(limit: int, boxes: Array, scores: Array, classes: Array, threshold: Array) -> Array:
-    tile = jax.core.min_dim(scores.shape[0], _TILE)
+    tile, block = jax.core.min_dim(scores.shape[0], _TILE), jax.core.min_dim(limit, _BLOCK)
     negated, order = lax.sort_key_val(-scores, lax.iota(jnp.int32, scores.shape[0]))
     order = jnp.pad(jnp.where(negated < jnp.inf, order, -1), (0, tile), constant_values=-1)
 
     def suppresses(first: Array, second: Array) -> Array:
-        iou = divide(*pairwise_overlap(boxes[first], boxes[second]))
-        return (iou > threshold) & (classes[first][:, None] == classes[second][None])
+        overlaps = iou(*pairwise_overlap(boxes[first], boxes[second])) > threshold
+        return overlaps & (classes[first][:, None] == classes[second][None])
 
     def is_unfinished(state: State) -> Array:
         start, count, _ = state
@@ -47,9 +47,13 @@ def _one_set(limit: int, boxes: Array, scores: Array, classes: Array, threshold:
     def add_tile(state: State) -> State:
         start, count, kept = state
         candidates = lax.dynamic_slice_in_dim(order, start, tile)
-        suppressed = (suppresses(candidates, kept) & (kept >= 0)[None]).any(1)
-        within = jnp.triu(suppresses(candidates, candidates), 1)
-        survives = _survivors((candidates >= 0) & ~suppressed, within)
+
+        def meet_block(k: Array, alive: Array) -> Array:
+            earlier = lax.dynamic_slice_in_dim(kept, k * block, block)
+            return alive & ~(suppresses(earlier, candidates) & (earlier >= 0)[:, None]).any(0)
+
+        alive = lax.fori_loop(jnp.int32(0), -(-count // block), meet_block, candidates >= 0)
+        survives = _survivors(alive, jnp.triu(suppresses(candidates, candidates), 1))
         counts = count + jnp.cumsum(survives, dtype=jnp.int32)
         kept = kept.at[jnp.where(survives, counts - 1, limit)].set(candidates, mode="drop")
         return start + tile, counts[-1], kept

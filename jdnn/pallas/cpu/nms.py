@@ -89,6 +89,10 @@ def _sort(scores: Ref, sort: _Sort) -> Array:
     return count
 
 
+def _chain(label: Array) -> Array:
+    return label.astype(jnp.int32) & _CHAINS - 1
+
+
 def _is_suppressed(kept: _Kept, box: Corners, label: Array, threshold: Array) -> Array:
     def test_block(state: tuple[Array, Array]) -> tuple[Array, Array]:
         block, _ = state
@@ -96,13 +100,13 @@ def _is_suppressed(kept: _Kept, box: Corners, label: Array, threshold: Array) ->
         iou = jnp.divide(*overlap(box, others, areas + area(box)))
         return kept.previous[block], ((iou > threshold) & (kept.classes[block] == label)).any()
 
-    start = kept.newest[label & _CHAINS - 1], jnp.bool(False)
+    start = kept.newest[_chain(label)], jnp.bool(False)
     return lax.while_loop(lambda state: (state[0] != 0) & ~state[1], test_block, start)[1]
 
 
 def _keep(kept: _Kept, box: Corners, label: Array, blocks: Array) -> Array:
     """Adds a box to its chain. `blocks` are in use, and the new number is returned."""
-    chain, lanes = label & _CHAINS - 1, kept.classes.shape[1]
+    chain, lanes = _chain(label), kept.classes.shape[1]
     is_full = kept.room[chain] == 0
 
     @pl.when(is_full)

@@ -1,0 +1,91 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jdnn
+from jdnn.geometry.division import divide
+from jdnn.geometry.overlap import pairwise_overlap
+from tests import reference_instances as reference
+from tests.reference_instances import crowd
+from tests.shards import make_mesh
+from tests.support import assert_close, assert_matches_reference, cpu_only
+
+A, B = crowd(12, extent=10), crowd(19, extent=10)
+
+
+def test_values_and_gradients():
+    assert_matches_reference(jdnn.box_iou, reference.box_iou, [A, B], (0, 1))
+
+
+def test_float64_and_second_derivatives(x64):
+    assert jdnn.box_iou(A, B).dtype == np.float32
+    a, b = A.astype(np.float64), B.astype(np.float64)
+    assert_close(jdnn.box_iou(a, B), reference.box_iou(a, b), np.float64)
+    gradient = jax.jit(jax.grad(lambda a: jdnn.box_iou(a, b).sum()))
+    curvature = jax.jvp(gradient, (a,), (a,))[1]
+    assert_close(curvature, (gradient(a + 1e-7 * a) - gradient(a - 1e-7 * a)) / 2e-7, np.float32)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.int16])
+def test_narrow_types_give_float32(dtype):
+    a, b = (100 * A).astype(dtype), (100 * B).astype(dtype)  # Their areas overflow 16 bits.
+    iou = jdnn.box_iou(a, b)
+    chex.assert_type(iou, np.float32)
+    assert_close(iou, reference.box_iou(a, b))
+
+
+def test_empty_and_inverted_boxes_overlap_nothing():
+    empty = np.float32([[0, 0, 0, 0], [2, 2, 2, 5], [5, 1, 1, 5], [1, 5, 5, 1], [5, 5, 1, 1]])
+    others = np.vstack([empty, A])
+    assert not jdnn.box_iou(empty, others).any()
+    gradients = jax.grad(lambda *boxes: jdnn.box_iou(*boxes).sum(), (0, 1))(empty, others)
+    chex.assert_tree_all_finite(gradients)
+
+
+def test_a_nan_corner_spoils_only_its_own_pairs():
+    a, b = A.copy(), B.copy()
+    a[range(4), range(4)], b[5, 2] = np.nan, np.nan
+    assert_close(jdnn.box_iou(a, b), reference.box_iou(a, b))
+
+
+def test_boxes_whose_area_overflows():
+    huge = np.float32([[-1e30, -1e30, 1e30, 1e30], [-np.inf, -np.inf, np.inf, np.inf]])
+    assert not jdnn.box_iou(huge, A).any()
+    assert np.isnan(jdnn.box_iou(huge, huge)).all()
+
+
+def test_no_boxes():
+    assert jdnn.box_iou([], B).shape == (0, len(B))
+    assert jdnn.box_iou(A, B[:0]).shape == (len(A), 0)
+
+
+def test_the_quotient_of_other_platforms_has_the_same_bits():
+    parts = jax.jit(pairwise_overlap)(*[crowd(300, extent=10, whole=True)] * 2)
+    np.testing.assert_array_equal(jax.jit(divide)(*parts), np.divide(*map(np.asarray, parts)))
+
+
+def test_vmap():
+    stack = np.stack([A, A + 1])
+    got = jax.vmap(jdnn.box_iou, (0, None))(stack, B)
+    assert_close(got, np.stack([reference.box_iou(a, B) for a in stack]))
+
+
+@cpu_only
+@pytest.mark.parametrize("mode", ["automatic", "explicit"])
+def test_the_result_is_sharded_as_the_first_boxes_are(mode):
+    rows = NamedSharding(make_mesh(mode), P("data"))
+    iou = jdnn.box_iou(jax.device_put(A, rows), B)
+    assert iou.sharding.is_equivalent_to(rows, 2)
+    assert_close(iou, reference.box_iou(A, B))
+
+
+@pytest.mark.parametrize(
+    ("a", "message"), [(A[0], r"a has shape \(4,\)"), (A[:, :3], "N, 4"), (A[None], "vmap")]
+)
+def test_errors(a, message):
+    with pytest.raises(ValueError, match=message):
+        jdnn.box_iou(a, B)
