@@ -84,6 +84,8 @@ class Scaling:
     def steps(self) -> range:
         if self.filter.method == "nearest":
             return range(1)
+        if self.filter.method == "area":
+            return range(math.ceil(Fraction(self.denominator - 1 + self.slope, self.denominator)))
         reach = math.ceil((2 if self.filter.method == "cubic" else 1) / self.squeeze)
         return range(1 - reach, reach + 1)
 
@@ -180,9 +182,12 @@ class Scaling:
         xp, a = at.floor.__array_namespace__(), self.filter.cubic_a
         unit = self.denominator / self.squeeze
         with jax.enable_x64(True):
-            distance = xp.abs(step.astype(at.rest.dtype) * self.denominator - at.rest)
+            ahead = step.astype(at.rest.dtype) * self.denominator - at.rest
             if self.filter.method == "nearest":
-                return xp.ones_like(distance, dtype)
+                return xp.ones_like(ahead, dtype)
+            if self.filter.method == "area":  # Every pixel that starts before the next position.
+                return (ahead < self.slope).astype(dtype)
+            distance = xp.abs(ahead)
             u = distance.astype(dtype) * float(1 / unit)
             # The filter is 0 at whole distances, which rounding must not miss.
             for whole in (1, 2) if self.filter.method == "cubic" else (1,):
@@ -210,7 +215,8 @@ def scaling_for(
             line = 2 * down, down - up, 2 * up
     slope, offset, denominator = (term // math.gcd(*line) for term in line)
     squeeze = ratio if filter_.antialias and ratio < 1 else Fraction(1)
-    if size == 1 or denominator == squeeze == 1:  # Then every filter has one tap.
+    is_narrow = slope == 1 if filter_.method == "area" else squeeze == 1
+    if size == 1 or (denominator == 1 and is_narrow):  # Then the filter has one tap.
         filter_ = filter_._replace(method="nearest")
     return Scaling(size, output, slope, offset, denominator, squeeze, filter_)
 

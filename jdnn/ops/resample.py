@@ -1,5 +1,6 @@
 """Resampling, in every framework's convention."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -31,7 +32,9 @@ def resample(
     size: PerAxis | None = None,
     *,
     scale: float | Sequence[float] | None = None,
-    method: Literal["nearest", "linear", "cubic", "bilinear", "trilinear", "bicubic"] = "linear",
+    method: Literal[
+        "nearest", "linear", "cubic", "area", "bilinear", "trilinear", "bicubic"
+    ] = "linear",
     coordinates: Coordinates = "half_pixel",
     rounding: Rounding = "half_up",
     antialias: bool = False,
@@ -55,6 +58,10 @@ def resample(
     | align_corners | o·(I - 1)/(O - 1), or 0 if O is 1 |
     | asymmetric | o/r |
 
+    "area" is PyTorch's, and so its adaptive average pooling: the mean of the pixels from
+    floor(o·I/O) up to ceil((o + 1)·I/O). A scale only gives its size, and the options from
+    `coordinates` to `exclude_outside` do not apply to it.
+
     Positions are worked out in exact integers. A pixel of weight 0 is not read, so a NaN reaches
     only the outputs that depend on it. Sums are at least float32, so interpolated integers are
     exact only up to 2^24. Every layout is read and written in place, and an axis of millions of
@@ -64,8 +71,8 @@ def resample(
       x: `[N, I..., C]`, of any float or integer type.
       size: The output's size: one integer, or one per axis.
       scale: One ratio, or one per axis. Without `size`, the size is floor(I·scale).
-      method: "nearest", which copies integers exactly, "linear" or "cubic". PyTorch's "bilinear",
-        "trilinear" and "bicubic" mean the same.
+      method: "nearest", which copies integers exactly, "linear", "cubic" or "area". PyTorch's
+        "bilinear", "trilinear" and "bicubic" mean the same.
       coordinates: See above.
       rounding: For "nearest": "half_up", "half_down", "floor" or "ceil".
       antialias: For "linear" and "cubic": whether to widen the filter by 1/r when shrinking.
@@ -85,7 +92,7 @@ def resample(
       >>> jdnn.resample(x, 5, coordinates="align_corners").ravel().tolist()
       [0.0, 0.5, 1.0, 1.5, 2.0]
     """
-    kind = checks.method(method, ("nearest", "linear", "cubic"))
+    kind = checks.method(method, ("nearest", "linear", "cubic", "area"))
     checks.choice("coordinates", coordinates, get_args(Coordinates))
     checks.choice("rounding", rounding, get_args(Rounding))
     checks.flag("antialias", antialias)
@@ -103,6 +110,9 @@ def resample(
         checks.count(f"the length of a line of {what}", last * block)
 
     filter_ = Filter(kind, rounding, antialias, cubic_a, exclude_outside)
+    if kind == "area":
+        _check_area(filter_, coordinates, size, scale)
+        coordinates, ratios = "asymmetric", list(map(Fraction, outputs, sizes))
     lengths = zip(sizes, outputs, ratios, strict=True)
     axes = tuple(scaling_for(*axis, coordinates, filter_) for axis in lengths)
     for axis in axes:
@@ -123,6 +133,16 @@ def resample(
 
     sums = maps.dtype if copies else accumulator_type(maps, wanted)
     return storage.restore(with_epilogue(compute, maps, sums, post_ops, wanted, storage))
+
+
+def _check_area(filter_: Filter, coordinates: Coordinates, size: object, scale: object) -> None:
+    given = filter_._asdict() | {"coordinates": coordinates}
+    parameters = inspect.signature(resample).parameters
+    for name, value in given.items():
+        if name != "method" and value != parameters[name].default:
+            raise ValueError(f'{name} is {value!r}, but must be left out with method="area"')
+    if size is not None and scale is not None:
+        raise ValueError('size and scale are both given, but method="area" takes only one')
 
 
 def _sizes_and_ratios(

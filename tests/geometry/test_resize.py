@@ -31,7 +31,10 @@ def test_nearest_on_long_axes(size, output):
 def scalings(draw):
     size, output = draw(st.integers(1, 60)), draw(st.integers(1, 60))
     ratio = draw(st.just(Fraction(output, size)) | st.fractions(0.125, 8, max_denominator=50))
-    method = draw(st.sampled_from(["nearest", "linear", "cubic"]))
+    method = draw(st.sampled_from(["nearest", "linear", "cubic", "area"]))
+    if method == "area":
+        filter_ = Filter(method, "half_up", False, -0.75, False)
+        return scaling_for(size, output, Fraction(output, size), "asymmetric", filter_)
     antialias = method != "nearest" and draw(st.booleans())
     rounding, coordinates = (draw(st.sampled_from(get_args(t))) for t in (Rounding, Coordinates))
     filter_ = Filter(method, rounding, antialias, -0.75, draw(st.booleans()))
