@@ -1,0 +1,218 @@
+"""Both passes of `resize_image`, for taps that are known only when the kernel runs.
+
+A pass down the image adds whole rows, each times one number. A pass across it becomes the same
+work once a group of rows is transposed, so that a vector holds one element of every row. No shuffle
+then depends on the taps, and every loop runs only over the crop.
+
+A grid point owns a band of one plane's rows. What the first pass gives stays in its scratch.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jdnn.geometry.image_filters import finished, sum_type
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, lanes_at, shifted, unsigned
+from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
+
+Table = TypeVar("Table", Array, Ref)
+
+# Neighbouring bands may both filter the rows between them, which is little of a band this tall.
+_BAND_ROWS = 64
+
+
+class Taps(NamedTuple, Generic[Table]):
+    """For each crop, target j reads the sources from `first[j]` up to `stop[j]`.
+
+    The weight between the canvas's pixel i and the resized pixel o is `weights[offsets[o] + i]`,
+    whichever of them is the source.
+    """
+
+    first: Table
+    stop: Table
+    offsets: Table
+    weights: Table
+
+
+def _filter(
+    taps: Taps[Ref], target: Index, read: Callable[[Index], Array], size: int, transposed: bool
+) -> Array:
+    """One target, from `size` lanes of each source. The sums stay in registers."""
+    first, sums = taps.first[target], taps.weights.dtype
+
+    def add(k: Index, total: Array) -> Array:
+        source = first + k
+        resized, pixel = (source, target) if transposed else (target, source)
+        weight = taps.weights[unsigned(taps.offsets[unsigned(resized)] + pixel)]
+
+        def added() -> Array:
+            return total + read(source).astype(sums) * weight
+
+        # A weight of 0 hides a NaN.
+        return added() if sums.kind == "i" else lax.cond(weight == 0, lambda: total, added)
+
+    return finished(fold(taps.stop[target] - first, add, jnp.zeros(size, sums)))
+
+
+def _transpose(square: Ref) -> None:
+    square[...] = jnp.stack(simd.transpose(jnp.unstack(square[...])))
+
+
+def _to_words(elements: Array, sums: np.dtype) -> Array:
+    """Bytes are transposed four to a word, which takes a quarter of the shuffles."""
+    return simd.reinterpret(elements, sums) if sums.kind == "i" else elements.astype(sums)
+
+
+def _from_words(words: Array, dtype: np.dtype) -> Array:
+    return simd.reinterpret(words, dtype) if words.dtype.kind == "i" else words.astype(dtype)
+
+
+def _unpack(words: Array) -> Array:
+    """A vector for each element of the words, end to end."""
+    if words.dtype.kind != "i":
+        return words
+    return jnp.concatenate([words >> shift & 255 for shift in range(0, 32, 8)])
+
+
+def _pack(vectors: Array) -> Array:
+    """The inverse of `_unpack`."""
+    if vectors.dtype.kind != "i":
+        return vectors
+    a, b, c, d = jnp.split(vectors, 4)
+    return a | b << 8 | c << 16 | d << 24
+
+
+def two_passes(
+    cpu: Cpu,
+    x: Array,
+    taps: Sequence[Taps[Array]],
+    height_first: Array | bool,
+    result: Result,
+    transposed: bool,
+) -> Array:
+    """From x [N, blocks, H, W, block], by the taps of the rows and of the columns."""
+    (images, blocks, height, width, channels), sums = result.shape, sum_type(x)
+    given, wanted = x.shape[3] * channels, width * channels
+    group, block = cpu.lanes(sums), cpu.vector_block(sums)
+    between = np.dtype(np.uint8) if sums.kind == "i" else sums
+    tile = cpu.lanes(between)  # The elements of each row that are transposed at once.
+    band = min(cpu.chunk_size(height, among=images * blocks, per_thread=2), _BAND_ROWS)
+    band += -band % group
+    orders = [height_first] if isinstance(height_first, bool) else [False, True]
+    filter_ = functools.partial(_filter, transposed=transposed)
+
+    def under_word(k: Index, word: Index) -> Lanes:
+        """The transposed elements of one word in the kth tile."""
+        return lanes_at(unsigned((k * group + word) * tile), tile)
+
+    def resize_image(
+        ids: GridPoint,
+        x: Ref,
+        tables: Sequence[Taps[Ref]],
+        order: Ref,
+        out: Ref,
+        shortened: Ref,
+        narrowed: Ref,
+        square: Ref,
+        columns: Ref,
+        filtered: Ref,
+    ) -> None:
+        x, out = x.at[ids[:2]], out.at[ids[:2]]
+        crop = ids[0] if len(taps[0].first) > 1 else 0
+        down, across = (Taps(*(table.at[crop] for table in axis)) for axis in tables)
+        rows, top = chunk(ids[2], band, height)
+        left, right = across.first[0] * channels, across.stop[width - 1] * channels
+
+        def filter_down(
+            target: Index, source: Ref, skipped: Index, line: Ref, start: Index, stop: Index
+        ) -> None:
+            """Some elements of one row, from a source that lacks its first `skipped` rows."""
+            size = min(block, line.shape[0])
+
+            @each(cdiv(stop - start, size))
+            def one_block(k: Index) -> None:
+                at = lanes_at(unsigned(jnp.minimum(start + k * size, line.shape[0] - size)), size)
+                total = filter_(down, target, lambda row: source[unsigned(row - skipped), at], size)
+                line[at] = total.astype(line.dtype)
+
+        def filter_across(source: Ref, first: Index, into: Ref, place: Index, count: Index) -> None:
+            """Up to a group of the source's rows from `first` on, into the rows from `place` on."""
+
+            @each(cdiv(right - left, tile))
+            def transpose_tile(k: Index) -> None:
+                @each(count)
+                def load_row(row: Index) -> None:
+                    elements = simd.load(source.at[unsigned(first + row)], left + k * tile, tile)
+                    square[row, :] = _to_words(elements, sums)
+
+                _transpose(square)
+
+                @each(group)
+                def store_columns(word: Index) -> None:
+                    columns[under_word(k, word)] = _unpack(square[word, :])
+
+            @each(width)
+            def one_pixel(target: Index) -> None:
+                @cover(channels * group, block, group)
+                def one_block(at: Lanes) -> None:
+                    def read(pixel: Index) -> Array:
+                        start = (pixel * channels - left) * group + at.start
+                        return columns[lanes_at(unsigned(start), at.size)]
+
+                    filtered[shifted(at, target * channels * group)] = filter_(
+                        across, target, read, at.size
+                    )
+
+            @each(cdiv(wanted, tile))
+            def transpose_back(k: Index) -> None:
+                @each(group)
+                def load_columns(word: Index) -> None:
+                    square[word, :] = _pack(filtered[under_word(k, word)])
+
+                _transpose(square)
+
+                @each(count)
+                def store_row(row: Index) -> None:
+                    elements = _from_words(square[row, :], into.dtype)
+                    simd.store(into.at[unsigned(place + row)], k * tile, elements)
+
+        def height_then_width() -> None:
+            @each(cdiv(rows, group))
+            def one_group(k: Index) -> None:
+                first, count = top + k * group, jnp.minimum(rows - k * group, group)
+                each(count)(
+                    lambda row: filter_down(first + row, x, 0, shortened.at[row], left, right)
+                )
+                filter_across(shortened, 0, out, first, count)
+
+        def width_then_height() -> None:
+            first, stop = down.first[top], down.stop[top + rows - 1]
+
+            @each(cdiv(stop - first, group))
+            def one_group(k: Index) -> None:
+                count = jnp.minimum(stop - first - k * group, group)
+                filter_across(x, first + k * group, narrowed, k * group, count)
+
+            each(rows, top)(lambda row: filter_down(row, narrowed, first, out.at[row], 0, wanted))
+
+        lax.switch(order[crop], [height_then_width if o else width_then_height for o in orders])
+
+    return cpu.run(
+        resize_image,
+        Result((images, blocks, height, wanted), result.dtype),
+        (images, blocks, cdiv(height, band)),
+        (lax.collapse(x, 3), list(taps), jnp.asarray(height_first, np.int32).ravel()),
+        [
+            scratch(between, group, given),
+            scratch(between, x.shape[2] if False in orders else 1, wanted),
+            scratch(sums, group, group),
+            scratch(sums, (given + tile) * group),
+            scratch(sums, (wanted + tile) * group),
+        ],
+    )
