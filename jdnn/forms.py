@@ -15,6 +15,7 @@ from jdnn.pallas.cpu import resample as cpu_resample
 from jdnn.pallas.cpu import roi as cpu_roi
 from jdnn.pallas.gpu import deform_conv as gpu_deform_conv
 from jdnn.pallas.gpu import gather as gpu_gather
+from jdnn.pallas.gpu import resample as gpu_resample
 from jdnn.pallas.gpu import roi as gpu_roi
 from jdnn.primitive.form import Form
 from jdnn.xla import binary, conv, deform_conv, gather, nms, paste_masks, resample, roi
@@ -175,6 +176,7 @@ RESAMPLE = Form(
     options=options.ResampleOptions,
     xla=resample.KERNELS,
     cpu=cpu_resample.KERNELS,
+    gpu=gpu_resample.KERNELS,
 )
 
 # out = x [N, A, C, B] > threshold [C], packed along C (see `geometry.bits`).

@@ -131,9 +131,7 @@ EXAMPLES = {
         padding=1,
         groups=2,
     ).but(has_gpu_kernels=False),
-    "resample": _both("resample", [normal(4, 5, 7, 11)], [MAP], [0], size=(8, 4)).but(
-        has_gpu_kernels=False
-    ),
+    "resample": _both("resample", [normal(4, 5, 7, 11)], [MAP], [0], size=(8, 4)),
     "grid_sample": _grid_sample().but(variant=True),
     "grid_sample cubic": _grid_sample(method="cubic"),
     "deform_attention": Example(

@@ -67,7 +67,7 @@ def _compute(*args: Array, call: Call, platform: str, key: str) -> list[Array]:
         needed = {k: v for k, v in operands.items() if k != name or not form.is_linear_in(k)}
         return kernels[name](call.options, wanted[name], **needed)
 
-    shard = [like.shape for like in (*args, *wanted.values())]
+    shard = [arg.shape for arg in args], [like.shape for like in wanted.values()]
     with origin.building_for(call.title, key, (shard, jax.config.values["jax_enable_x64"])):
         if FUSED in kernels and wanted.keys() <= set(form.fused):
             results = kernels[FUSED](call.options, wanted, **operands)

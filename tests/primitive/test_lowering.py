@@ -4,8 +4,8 @@ import jax
 import pytest
 
 from tests.examples import EXAMPLES
-from tests.pallas.gpu.cuda import TRITON, lower_for_cuda
-from tests.support import assert_close, cpu_only, needs_triton
+from tests.pallas.gpu.cuda import kernels_of, lower_for_cuda
+from tests.support import assert_close, cpu_only
 
 
 @cpu_only
@@ -32,11 +32,10 @@ def test_with_jit_disabled():
         assert_close(example.call(*example.arrays), example.reference(*example.arrays))
 
 
-@needs_triton
 def test_the_route_is_chosen_when_lowering():
     example = EXAMPLES["grid_sample"]
     function = jax.jit(example.on("pallas"))
-    assert TRITON in lower_for_cuda(function, *example.arrays).as_text()
+    assert kernels_of(lower_for_cuda(function, *example.arrays))
     assert_close(function(*example.arrays), example.reference(*example.arrays))
 
 

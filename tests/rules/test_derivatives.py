@@ -23,10 +23,8 @@ def test_the_xla_route_to_second_order(example, route, x64):
     check_second_order(example, route)
 
 
-# Interpreted, cubic's 16 taps make a program that takes XLA minutes to compile. The kernels are
-# those of deform_attention.
 @pytest.mark.exhaustive
-@over_routes(lambda name, example: "cubic" not in name, routes=("gpu",), variants=False)
+@over_routes(lambda name, example: example.wrt, routes=("gpu",), variants=False)
 def test_the_gpu_kernels_to_second_order(example, route, x64):
     check_second_order(example, route)
 

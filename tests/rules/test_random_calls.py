@@ -10,7 +10,7 @@ import jdnn
 from tests import reference, stress
 from tests.examples import EXAMPLES
 from tests.random_calls import MAKERS, Data, random_call
-from tests.support import GPU, assert_matches_reference, cpu_only, needs_triton
+from tests.support import GUARDED_GPU, assert_matches_reference, cpu_only
 
 WITH_GPU_KERNELS = {name.split()[0] for name in EXAMPLES if EXAMPLES[name].has_gpu_kernels}
 
@@ -43,10 +43,9 @@ def test_hostile_data_against_guard_pages(seed):
 
 
 @pytest.mark.slow
-@needs_triton
 @seeds(1, keep=lambda name: name in WITH_GPU_KERNELS)
 def test_hostile_data_on_the_gpu_kernels(seed):
-    stress.check_program(seed, draws=6, machine=GPU)
+    stress.check_program(seed, draws=6, machine=GUARDED_GPU)
 
 
 @pytest.mark.parametrize(("at_end", "offset"), [(True, 12), (False, -1)])
