@@ -28,7 +28,7 @@ class JaxRunner:
         self.options = {"layout": "channels_first"} if work.channels_first else {}
         self.wanted = list(work.gradients) if step else []
         self.kinds = [moves(work.result_kind), *(moves(work.kinds[k]) for k in self.wanted)]
-        self.function = self._jit(call)
+        self.function, self.feed = self._jit(call), work.feed
         arrays = list(map(place, work.arrays, work.kinds))
         self.args = arrays, place(cotangent(work), work.result_kind) if step else None
 
@@ -52,6 +52,8 @@ class JaxRunner:
         return other
 
     def __call__(self) -> list[Any]:
+        if self.feed:
+            return [self.feed(lambda *arrays: self.function(list(arrays), None)[0])]
         return jax.block_until_ready(self.function(*self.args))
 
     def temporary_bytes(self) -> int:

@@ -184,7 +184,7 @@ def onnx_runner(
 
 
 @dataclasses.dataclass
-class _Images:
+class Images:
     """A library's images, which become one channels-first array only when they are checked."""
 
     images: list[Any]
@@ -209,7 +209,7 @@ def image_runner(
     """
     parts = np.moveaxis(x, 1, -1)[:, None] if interleaved else x
     images = [(load(image), n) for n, part in enumerate(parts) for image in part]
-    return lambda: [_Images([function(*image) for image in images], len(x))]
+    return lambda: [Images([function(*image) for image in images], len(x))]
 
 
 def to_numpy(value: Any) -> np.ndarray:

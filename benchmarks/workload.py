@@ -52,6 +52,8 @@ class Workload:
     # The largest error that counts as agreement, relative to the result's norm.
     tolerance: float = 1e-4
     channels_first: bool = False
+    # For work that is many calls from the host: runs them all, given the one compiled `call`.
+    feed: Callable[[Callable[..., jax.Array]], np.ndarray] | None = None
 
 
 def openvino_peers(

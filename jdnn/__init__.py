@@ -16,6 +16,7 @@ from jdnn.ops.multiscale_roi_align import multiscale_roi_align
 from jdnn.ops.nms import nms
 from jdnn.ops.paste_masks import paste_masks
 from jdnn.ops.resample import resample
+from jdnn.ops.resize_image import resize_image
 from jdnn.ops.roi_align import roi_align
 from jdnn.ops.roi_pool import roi_pool
 
@@ -37,6 +38,7 @@ __all__ = [
     "paste_masks",
     "post_ops",
     "resample",
+    "resize_image",
     "roi_align",
     "roi_pool",
     "sign_ste",

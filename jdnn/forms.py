@@ -12,13 +12,24 @@ from jdnn.pallas.cpu import gather as cpu_gather
 from jdnn.pallas.cpu import nms as cpu_nms
 from jdnn.pallas.cpu import paste_masks as cpu_paste_masks
 from jdnn.pallas.cpu import resample as cpu_resample
+from jdnn.pallas.cpu import resize_image as cpu_resize_image
 from jdnn.pallas.cpu import roi as cpu_roi
 from jdnn.pallas.gpu import deform_conv as gpu_deform_conv
 from jdnn.pallas.gpu import gather as gpu_gather
 from jdnn.pallas.gpu import resample as gpu_resample
 from jdnn.pallas.gpu import roi as gpu_roi
 from jdnn.primitive.form import Form
-from jdnn.xla import binary, conv, deform_conv, gather, nms, paste_masks, resample, roi
+from jdnn.xla import (
+    binary,
+    conv,
+    deform_conv,
+    gather,
+    nms,
+    paste_masks,
+    resample,
+    resize_image,
+    roi,
+)
 
 # out[n, b, p, (g, c)] = sum_{k, t} weight_t * x[n, b, row_t, (g, c)]
 #
@@ -177,6 +188,21 @@ RESAMPLE = Form(
     xla=resample.KERNELS,
     cpu=cpu_resample.KERNELS,
     gpu=gpu_resample.KERNELS,
+)
+
+# out[n, b, i, j, c] = sum_{y, x} x[n, b, y, x, c] * weight[n, i, y] * weight[n, j, x]
+#
+# where the weights follow from `crop` [N, 4], which may be left out (see `geometry.image_filters`).
+# A crop may lie anywhere near the canvas, but is not empty. uint8 is rounded after each axis, and
+# "nearest" copies values of any type.
+RESIZE_IMAGE = Form(
+    name="image resizing",
+    results={"out": "n"},
+    linear={"x": "n"},
+    indices={"crop": "n"},
+    options=options.ResizeImageOptions,
+    xla=resize_image.KERNELS,
+    cpu=cpu_resize_image.KERNELS,
 )
 
 # out = x [N, A, C, B] > threshold [C], packed along C (see `geometry.bits`).

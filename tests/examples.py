@@ -79,6 +79,10 @@ def _pyramid(module, fine, coarse, rois, **options):
     return module.multiscale_roi_align([fine, coarse], rois, (2, 3), sampling_ratio=2, **options)
 
 
+def _resize_image(module, x, crop, **options):
+    return module.resize_image(x, (6, 4), crop=crop, **options)
+
+
 def _attention(module, value, locations, weights, **options):
     return module.deform_attention(value, [(3, 4), (2, 2)], locations, weights, **options)
 
@@ -132,6 +136,14 @@ EXAMPLES = {
         groups=2,
     ).but(has_gpu_kernels=False),
     "resample": _both("resample", [normal(4, 5, 7, 11)], [MAP], [0], size=(8, 4)),
+    "resize_image": Example(
+        partial(_resize_image, jdnn),
+        partial(_resize_image, reference),
+        [normal(4, 9, 7, 11), np.int32([[0, 0, 9, 7], [2, 1, 3, 5], [-1, 4, 8, 6], [1, 1, 0, 2]])],
+        [MAP, BATCHED],
+        (0,),
+        has_gpu_kernels=False,
+    ),
     "grid_sample": _grid_sample().but(variant=True),
     "grid_sample cubic": _grid_sample(method="cubic"),
     "deform_attention": Example(

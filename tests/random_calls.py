@@ -28,6 +28,8 @@ class RandomCall:
             return lambda *arrays: function(*arrays[:4], mask=arrays[4])
         if self.name == "deform_attention":
             return lambda value, *rest: function(value, locations=rest[0], weights=rest[1])
+        if self.name == "resize_image":
+            return lambda x, crop: function(x, crop=crop)
         return function
 
 
@@ -212,6 +214,20 @@ def resample(choose):
     )
 
 
+def resize_image(choose):
+    n, sizes, size = choose.between(1, 3), choose.between(1, 40, 2), choose.between(1, 40, 2)
+    shape = n, *sizes, choose.channels()
+    options = {"size": size, "method": choose("nearest", "box", "linear", "cubic", "lanczos")}
+
+    def draw(data):
+        crop = np.c_[data.rng.integers(-3, sizes, (n, 2)), data.rng.integers(0, 50, (n, 2))]
+        if data.hostile and data.rng.random() < 0.3:
+            crop.flat[data.rng.integers(crop.size)] = data.rng.choice([-(2**31), 2**31 - 1, 3000])
+        return [data.values(*shape), crop.astype(np.int32)]
+
+    return RandomCall("resize_image", options, draw, [MAP, BATCHED], (0,))
+
+
 def grid_sample(choose):
     rank, n, channels = choose(2, 2, 3), choose.between(1, 2), choose.channels()
     sizes, output = choose.between(1, 8, rank), choose.between(1, choose(4, 4, 30 // rank), rank)
@@ -278,6 +294,7 @@ def binarize(choose):
 MAKERS = [
     *(deform_conv, roi_align, roi_pool, conv_transpose, resample),
     *(grid_sample, deform_attention, binary_conv, binarize, conv),
+    resize_image,
 ]
 DTYPES = [np.float32, np.float32, np.float32, jnp.bfloat16, np.float16, np.float64]
 

@@ -6,6 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from tests.image_reference import resize_image  # noqa: F401
+
 
 def f64(array):
     return np.asarray(array).astype(np.float64)

@@ -7,6 +7,7 @@ from jax import lax
 from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.deformation import Deformation
 from jdnn.geometry.epilogue import Epilogue
+from jdnn.geometry.image_filters import Method
 from jdnn.geometry.resize import Scaling
 from jdnn.geometry.taps import Rule
 
@@ -60,6 +61,12 @@ class ConvOptions:
 class ResampleOptions:
     axes: tuple[Scaling, ...]
     epilogue: Epilogue
+
+
+@dataclasses.dataclass(frozen=True)
+class ResizeImageOptions:
+    method: Method
+    width_first: bool  # Whether uint8 takes that order at every shape.
 
 
 @dataclasses.dataclass(frozen=True)
