@@ -10,12 +10,17 @@ import onnx
 import pytest
 
 import jdnn
+from jdnn.ops.affine_grid import affine_grid as _affine_grid
 from tests.support import both_routes
 
 NODES = "onnx.backend.test.case.node"
-for module in ("deformconv", "roialign", "convtranspose", "gridsample", "resize"):
+for module in ("deformconv", "roialign", "convtranspose", "gridsample", "affinegrid", "resize"):
     importlib.import_module(f"{NODES}.{module}")
-CASES = [case for case in importlib.import_module(NODES)._NodeTestCases if "crop" not in case.name]
+CASES = [
+    case
+    for case in importlib.import_module(NODES)._NodeTestCases
+    if "crop" not in case.name and "expanded" not in case.name
+]
 
 
 def window(rank, pads=None, strides=1, dilations=1, kernel_shape=None):
@@ -59,6 +64,10 @@ def grid_sample(options, x, grid, *, mode="linear", align_corners=0, **rest):
     )
 
 
+def affine_grid(options, theta, size, *, align_corners=0):
+    return _affine_grid(theta, size[2:], align_corners=bool(align_corners))
+
+
 def resize(options, x, roi, scale, size=None, *, mode, axes=(0, 1, 2, 3), **rest):
     spatial = [list(axes).index(axis) for axis in (2, 3)]
     size, scale = (None if given is None else given[spatial] for given in (size, scale))
@@ -87,6 +96,7 @@ PORTS = {
     "RoiAlign": (roi_align, 3),
     "ConvTranspose": (conv_transpose, 11),
     "GridSample": (grid_sample, 18),
+    "AffineGrid": (affine_grid, 4),
     "Resize": (resize, 35),
 }
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jdnn import checks, forms
 from jdnn.dtypes import accumulator_type, float_type
 from jdnn.geometry import options
-from jdnn.geometry.taps import Taps, any_nan, combine, linear_taps
+from jdnn.geometry.taps import FAR_OUTSIDE, Tap, Taps, any_nan, combine, linear_taps
 from jdnn.layouts import Tensor
 from jdnn.ops._jit import ARRAY, operator
 from jdnn.primitive.rules import contract
@@ -24,6 +25,7 @@ def deform_attention(
     locations: Tensor,
     weights: Tensor,
     *,
+    method: Literal["linear", "nearest", "bilinear"] = "linear",
     implementation: Implementation = None,
 ) -> Array:
     """The attention of Deformable DETR: a weighted sum of bilinear samples from several levels.
@@ -40,6 +42,8 @@ def deform_attention(
       locations: `[N, Q, heads, levels, points, 2]`: (x, y), with the map's outer edges at 0 and 1.
         A NaN makes that head's output NaN for that query.
       weights: `[N, Q, heads, levels, points]`, used as they are, with no softmax.
+      method: "linear", or "nearest" for the one pixel that holds the location, which is
+        (floor(y·H_l), floor(x·W_l)). The gradient of the locations is then 0.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
     Returns:
@@ -51,11 +55,15 @@ def deform_attention(
       >>> jdnn.deform_attention(value, [(1, 2), (1, 1)], centres, weights).tolist()
       [[[11.0]]]
     """
+    is_linear = checks.method(method, ("linear", "nearest")) == "linear"
     value, locations = checks.numeric("value", value), checks.real("locations", locations)
     shapes = _read_shapes(spatial_shapes)
     pixels = [math.prod(shape) for shape in shapes]
     _check_arrays(value, locations, weights, shapes)
     images, queries, heads, levels, points, _ = locations.shape
+    locations = locations if is_linear else lax.stop_gradient(locations)
+    axis_taps = _two_neighbours if is_linear else _holding_pixel
+    run, reach = (2, max(width for _, width in shapes) + 2) if is_linear else (1, 1)
 
     def rule(location: list[Array], weight: Array, position: Array) -> Taps:
         def of_level(table: Sequence[int]) -> Array:
@@ -66,19 +74,28 @@ def deform_attention(
 
         sizes = [of_level(column) for column in zip(*shapes, strict=True)]
         lengths = [size.astype(location[0].dtype) for size in sizes]
-        axes = [linear_taps(v * n - 0.5, n) for v, n in zip(location[::-1], lengths, strict=True)]
+        axes = list(map(axis_taps, reversed(location), lengths))
         first_row = of_level([0, *itertools.accumulate(pixels)])
         return combine(axes, sizes, weight, any_nan(location), first_row)
 
     return contract(
         forms.GATHER,
-        options.GatherOptions(rule, run=2, reach=max(width for _, width in shapes) + 2),
+        options.GatherOptions(rule, run, reach),
         implementation,
         {"out": Result((images, 1, queries, heads * value.shape[-1]), float_type(value))},
         x=lax.collapse(value, 2)[:, None],
         coordinates=lax.collapse(locations, 3, 5).astype(accumulator_type(value, locations)),
         scale=lax.collapse(checks.real("weights", weights), 3).astype(accumulator_type(value)),
     )["out"].squeeze(1)
+
+
+def _two_neighbours(location: Array, size: Array) -> list[Tap]:
+    return linear_taps(location * size - 0.5, size)
+
+
+def _holding_pixel(location: Array, size: Array) -> list[Tap]:
+    position = jnp.where((location >= 0) & (location < 1), location * size, FAR_OUTSIDE)
+    return [(position.astype(jnp.int32), jnp.ones_like(position))]
 
 
 def _read_shapes(shapes: object) -> list[tuple[int, ...]]:
