@@ -6,6 +6,7 @@ import math
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import max_dim
 
 from jdnn.geometry.cubic import cubic_far, cubic_near
 from jdnn.geometry.taps import FAR_OUTSIDE, Tap, Taps, any_nan, combine, linear_taps
@@ -51,10 +52,11 @@ class GridRule:
         usable = jnp.isfinite(position) if mode == "reflection" else ~jnp.isnan(position)
         position = jnp.where(usable, position, 0)
         origin, span = (0.0, size - 1) if self.aligned else (-0.5, size)
+        period = max_dim(2 * span, 1)
 
         def pad(p: Array) -> Array:
             if mode == "reflection":
-                turn = jnp.where(p < origin, origin - p, p - origin) % max(2 * span, 1)
+                turn = jnp.where(p < origin, origin - p, p - origin) % period
                 p = origin + jnp.where(turn < span, turn, 2 * span - turn)
             if mode != "zeros":
                 p = jnp.where(p <= 0, 0, jnp.where(p >= size - 1, size - 1, p))
@@ -65,7 +67,7 @@ class GridRule:
         if method == "linear":
             return linear_taps(pad(position), size)
         if mode == "reflection":
-            position = lax.rem(position, jnp.full_like(position, max(2 * span, 1)))
+            position = lax.rem(position, jnp.full_like(position, period))
         else:
             position = jnp.clip(position, -3, size + 2)
         floor = jnp.floor(position)

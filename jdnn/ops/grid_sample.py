@@ -1,6 +1,7 @@
 """Sampling at the positions in a grid."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim
 from jax.typing import ArrayLike, DTypeLike
 
 from jdnn import checks, forms
@@ -146,7 +148,7 @@ def _sample_with_fill(
     sums = dtype if rule.method == "nearest" else accumulator_type(x, Result((), dtype))
 
     def sample_fill(fill: Array, points: Array) -> Array:
-        return _sample(fill, points, FillRule(*dataclasses.astuple(rule)), sums, route)
+        return _sample(fill, points, FillRule(**vars(rule)), sums, route)
 
     def sample_finite_fill(fill: Array, points: Array) -> Array:
         return sample_fill(jnp.where(jnp.isfinite(fill), fill, 0), points)
@@ -170,7 +172,7 @@ def _as_pixel(fill: Array, channels: int, x: Array) -> Array:
 
 
 def _check_grid(grid: Array, images: int, rule: GridRule) -> None:
-    rank, longest = len(rule.sizes), max(rule.sizes)
+    rank, longest = len(rule.sizes), functools.reduce(max_dim, rule.sizes)
     if rule.method == "cubic" and rank == 3:
         raise ValueError('method is "cubic", but must be "nearest" or "linear" when x is 3-D')
     fits = grid.ndim == rank + 2 and grid.shape[0] in (1, images) and grid.shape[-1] == rank

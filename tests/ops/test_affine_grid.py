@@ -43,7 +43,10 @@ def test_the_grid_is_at_least_float32(dtype, x64):
     assert_close(grid, reference_sampling.affine_grid(theta, (3, 300)))
 
 
-def test_one_size_and_an_empty_batch():
+def test_one_size_and_any_batch():
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2, 3"), THETA.dtype)
+    exported = jax.export.export(jax.jit(partial(affine_grid, size=5)))(batch)
+    assert_close(exported.call(THETA), reference_sampling.affine_grid(THETA, (5, 5)))
     assert affine_grid(THETA[:0], 5).shape == (0, 5, 5, 2)
 
 
