@@ -15,7 +15,7 @@ def aligned_runs(
 ) -> tuple[list[Run], list[Array]]:
     """For each axis, the runs, and each box's samples to a bin, rejected ones included.
 
-    An axis of the map has one size, or one for each box, [R, 1], in the type of the corners.
+    An axis of the map has one size, or one for each box, [R, 1].
     """
     runs, per_bin = [], []
     for (start, end), count, size in zip(boxes.ends, bins, sizes, strict=True):
@@ -25,13 +25,14 @@ def aligned_runs(
             samples = jnp.ceil(divide(lax.stop_gradient(extent), count))
         else:
             samples = jnp.full_like(extent, max_samples)
-        runs.append(_run(start, extent, count, samples, size, longest_run(size, max_samples)))
+        edge = jnp.asarray(size, start.dtype)
+        runs.append(_run(start, extent, count, samples, edge, longest_run(edge, max_samples)))
         per_bin.append(jnp.maximum(samples, 1))
     return runs, per_bin
 
 
 def _run(
-    start: Array, extent: Array, bins: int, samples: Array, size: Index, longest: Index
+    start: Array, extent: Array, bins: int, samples: Array, size: Array, longest: Index
 ) -> Run:
     """The samples of each bin that are in [-1, size], from the lowest up.
 
@@ -39,7 +40,7 @@ def _run(
     """
     total = bins * jnp.maximum(samples, 1)
     origin, span = lax.stop_gradient((start, extent))
-    at_low, at_high = (divide((edge - origin) * total, span) - 0.5 for edge in (-1, size))
+    at_low, at_high = (divide((edge - origin) * total, span) - 0.5 for edge in (-1.0, size))
     # A box of no extent has all of its samples in one place.
     all_or_none = jnp.where((origin >= -1) & (origin <= size), total, 0)
     begin = jnp.where(span == 0, 0, jnp.ceil(jnp.minimum(at_low, at_high)))

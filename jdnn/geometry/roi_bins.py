@@ -6,10 +6,14 @@ leaves out of the run any sample that its border rule rejects.
 A sample is piecewise linear in its position, so three `terms` per run carry its derivatives of
 every order: a scale, and the scaled tangents of `first` and of `step`, whose values are 0.
 
+A volume is read as a tall image, its slices one below the other, and so are a box's bins. A "row"
+of either counts through all the slices.
+
 These rules take scalars or arrays, and serve the kernels and the XLA forms alike.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
@@ -17,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.geometry.taps import Tap
-from jdnn.typing import Index
+from jdnn.typing import Index, Shape
 
 # A run's first, step and count, or its three terms, as scalars or as arrays that broadcast.
 Triple = Sequence[Array] | Array
@@ -36,9 +40,19 @@ class Boxes(NamedTuple):
     """Boxes made safe: `image` is in range and `ends` finite. Only `live` boxes are sampled."""
 
     image: Array
-    ends: Array  # [axis (y, x), end, R, 1]
+    ends: Array  # [axis (z, y, x), end, R, 1]
     live: Array  # [R, 1]
     undefined: Array  # [R, 1]: a real box with a NaN corner
+
+
+def axis_names(rank: int) -> str:
+    """The letters that end the names of each axis's runs and terms."""
+    return "zyx"[-rank:]
+
+
+def rows_and_columns(shape: Shape) -> tuple[int, int]:
+    """Of a map that is [B, N or R, blocks, spatial..., block]."""
+    return math.prod(shape[3:-2]), shape[-2]
 
 
 def read_boxes(rois: Array, scale: Array | int, images: int, *, end_marker: bool = False) -> Boxes:
@@ -51,7 +65,7 @@ def read_boxes(rois: Array, scale: Array | int, images: int, *, end_marker: bool
     live, huge = real & ~undefined, 2.0**100
     corners = jnp.clip(jnp.where(live, corners, 0), -huge, huge)
     corners = jnp.clip(corners * jnp.where(live, scale, 0), -huge, huge)
-    ends = corners.T.reshape(2, 2, -1, 1).swapaxes(0, 1)[::-1]
+    ends = corners.T.reshape(2, corners.shape[1] // 2, rois.shape[0], 1).swapaxes(0, 1)[::-1]
     return Boxes(jnp.where(live, index, 0)[:, 0].astype(jnp.int32), ends, live, undefined)
 
 
@@ -70,6 +84,19 @@ def neighbours(run: Triple, terms: Triple, t: Index, size: Index) -> tuple[Tap, 
     upper = scale * (position - floor).astype(dtype) + tangent
     low = floor.astype(jnp.int32)
     return (low, scale - upper), (jnp.minimum(low + 1, size - 1), upper)
+
+
+def down_and_across(axes: Sequence[Sequence[Tap]], sizes: Sequence[Index]) -> list[Sequence[Tap]]:
+    """From the taps along each axis to those of rows and of columns."""
+    if len(axes) == 2:
+        return list(axes)
+    deep, down, across = axes
+    return [[(z * sizes[1] + y, front * top) for z, front in deep for y, top in down], across]
+
+
+def along_axis(values: Array, axis: int, rank: int, start: int) -> Array:
+    """Lets values for the bins of one axis, which are along `start`, broadcast over all bins."""
+    return jnp.expand_dims(values, [start + k for k in range(rank) if k != axis])
 
 
 def bilinear(read: Callable[..., Array], down: Sequence[Tap], across: Sequence[Tap]) -> Array:

@@ -9,17 +9,17 @@ from jax import Array, lax
 
 from jdnn.typing import Arrays, Kernels, Result
 
-# The operands and results that are [B, N or R, blocks, rows, columns, block].
+# The operands and results that are [B, N or R, blocks, spatial..., block].
 _MAPS = "x", "levels", "out", "argmax"
 
 
 def _merge(blocks: Array) -> Array:
-    return lax.collapse(jnp.moveaxis(blocks, 2, 4), 4)
+    return lax.collapse(jnp.moveaxis(blocks, 2, -2), blocks.ndim - 2)
 
 
 def _split(merged: Array, like: Result) -> Array:
-    sets, count, blocks, rows, columns, block = like.shape
-    return jnp.moveaxis(merged.reshape(sets, count, rows, columns, blocks, block), 4, 2)
+    sets, count, blocks, *sizes, block = like.shape
+    return jnp.moveaxis(merged.reshape(sets, count, *sizes, blocks, block), -2, 2)
 
 
 def _call(

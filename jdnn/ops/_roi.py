@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn import checks, forms
-from jdnn.dtypes import FLOATS, accumulator_type
+from jdnn.dtypes import accumulator_type, float_type
 from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
-from jdnn.geometry.roi_bins import Boxes, Run
+from jdnn.geometry.roi_bins import Boxes, Run, along_axis, axis_names
 from jdnn.geometry.roi_search import argmax_type
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Tensor
@@ -36,7 +36,7 @@ ROI_PYRAMID = Form(
     cpu=cpu_roi.PYRAMID_KERNELS,
 )
 
-# A bin's samples are counted in 32 bits, and there can be 4 to a pixel.
+# A bin's samples are counted in 32 bits, and in an image there can be 4 to a pixel.
 _PIXEL_LIMIT = 2**27
 
 
@@ -51,7 +51,7 @@ BOXES = Role(_array_or_list)
 
 
 def read_map(name: str, x: Tensor, layout: Layout, ranks: Shape) -> tuple[Array, Storage]:
-    """As [N, blocks, H, W, block]."""
+    """As [N, blocks, spatial..., block]."""
     x, storage = as_blocks(name, x, layout, ranks)
     x = x if x.dtype.kind in "iu" else checks.real(name, x)  # Kernels convert as they read.
     sizes = x.shape[2:-1]
@@ -62,19 +62,22 @@ def read_map(name: str, x: Tensor, layout: Layout, ranks: Shape) -> tuple[Array,
 
 
 def read_rois(rois: Tensor | Sequence[Tensor], x: Array, name: str) -> Array:
-    """[R, 5] in the type of coordinates, for boxes on the map that has this name."""
+    """[R, 5] or [R, 7] in the type of coordinates, for boxes on the map that has this name."""
     if isinstance(rois, tuple):
         rois = _with_image_index([checks.real("rois", each) for each in rois], x, name)
     rois = checks.real("rois", rois)
-    if rois.ndim != 2 or rois.shape[1] != 5:
-        raise ValueError(f"rois has shape {rois.shape}, but must be [R, 5]: image, x1, y1, x2, y2")
+    columns = ["image", *_corner_names(x)]
+    if rois.shape[1:] != (len(columns),):
+        raise checks.ShapeError(
+            f"rois has shape {rois.shape}, but must be [R, {len(columns)}]: {', '.join(columns)}"
+        )
     checks.resolution("rois", rois, x.shape[0], f"the {x.shape[0]} images of {name}")
     _check_corners(rois, x, name)
     return rois.astype(accumulator_type(x, rois))
 
 
 def read_bins(output_size: PerAxis, rois: Array) -> Shape:
-    bins = checks.integers("output_size", output_size, 2)
+    bins = checks.integers("output_size", output_size, rois.shape[1] // 2)
     checks.at_most("output_size", max(bins), 2**15)
     checks.count("the number of bins", rois.shape[0] * math.prod(bins))
     return bins
@@ -93,9 +96,10 @@ def read_arguments(
     output_size: PerAxis,
     spatial_scale: float | Array,
     layout: Layout,
+    ranks: Shape,
 ) -> tuple[Array, Storage, Array, Shape, Array]:
     """Checks the arguments of an operator with one map."""
-    x, storage = read_map("x", x, layout, (2,))
+    x, storage = read_map("x", x, layout, ranks)
     rois = read_rois(rois, x, "x")
     bins = read_bins(output_size, rois)
     scale = checks.real("spatial_scale", spatial_scale)
@@ -104,25 +108,30 @@ def read_arguments(
     return x, storage, rois, bins, scale.astype(rois.dtype)
 
 
+def _corner_names(x: Array) -> list[str]:
+    return [axis + end for end in "12" for axis in reversed(axis_names(x.ndim - 3))]
+
+
 def _check_corners(corners: Array, x: Array, name: str) -> None:
-    longest = max(x.shape[2:-1])
+    longest = max((size for size in x.shape[2:-1] if isinstance(size, int)), default=0)
     checks.resolution("rois", corners, longest, f"the {longest} pixels of an axis of {name}")
 
 
 def _with_image_index(per_image: list[Array], x: Array, name: str) -> Array:
-    """[R, 5], from a list of each image's [K, 4]."""
+    """One array of boxes, from a list of each image's corners."""
     if isinstance(images := x.shape[0], int) and len(per_image) > images:
         raise ValueError(
             f"rois lists the boxes of {len(per_image)} images, but {name} has {images}"
         )
-    dtype, rows = accumulator_type(*per_image), []
+    dtype, names, rows = accumulator_type(*per_image), _corner_names(x), []
     for image, corners in enumerate(per_image):
-        if corners.shape != (0,) and corners.shape[1:] != (4,):
+        if corners.shape != (0,) and corners.shape[1:] != (len(names),):
             raise ValueError(
-                f"rois[{image}] has shape {corners.shape}, but must be [K, 4]: x1, y1, x2, y2"
+                f"rois[{image}] has shape {corners.shape}, "
+                f"but must be [K, {len(names)}]: {', '.join(names)}"
             )
         _check_corners(corners, x, name)
-        corners = corners.reshape(corners.shape[0], 4).astype(dtype)
+        corners = corners.reshape(corners.shape[0], len(names)).astype(dtype)
         rows.append(jnp.pad(corners, [(0, 0), (1, 0)], constant_values=image))
     return jnp.concatenate(rows)
 
@@ -130,7 +139,7 @@ def _with_image_index(per_image: list[Array], x: Array, name: str) -> Array:
 def _operands(boxes: Boxes, runs: list[Run]) -> Arrays:
     """What all ROI forms take, as one set of boxes."""
     operands = {"image": boxes.image}
-    for axis, (first, step, count) in zip("yx", runs, strict=True):
+    for axis, (first, step, count) in zip(axis_names(len(runs)), runs, strict=True):
         parts = jnp.broadcast_arrays(
             first, step, jnp.where(boxes.live, count, 0).astype(first.dtype)
         )
@@ -141,7 +150,7 @@ def _operands(boxes: Boxes, runs: list[Run]) -> Arrays:
 def _terms(x: Array, runs: list[Run], scales: Sequence[Array | int]) -> Arrays:
     """Each run's three terms: its scale, and two zeros that carry the derivatives of the boxes."""
     operands = {}
-    for axis, run, scale in zip("yx", runs, scales, strict=True):
+    for axis, run, scale in zip(axis_names(len(runs)), runs, scales, strict=True):
         zeros = (scale * (part - lax.stop_gradient(part)) for part in (run.first, run.step))
         terms = [term.astype(accumulator_type(x)) for term in jnp.broadcast_arrays(scale, *zeros)]
         operands[f"terms_{axis}"] = jnp.stack(terms, axis=-1)[None]
@@ -154,9 +163,8 @@ def _sum_operands(x: Array, boxes: Boxes, runs: list[Run], scales: Sequence[Arra
 
 
 def _result(x: Array, runs: list[Run]) -> Result:
-    (boxes, bins_y), (_, bins_x) = (run.first.shape for run in runs)
-    dtype = x.dtype if x.dtype in FLOATS else jnp.float32
-    return Result((1, boxes, x.shape[1], bins_y, bins_x, x.shape[-1]), dtype)
+    boxes, bins = runs[0].first.shape[0], [run.first.shape[1] for run in runs]
+    return Result((1, boxes, x.shape[1], *bins, x.shape[-1]), float_type(x))
 
 
 def sum_samples(
@@ -209,20 +217,22 @@ def largest(
     x: Array,
     boxes: Boxes,
     runs: list[Run],
-    whole: Array,
+    whole: list[Array],
     options: RoiMaxOptions,
     route: Implementation,
 ) -> Array:
-    """Each bin's largest pixel or sample. A 0 takes part unless the bin is `whole` [R, PH, PW].
+    """Each bin's largest pixel or sample. A 0 takes part unless all its runs are `whole` [R, P].
 
     The derivatives are those of the first maximum alone.
     """
     out = _result(x, runs)
-    results = {"out": out, "argmax": Result(out.shape, argmax_type(x.shape[2:4], options))}
+    results = {"out": out, "argmax": Result(out.shape, argmax_type(x.shape[2:-1], options))}
 
-    def search(wanted: Results, x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Arrays:
-        initial = jnp.where(whole & boxes.live[..., None], -jnp.inf, 0)
-        initial = jnp.where(boxes.undefined[..., None], jnp.nan, initial)
+    each_axis = [along_axis(w & boxes.live, k, len(runs), 1) for k, w in enumerate(whole)]
+    initial = jnp.where(functools.reduce(jnp.logical_and, each_axis), -jnp.inf, 0)
+    initial = jnp.where(along_axis(boxes.undefined, 0, len(runs), 1), jnp.nan, initial)
+
+    def search(wanted: Results, x: Array, boxes: Boxes, runs: list[Run], initial: Array) -> Arrays:
         operands = {"x": lax.stop_gradient(x)[None]} | _operands(boxes, runs)
         operands["initial"] = initial.astype(accumulator_type(x))[None]
         return contract(forms.ROI_MAX, options, route, wanted, **operands)
@@ -230,12 +240,12 @@ def largest(
     def pick(found: Arrays, x: Array, boxes: Boxes, runs: list[Run]) -> Array:
         operands = {"x": x[None], "argmax": found["argmax"]} | _operands(boxes, runs)
         if options.interpolated:
-            operands |= _terms(x, runs, [1, 1])
+            operands |= _terms(x, runs, [1] * len(runs))
         return contract(forms.ROI_PICK, options, route, {"out": out}, **operands)["out"]
 
-    def with_argmax(x: Array, boxes: Boxes, runs: list[Run], whole: Array) -> Array:
-        found = search(results, x, boxes, runs, whole)
+    def with_argmax(x: Array, boxes: Boxes, runs: list[Run], initial: Array) -> Array:
+        found = search(results, x, boxes, runs, initial)
         return with_derivatives_of(pick, lambda found, *_: found["out"])(found, x, boxes, runs)
 
     maximum = unless_differentiated(lambda *args: search({"out": out}, *args)["out"], with_argmax)
-    return maximum(x, boxes, runs, whole)[0]
+    return maximum(x, boxes, runs, initial)[0]

@@ -1,5 +1,6 @@
 """ROI Align."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,7 +9,7 @@ from jax import Array
 from jdnn import checks
 from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
 from jdnn.geometry.roi_align import aligned_runs
-from jdnn.geometry.roi_bins import read_boxes
+from jdnn.geometry.roi_bins import longest_run, read_boxes
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._jit import ARRAY, IN_PLACE, operator
@@ -36,16 +37,17 @@ def roi_align(
 
         p = u1 + k·z + (t + 0.5)·z/g
 
-    A sample counts as 0 unless -1 <= p <= n on both axes; p is then clamped to [0, n - 1].
+    A sample counts as 0 unless -1 <= p <= n on every axis; p is then clamped to [0, n - 1].
     Gradients reach x, the corners and the scale. Sums are at least float32, so integers are exact
-    only up to 2^24.
+    only up to 2^24. A volume is pooled in the same way, with trilinear samples.
 
     Args:
-      x: `[N, H, W, C]`.
+      x: `[N, H, W, C]`, or a volume `[N, D, H, W, C]`.
       rois: `[R, 5]`: image index, x1, y1, x2, y2. A box whose index is outside [0, N) is
         padding, with zero output and gradient. Any other box with a NaN corner gives NaN.
         Or, as in torchvision, a list with a `[K, 4]` array of corners for each image.
-      output_size: The number of bins: one integer, or (PH, PW).
+        A volume's boxes are `[R, 7]`: image index, x1, y1, z1, x2, y2, z2, with z along D.
+      output_size: The number of bins: one integer, (PH, PW) or (PD, PH, PW).
       spatial_scale: The size of x relative to the image that the boxes refer to.
       sampling_ratio: g. If it is not positive, g = ceil(z) for each box and axis, with no cap.
       aligned: Whether pixel centres are at half-integers. If not, a box spans at least a pixel.
@@ -54,7 +56,7 @@ def roi_align(
       implementation: "pallas", "xla", or None for the fastest verified route.
 
     Returns:
-      `[R, PH, PW, C]`, of x's type. Integers become float32.
+      `[R, PH, PW, C]` or `[R, PD, PH, PW, C]`, of x's type. Integers become float32.
 
     Example:
       >>> x = jnp.arange(16.0).reshape(1, 4, 4, 1)
@@ -63,15 +65,18 @@ def roi_align(
     """
     checks.choice("reduce", reduce, ("mean", "max"))
     max_samples = read_sampling(sampling_ratio, aligned)
-    x, storage, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
+    x, storage, rois, bins, scale = read_arguments(
+        x, rois, output_size, spatial_scale, layout, (2, 3)
+    )
+    most = math.prod(longest_run(size, max_samples) for size in x.shape[2:-1])
+    checks.count("the number of samples that x and sampling_ratio allow a bin", most)
     boxes = read_boxes(rois, scale, x.shape[0])
     runs, per_bin = aligned_runs(boxes, bins, x.shape[2:-1], max_samples, aligned)
     if reduce == "mean":
         scales = [1 / g for g in per_bin]
         y = sum_samples(x, boxes, runs, scales, RoiSumOptions(max_samples), implementation)
     else:
-        whole_y, whole_x = (run.length == g for run, g in zip(runs, per_bin, strict=True))
-        whole = whole_y[:, :, None] & whole_x[:, None, :]
+        whole = [run.length == g for run, g in zip(runs, per_bin, strict=True)]
         options = RoiMaxOptions(max_samples, interpolated=True)
         y = largest(x, boxes, runs, whole, options, implementation)
     return storage.restore(y)

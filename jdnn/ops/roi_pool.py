@@ -72,7 +72,9 @@ def roi_pool(
     kind = checks.method(method, ("max", "bilinear"))
     checks.choice("bin_edges", bin_edges, ("exact", "float32"))
     checks.flag("end_marker", end_marker)
-    x, storage, rois, bins, scale = read_arguments(x, rois, output_size, spatial_scale, layout)
+    x, storage, rois, bins, scale = read_arguments(
+        x, rois, output_size, spatial_scale, layout, (2,)
+    )
     boxes = read_boxes(rois, scale if kind == "max" else 1, x.shape[0], end_marker=end_marker)
     axes = zip(boxes.ends, bins, x.shape[2:4], strict=True)
     if kind == "bilinear":
@@ -80,7 +82,7 @@ def roi_pool(
         y = sum_samples(x, boxes, runs, [1, 1], RoiSumOptions(max_samples=1), implementation)
     else:
         runs = [_windows(*axis, bin_edges) for axis in axes]
-        filled = (runs[0].length > 0)[:, :, None] & (runs[1].length > 0)[:, None, :]
+        filled = [run.length > 0 for run in runs]
         options = RoiMaxOptions(max_samples=None, interpolated=False)
         y = largest(x, boxes, runs, filled, options, implementation)
     return storage.restore(y)

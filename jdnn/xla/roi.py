@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
-from jdnn.geometry.roi_bins import bilinear, empty_sum, has_slope
+from jdnn.geometry.roi_bins import along_axis, axis_names, bilinear, empty_sum, has_slope
 from jdnn.geometry.roi_blocks import on_channels_last
 from jdnn.geometry.roi_search import Search, with_terms_gradients
 from jdnn.geometry.taps import OUTSIDE
@@ -31,33 +31,31 @@ def _for_each_set(
     starts = jnp.asarray([*itertools.accumulate(counts[:-1], initial=0)], jnp.int32)
     sizes = jnp.asarray([like.shape[2:-1] for like in maps], jnp.int32)
 
-    def one_set(image: Array, runs_y: Array, runs_x: Array, **arrays: Array) -> Output:
+    def one_set(image: Array, **arrays: Array) -> Output:
+        runs = [arrays.pop(f"runs_{axis}") for axis in axis_names(sizes.shape[1])]
         level = arrays.pop("level", jnp.zeros_like(image))
         origin = starts[level] + image * sizes[level].prod(-1, jnp.int32)
         if "x" in arrays:
             arrays["x"] = lax.collapse(arrays["x"], 0, -1)
-        return function(Bins(origin, sizes[level], runs_y, runs_x, max_samples), **arrays)
+        return function(Bins(origin, sizes[level], runs, max_samples), **arrays)
 
     return jax.vmap(one_set)(**arrays)
 
 
 def _sum_one_set(name: str, result: Result, all_bins: Bins, **arrays: Array) -> Array:
-    def values(samples: Samples, x: Array, terms_y: Array, terms_x: Array) -> Array:
-        terms = (
-            all_bins.spread(terms_y, 2)[:, samples.bins],
-            all_bins.spread(terms_x, 1)[:, samples.bins],
-        )
-        return jnp.where(samples.live, all_bins.interpolate(x, *terms, samples), 0)
+    def terms_of(arrays: Arrays) -> list[Array]:
+        return all_bins.spread([arrays[f"terms_{a}"] for a in axis_names(len(all_bins.runs))])
+
+    def values(samples: Samples, x: Array, **terms: Array) -> Array:
+        return jnp.where(samples.live, all_bins.interpolate(x, terms_of(terms), samples), 0)
 
     if name == "out":
-        blank = empty_sum(
-            all_bins.spread(arrays["terms_y"], 2)[0], all_bins.spread(arrays["terms_x"], 1)[0]
-        )
+        blank = empty_sum(*(terms[0] for terms in terms_of(arrays)))
         return all_bins.fold(
             lambda total, samples: total.at[samples.bins].add(values(samples, **arrays)),
             jnp.broadcast_to(blank, (blank.shape[0], result.shape[-1])),
         )
-    out = lax.collapse(arrays.pop("out"), 0, 3)
+    out = lax.collapse(arrays.pop("out"), 0, -1)
 
     def add(total: Array, samples: Samples) -> Array:
         forward = functools.partial(values, samples)
@@ -87,11 +85,11 @@ def _search_one_set(
     """Many samples of a bin may come at once, so the argmax is found by scatters."""
 
     def candidates(samples: Samples) -> tuple[Array, Array]:
-        bins, t, s, live = samples
-        runs = all_bins.runs_y[:, bins], all_bins.runs_x[:, bins]
+        bins, steps, live = samples
+        runs = [run[:, bins] for run in all_bins.runs]
         search = Search(runs, sizes, options, initial.dtype)
-        value = search.value(functools.partial(all_bins.read, x, samples), t, s)
-        return jnp.where(live, value, -jnp.inf), jnp.where(live, search.argmax(t, s), OUTSIDE)
+        value = search.value(functools.partial(all_bins.read, x, samples), steps)
+        return jnp.where(live, value, -jnp.inf), jnp.where(live, search.argmax(steps), OUTSIDE)
 
     initial = jnp.broadcast_to(initial.reshape(-1, 1), (initial.size, x.shape[-1]))
     if "argmax" not in wanted:
@@ -137,24 +135,24 @@ def _max(options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
 def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) -> Array:
     """Every channel gathers its own pixels."""
     argmax, x_like = arrays["argmax"], arrays.get("x", result)
-    sizes, dtype = x_like.shape[2:4], accumulator_type(x_like)
+    sizes, dtype = x_like.shape[2:-1], accumulator_type(x_like)
 
     def triples(name: str) -> list[Array]:
-        down, across = (jnp.moveaxis(arrays[f"{name}_{axis}"], -1, 0) for axis in "yx")
-        return [down[..., None, None], across[..., None, :, None]]
+        apart = (jnp.moveaxis(arrays[f"{name}_{a}"], -1, 0) for a in axis_names(len(sizes)))
+        return [along_axis(v, k, len(sizes), 3)[..., None] for k, v in enumerate(apart)]
 
     search = Search(triples("runs"), sizes, options, dtype)
-    t, s, found = search.locate(argmax)
-    taps = search.taps(t, s, triples("terms") if options.interpolated else None)
+    steps, found = search.locate(argmax)
+    taps = search.taps(steps, triples("terms") if options.interpolated else None)
     found &= has_slope(taps[0]) & has_slope(taps[1])
-    top = arrays["image"][..., None, None, None] * sizes[0]
+    top = jnp.expand_dims(arrays["image"], range(2, argmax.ndim)) * math.prod(sizes[:-1])
 
     def forward(x: Array) -> Array:
         def read(row: Array, column: Array) -> Array:
             rows = lax.collapse(
-                jnp.where(found, (top + row) * sizes[1] + column, int(OUTSIDE)), 1, 4
+                jnp.where(found, (top + row) * sizes[-1] + column, int(OUTSIDE)), 1, -1
             )
-            pixels = jnp.take_along_axis(lax.collapse(x, 1, 4), rows, 1, mode="fill", fill_value=0)
+            pixels = jnp.take_along_axis(lax.collapse(x, 1, -1), rows, 1, mode="fill", fill_value=0)
             return pixels.reshape(argmax.shape).astype(dtype)
 
         return jnp.where(found, bilinear(read, *taps), 0)
@@ -162,7 +160,7 @@ def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) ->
     return solve(forward, name, result, **{k: arrays[k] for k in ("x", "out") if k in arrays})
 
 
-SUM_KERNELS = on_channels_last(for_each(_sum, "out", "x", "terms_y", "terms_x"))
+SUM_KERNELS = on_channels_last(for_each(_sum, "out", "x", "terms_z", "terms_y", "terms_x"))
 PYRAMID_KERNELS = on_channels_last({"out": _pyramid})
 MAX_KERNELS = on_channels_last({FUSED: _max})
 PICK_KERNELS = with_terms_gradients(*on_channels_last(for_each(_pick, "out", "x")).values())

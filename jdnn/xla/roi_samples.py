@@ -1,14 +1,15 @@
 """How the XLA forms visit every sample of every bin (see `xla.roi`)."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
-from jdnn.geometry.roi_bins import bilinear, neighbours
+from jdnn.geometry.roi_bins import along_axis, bilinear, down_and_across, neighbours
 
 # Samples to a step of the ragged loop. Its square must fit in 32 bits.
 _CHUNK = 16384
@@ -17,12 +18,18 @@ Carry = TypeVar("Carry")
 
 
 class Samples(NamedTuple):
-    """Samples (t, s) of some bins, as columns that broadcast against channels."""
+    """Samples of some bins, by their steps along each run. Columns broadcast to channels."""
 
     bins: Array | slice
-    t: Array
-    s: Array
+    steps: Sequence[Array]
     live: Array
+
+
+def _unravel(index: Array, counts: Sequence[Array | int]) -> list[Array]:
+    digits = [index]
+    for count in counts[:0:-1]:
+        digits[:1] = jnp.divmod(digits[0], count)
+    return digits
 
 
 class Bins:
@@ -31,29 +38,27 @@ class Bins:
     They read x as [pixels, C]. A box's image starts at its `origin` there, and has its `sizes`.
     """
 
-    def __init__(
-        self, origin: Array, sizes: Array, runs_y: Array, runs_x: Array, max_samples: int | None
-    ):
-        self.shape, self.max_samples = (*runs_y.shape[:2], runs_x.shape[1]), max_samples
-        self.origin, self.height, self.width = (
-            jnp.repeat(v, self.shape[1] * self.shape[2])[:, None] for v in (origin, *sizes.T)
+    def __init__(self, origin: Array, sizes: Array, runs: Sequence[Array], max_samples: int | None):
+        self.shape, self.max_samples = (*origin.shape, *(r.shape[1] for r in runs)), max_samples
+        self.origin, *self.sizes = (
+            jnp.repeat(v, math.prod(self.shape[1:]))[:, None] for v in (origin, *sizes.T)
         )
-        self.runs_y, self.runs_x = self.spread(runs_y, 2), self.spread(runs_x, 1)
-        self.count_y, self.count_x = (r[2].astype(jnp.int32) for r in (self.runs_y, self.runs_x))
+        self.runs = self.spread(runs)
+        self.counts = [run[2].astype(jnp.int32) for run in self.runs]
 
-    def spread(self, triples: Array, along: int) -> Array:
-        """[R, P, 3] to [3, bins, 1]."""
-        spread = jnp.broadcast_to(jnp.expand_dims(triples, along), (*self.shape, 3))
-        return spread.reshape(-1, 3).T[..., None]
+    def spread(self, triples: Sequence[Array]) -> list[Array]:
+        """Each axis's [R, P, 3] to [3, bins, 1]."""
+        apart = (along_axis(values, k, len(triples), 1) for k, values in enumerate(triples))
+        return [jnp.broadcast_to(v, (*self.shape, 3)).reshape(-1, 3).T[..., None] for v in apart]
 
-    def interpolate(self, x: Array, terms_y: Array, terms_x: Array, samples: Samples) -> Array:
-        bins, t, s, _ = samples
-        down = neighbours(self.runs_y[:, bins], terms_y, t, self.height[bins])
-        across = neighbours(self.runs_x[:, bins], terms_x, s, self.width[bins])
-        return bilinear(functools.partial(self.read, x, samples), down, across)
+    def interpolate(self, x: Array, terms: Sequence[Array], samples: Samples) -> Array:
+        runs, terms = ([v[:, samples.bins] for v in each] for each in (self.runs, terms))
+        sizes = [size[samples.bins] for size in self.sizes]
+        taps = down_and_across(list(map(neighbours, runs, terms, samples.steps, sizes)), sizes)
+        return bilinear(functools.partial(self.read, x, samples), *taps)
 
     def read(self, x: Array, samples: Samples, row: Array, column: Array) -> Array:
-        index = self.origin[samples.bins] + row * self.width[samples.bins] + column
+        index = self.origin[samples.bins] + row * self.sizes[-1][samples.bins] + column
         index = jnp.where(samples.live, index, x.shape[0])
         pixels = x.at[index[:, 0]].get(mode="fill", fill_value=0)
         return pixels.astype(accumulator_type(x))
@@ -65,14 +70,15 @@ class Bins:
             return self._fold_ragged(step, total)
 
         def one_from_each_bin(index: Array, total: Carry) -> Carry:
-            t, s = jnp.divmod(index.astype(jnp.int32), max_samples)
-            return step(total, Samples(slice(None), t, s, (t < self.count_y) & (s < self.count_x)))
+            steps = _unravel(index.astype(jnp.int32), [max_samples] * len(self.runs))
+            live = functools.reduce(jnp.logical_and, map(jnp.less, steps, self.counts))
+            return step(total, Samples(slice(None), steps, live))
 
-        return lax.fori_loop(0, max_samples**2, one_from_each_bin, total)
+        return lax.fori_loop(0, max_samples ** len(self.runs), one_from_each_bin, total)
 
     def _fold_ragged(self, step: Callable[[Carry, Samples], Carry], total: Carry) -> Carry:
         """Walks the list of all bins' samples in even chunks, so a large box slows no other."""
-        counts = (self.count_y * self.count_x)[:, 0]
+        counts = functools.reduce(jnp.multiply, self.counts)[:, 0]
         bin_count = counts.shape[0]
         chunk = min(max(4 * bin_count, 1024), _CHUNK) if isinstance(bin_count, int) else _CHUNK
         counts = jnp.pad(counts, (0, chunk + 1))
@@ -91,8 +97,8 @@ class Bins:
             starts = (ends - left).at[0].add(-done)
             index = jnp.where(live, slots - starts.at[ahead].get(mode="clip"), 0)
             bins = jnp.minimum(first + ahead, bin_count - 1)[:-1]
-            t, s = jnp.divmod(index[:-1, None], jnp.maximum(self.count_x[bins], 1))
-            return first + ahead[-1], index[-1], step(total, Samples(bins, t, s, live[:-1, None]))
+            steps = _unravel(index[:-1, None], [jnp.maximum(n[bins], 1) for n in self.counts])
+            return first + ahead[-1], index[-1], step(total, Samples(bins, steps, live[:-1, None]))
 
         zero = jnp.zeros_like(counts, shape=())
         return lax.while_loop(lambda state: state[0] < bin_count, one_chunk, (zero, zero, total))[2]

@@ -1,13 +1,13 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jdnn
 from jdnn.ops.multiscale_roi_align import multiscale_roi_align
 from tests import roi_reference
+from tests.roi_support import in_layout
 from tests.support import (
     HOST,
     GuardedCpu,
@@ -36,21 +36,10 @@ def pyramid(channels):
 
 
 def check(route, layout, channels, wrt, **options):
+    align = partial(multiscale_roi_align, implementation=route, **OPTIONS, **options)
+
     def call(rois, *levels):
-        if layout == "channels_last":
-            return multiscale_roi_align(levels, rois, implementation=route, **OPTIONS, **options)
-        store = partial(jdnn.to_blocked, tag=layout)
-        if layout == "channels_first":
-            store = partial(jnp.moveaxis, source=-1, destination=1)
-        y = multiscale_roi_align(
-            list(map(store, levels)),
-            rois,
-            layout="channels_first",
-            implementation=route,
-            **OPTIONS,
-            **options,
-        )
-        return jnp.moveaxis(y, 1, -1) if layout == "channels_first" else jdnn.from_blocked(y)
+        return in_layout(align, layout)(levels, rois)
 
     def expected(rois, *levels):
         return roi_reference.multiscale_roi_align(levels, rois, **OPTIONS, **options)

@@ -9,6 +9,7 @@ from jax import Array
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
+from jdnn.geometry.roi_bins import rows_and_columns
 from jdnn.geometry.roi_search import with_terms_gradients
 from jdnn.pallas.cpu import roi_lines, roi_max, roi_sum
 from jdnn.pallas.cpu.device import Cpu
@@ -28,25 +29,26 @@ def schedule_for(
     cpu: Cpu, x: Shaped, out: Shaped, max_samples: int | None, among: tuple[str, ...]
 ) -> str:
     """The schedule to take, `among` those that a kernel has. The first serves any shape."""
-    _, images, blocks, height, width, block = x.shape
+    _, images, blocks, *sizes, block = x.shape
+    (height, width), bins = rows_and_columns(x.shape), rows_and_columns(out.shape)
     lanes, vector_bytes = cpu.lanes(accumulator_type(x)), cpu.target.vector_bytes
     fits = {
         SLAB: height * width * vector_bytes <= _LARGEST_SCRATCH_BYTES,
         LINES: block <= lanes
-        and max(width, out.shape[4]) * block * vector_bytes <= _LARGEST_SCRATCH_BYTES,
+        and max(width, bins[1]) * block * vector_bytes <= _LARGEST_SCRATCH_BYTES,
     }
     possible = [name for name in among if fits.get(name, True)]
     few_channels, narrow_blocks = 2 * blocks * block <= lanes, 4 * block <= lanes
     # The pixels that a box reads. If the data decides, guess that it is a quarter of each side.
-    reads = math.prod(out.shape[3:5]) * (2 * (max_samples or 2)) ** 2
-    reads = reads if max_samples else max(reads, height * width // 16)
+    reads = math.prod(bins) * (2 * (max_samples or 2)) ** len(sizes)
+    reads = reads if max_samples else max(reads, height * width // 4 ** len(sizes))
     suits = {
         # Copying a pixel into a slab costs about as much as reading it from the planes once.
         SLAB: narrow_blocks
         and not few_channels
         and out.shape[1] * reads >= images * height * width,
         # Lines read whole segments, which pays if the samples are dense or the lines fill a group.
-        LINES: few_channels and (max_samples is None or blocks * out.shape[3] >= lanes // 2),
+        LINES: few_channels and (max_samples is None or blocks * bins[0] >= lanes // 2),
     }
     return cpu.choose(next((name for name in possible if suits.get(name)), among[0]), possible)
 
@@ -101,8 +103,7 @@ def _pick(cpu: Cpu, options: RoiMaxOptions, out: Result, **arrays: Array) -> Arr
 SUM_KERNELS: Kernels = {
     "out": _sum,
     "x": _sum_input_gradient,
-    "terms_y": functools.partial(_sum_terms_gradient, "y"),
-    "terms_x": functools.partial(_sum_terms_gradient, "x"),
+    **{f"terms_{axis}": functools.partial(_sum_terms_gradient, axis) for axis in "zyx"},
 }
 PYRAMID_KERNELS: Kernels = {"out": _pyramid}
 MAX_KERNELS: Kernels = {FUSED: _max}

@@ -15,12 +15,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
+from jdnn.geometry.roi_bins import rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists
+from jdnn.pallas.cpu.roi_lists import Box, Lists
 from jdnn.pallas.cpu.roi_pooling import CACHE_BYTES, PER_BIN, Bin
 from jdnn.pallas.cpu.roi_tiles import (
     Range,
@@ -31,28 +32,38 @@ from jdnn.pallas.cpu.roi_tiles import (
     stages_for,
 )
 from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, unravel, unsigned, within
-from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result
+from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Shaped
 
 BANDS = "roi_bands"
 # A bin that crosses the edge of a band is visited twice, and most bins are a few pixels high.
-_FEWEST_ROWS = 8
+_FEWEST_ROWS, _FEWEST_SLICES = 8, 4
 
 
-def reaches(bins: Arrays, height: int, *, interpolated: bool) -> Arrays:
+def _span(runs: Array, size: int, interpolated: bool) -> tuple[Array, Array, Array]:
+    """The first and last pixel that each run may read, and whether it reads any."""
+    first, step, count = jnp.unstack(runs, axis=-1)
+    last = first + step * (count - 1)
+    if interpolated:  # A kernel may round the last position differently.
+        last = jnp.maximum(last + 1 + 2.0**-21 * (abs(first) + step * count), 1)
+    low, high = (jnp.clip(edge, 0, size - 1).astype(jnp.int32) for edge in (first, last))
+    return low, high, count > 0
+
+
+def reaches(bins: Arrays, x: Shaped, *, interpolated: bool) -> Arrays:
     """The first and last row of x that each row of bins may read, and the same for whole boxes.
 
     A box's rows are counted from the top of the first image, so that they tell its image too.
     """
-    first, step, count = jnp.unstack(bins["runs_y"], axis=-1)
-    last = first + step * (count - 1)
-    if interpolated:  # A kernel may round the last position differently.
-        last += 1 + 2.0**-21 * (abs(first) + step * count)
-    top, bottom = (jnp.clip(edge, 0, height - 1).astype(jnp.int32) for edge in (first, last))
-    bottom = jnp.maximum(bottom, int(interpolated))
-    top, bottom = jnp.where(count > 0, top, height), jnp.where(count > 0, bottom, -1)
-    above = bins["image"] * height
-    box_bottom = above + jnp.minimum(bottom.max(-1), height - 1)
-    return {"top": top, "bottom": bottom, "box_top": above + top.min(-1), "box_bottom": box_bottom}
+    height, rows = x.shape[-3], rows_and_columns(x.shape)[0]
+    top, bottom, reads = _span(bins["runs_y"], height, interpolated)
+    if "runs_z" in bins:
+        front, back, deep = (v[..., None] for v in _span(bins["runs_z"], x.shape[3], interpolated))
+        top = lax.collapse(front * height + top[:, :, None], 2)
+        bottom = lax.collapse(back * height + bottom[:, :, None], 2)
+        reads = lax.collapse(deep & reads[:, :, None], 2)
+    top, bottom = jnp.where(reads, top, rows), jnp.where(reads, bottom, -1)
+    box_top, box_bottom = (bins["image"] * rows + edge for edge in (top.min(-1), bottom.max(-1)))
+    return {"top": top, "bottom": bottom, "box_top": box_top, "box_bottom": box_bottom}
 
 
 def each_box_in_band(
@@ -104,26 +115,32 @@ class Band(NamedTuple):
             self.sums[pixels[c], unsigned(self.lanes.start + c)] += values[c]
 
 
+def fewest_rows(x: Shaped) -> int:
+    """The height of the lowest band that is worth a thread."""
+    return _FEWEST_ROWS if len(x.shape) == 6 else max(_FEWEST_SLICES * x.shape[4], _FEWEST_ROWS)
+
+
 def _band_height(cpu: Cpu, x: Result, tiling: Tiling, among: int) -> int:
     """The grid's other axes already give `among` points for each band."""
-    height, row_bytes = x.shape[3], x.shape[4] * tiling.size * accumulator_type(x).itemsize
-    rows = min(cpu.chunk_size(height, among=among, per_thread=2), max(CACHE_BYTES // row_bytes, 1))
+    height, width = rows_and_columns(x.shape)
+    cached = max(CACHE_BYTES // (width * tiling.size * accumulator_type(x).itemsize), 1)
+    rows = min(max(cpu.chunk_size(height, among=among, per_thread=2), fewest_rows(x)), cached)
     return cdiv(height, max(min(cdiv(height, rows), height // _FEWEST_ROWS), 1))
 
 
 def spread_bins(
     cpu: Cpu,
-    spread: Callable[[Bin, Band], None],
+    spread: Callable[..., None],
     result: Result,
     arrays: Arrays,
-    lists: Sequence[Lists] = (),
+    *lists: Lists,
 ) -> Array:
-    """Calls `spread` for every bin and tile in every band that it reaches (see `reaches`)."""
-    (sets, images, blocks, height, width, block), dtype = result.shape, accumulator_type(result)
-    bins = arrays["out"].shape[3:5]
+    """Calls `spread(bin, band, *lists)` for every bin and tile, in each band that it `reaches`."""
+    (sets, images, blocks, *_, block), dtype = result.shape, accumulator_type(result)
+    (height, width), bins = rows_and_columns(result.shape), rows_and_columns(arrays["out"].shape)
     tiling = Tiling(blocks, block, min(cpu.vector_block(dtype), max(64, 8 * block)))
     # Threads that summed tiles of the same pixels in place would prefetch each other's lines.
-    enough_bands = sets * images * max(height // _FEWEST_ROWS, 1) >= cpu.threads
+    enough_bands = sets * images * max(height // fewest_rows(result), 1) >= cpu.threads
     in_place = result.dtype == dtype and blocks == 1 and block > 1 and enough_bands
     tiles = tiling.tiles if in_place else 1
     rows = _band_height(cpu, result, tiling, sets * images * tiling.tiles // tiles)
@@ -165,7 +182,7 @@ def spread_bins(
                 i, j = unravel(unsigned(position), bins)
                 for name in per_bin:
                     tile.prefetch(refs[name], box, position + 1)
-                spread(Bin(refs, lists, box, i, j, tile, given), band_of(tile))
+                spread(Bin(refs, box, i, j, tile, given), band_of(tile), *lists)
 
             each_position(tile, stages, box, positions, {k: refs[k] for k in per_bin}, {}, one_bin)
 
@@ -178,7 +195,8 @@ def spread_bins(
 
         @each_box_in_band(refs, image, height, my_rows)
         def add_box(box: Box, bin_rows: Range) -> None:
-            fill_lists(lists, refs, box, (height, width), bin_rows)
+            for own in lists:
+                own.fill(refs, box, bin_rows)
             walk((bin_rows[0] * bins[1], bin_rows[1] * bins[1]), functools.partial(add_bins, box))
 
         if not in_place:

@@ -11,7 +11,7 @@ backwards, into a band of rows (see `roi_bands`).
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -20,11 +20,11 @@ from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiSumOptions
-from jdnn.geometry.roi_bins import empty_sum
+from jdnn.geometry.roi_bins import empty_sum, rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.roi_bands import each_box_in_band, reaches
+from jdnn.pallas.cpu.roi_bands import each_box_in_band, fewest_rows, reaches
 from jdnn.pallas.cpu.roi_launch import Launch
-from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists, lists_scratch
+from jdnn.pallas.cpu.roi_lists import AxisLists, Box, Lists, covering, each_entry
 from jdnn.pallas.cpu.roi_tiles import Range, transposed
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
@@ -49,7 +49,8 @@ _BAND_ROWS = 64
 
 def by_rows(shape: Shape) -> Shape:
     """A map's shape with each row's pixels and channels in one axis."""
-    return *shape[:-2], shape[-2] * shape[-1]
+    rows, columns = rows_and_columns(shape)
+    return *shape[:3], rows, columns * shape[-1]
 
 
 class Columns(NamedTuple):
@@ -90,13 +91,13 @@ class Columns(NamedTuple):
         return jnp.concatenate([self.squares[row] for row in rows])
 
 
-def _list_segments(segments: Ref, across: Lists, block: int, length: int) -> Array:
+def _list_segments(segments: Ref, across: AxisLists, block: int, length: int) -> Array:
     """Marks the segments of this `length` that a box reads, lists them, and gives their count."""
     clear(segments, (), segments.shape[0])
 
-    @each(across.lengths.shape[0])
+    @each(across.bins)
     def mark_bin(j: Index) -> None:
-        @across.each(j)
+        @each_entry(across, j)
         def mark_pixel(column: Array, _: Array) -> None:
             for channel in {0, block - 1}:
                 segments[quotient(column * block + channel, length)] = jnp.uint32(1)
@@ -113,7 +114,7 @@ def _scratch(cpu: Cpu, x: Shaped, out: Shaped, options: RoiSumOptions) -> list[o
     dtype, length = accumulator_type(x), by_rows(x.shape)[-1]
     side = cpu.lanes(dtype)
     return [
-        lists_scratch(x, out, options.max_samples),
+        Lists.scratch(x, out, options.max_samples),
         scratch(jnp.uint32, cdiv(length, _SEGMENT * side)),
         *(Columns.scratch(dtype, by_rows(like.shape)[-1], side) for like in (x, out)),
     ]
@@ -131,20 +132,18 @@ def each_group(lines: Range, side: int) -> Callable[[Callable[[Index, Index], No
 
 def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Launch:
     """A box whose image is negative is skipped."""
-    x_like, (sets, boxes, blocks, bins_y, bins_x, block) = arrays["x"], result.shape
-    dtype, (height, width) = accumulator_type(x_like), x_like.shape[3:5]
+    x_like, (sets, boxes, blocks, *_, block) = arrays["x"], result.shape
+    dtype, (bins_y, bins_x) = accumulator_type(x_like), rows_and_columns(result.shape)
     side, out_squares = cpu.lanes(dtype), cdiv(bins_x * block, cpu.lanes(dtype))
     length, lines = _SEGMENT * side, bins_y * blocks
     share = side * cpu.chunk_size(cdiv(lines, side), among=sets * boxes, per_thread=2)
 
     def pool_box(
-        ids: GridPoint, refs: Refs, out: Ref, lists: Sequence[Lists], segments: Ref, *squares: Ref
+        ids: GridPoint, refs: Refs, out: Ref, lists: Lists, segments: Ref, *squares: Ref
     ) -> None:
         box, (down, across), mine = (ids[0], ids[1]), lists, chunk(ids[2], share, lines)
         image, (pixels, sums) = refs["image"][box], (Columns(s, side, block) for s in squares)
-        first_row = quotient(mine[1], blocks)
-        rows = quotient(mine[1] + mine[0] - 1, blocks) + 1 - first_row, first_row
-        fill_lists(lists, refs, box, (height, width), rows)
+        lists.fill(refs, box, covering(mine, blocks))
         segment_count = _list_segments(segments, across, block, length)
 
         @each_group(mine, side)
@@ -176,7 +175,7 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
                 def add_column(column: Array, weight: Array, total: Array) -> Array:
                     return total + pixels.squares[pixels.column(column)] * weight
 
-                blank = jnp.full(block * side, empty_sum(refs["terms_x"][*box, j, 0]))
+                blank = jnp.full(block * side, empty_sum(across.scale(refs, box, j)))
                 sums.squares[sums.column(j)] = across.fold(j, add_column, blank)
 
             sums.transpose(out_squares)
@@ -184,7 +183,7 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
             @each(count)
             def store_line(line: Index) -> None:
                 i, k = unravel(first + line, (bins_y, blocks))
-                blank = empty_sum(refs["terms_y"][*box, i, 0])
+                blank = empty_sum(down.scale(refs, box, i))
 
                 @each(out_squares)
                 def store_square(square: Index) -> None:
@@ -205,10 +204,11 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
 
 def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Array:
     """Bands are high enough for a box's lines in one to fill most of a group."""
-    out_like, (sets, images, blocks, height, width, block) = arrays["out"], result.shape
-    dtype, (bins_y, bins_x) = accumulator_type(result), out_like.shape[3:5]
+    out_like, (sets, images, blocks, *_, block) = arrays["out"], result.shape
+    dtype, (bins_y, bins_x) = accumulator_type(result), rows_and_columns(out_like.shape)
+    height, width = rows_and_columns(result.shape)
     side, out_squares = cpu.lanes(dtype), cdiv(bins_x * block, cpu.lanes(dtype))
-    length, rows = _SEGMENT * side, cdiv(height, cdiv(height, _BAND_ROWS))
+    length, rows = _SEGMENT * side, cdiv(height, cdiv(height, max(_BAND_ROWS, fewest_rows(result))))
     row_segments = cdiv(width * block, length)
 
     def roi_lines_spread(
@@ -216,7 +216,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
         refs: Refs,
         x: Ref,
         totals: Ref,
-        lists: Sequence[Lists],
+        lists: Lists,
         segments: Ref,
         *squares: Ref,
     ) -> None:
@@ -236,7 +236,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
 
         @each_box_in_band(refs, image, height, band)
         def add_box(box: Box, bin_rows: Range) -> None:
-            fill_lists(lists, refs, box, (height, width), bin_rows)
+            lists.fill(refs, box, bin_rows)
             segment_count = _list_segments(segments, across, block, length)
 
             @each_group((bin_rows[0] * blocks, bin_rows[1] * blocks), side)
@@ -257,7 +257,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
                 def spread_bin(j: Index) -> None:
                     cotangent = sums.squares[sums.column(j)]
 
-                    @across.each(j)
+                    @each_entry(across, j)
                     def add_column(column: Array, weight: Array) -> None:
                         pixels.squares[pixels.column(column)] += cotangent * weight
 
@@ -269,7 +269,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
                 def spread_line(line: Index) -> None:
                     i, k = unravel(first + line, (bins_y, blocks))
 
-                    @down.each(i)
+                    @each_entry(down, i)
                     def one_row(row: Array, weight: Array) -> None:
                         def add_segment(number: Index) -> None:
                             segment = segments[number]
@@ -283,7 +283,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
             values = totals[k, row, segment].astype(x.dtype)
             simd.store(x.at[*image, k, band[1] + row], segment * length, values)
 
-    arrays = arrays | reaches(arrays, height, interpolated=True)
+    arrays = arrays | reaches(arrays, result, interpolated=True)
     arrays["out"] = out_like.reshape(by_rows(out_like.shape))
     buffers = [
         scratch(dtype, blocks, rows, row_segments, length),

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -12,36 +13,34 @@ from jax.experimental import pallas as pl
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiMaxOptions
 from jdnn.geometry.roi_bins import bilinear, has_slope
-from jdnn.geometry.roi_search import Search
+from jdnn.geometry.roi_search import Search, Steps
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.roi_bands import Band, reaches, spread_bins
-from jdnn.pallas.cpu.roi_lists import runs_of, triple
 from jdnn.pallas.cpu.roi_pooling import Bin, Read, pool_bins
 from jdnn.pallas.loops import Carry, fold, within
-from jdnn.typing import Arrays, Index, Result, Results, Shaped
+from jdnn.typing import Arrays, Result, Results, Shaped
 
 # No candidate has this number, nor does an argmax that names none.
 _NOWHERE = np.uint32(2**32 - 1)
 
 
 def _search(bin_: Bin, x: Shaped, options: RoiMaxOptions) -> Search:
-    runs = runs_of(bin_.refs, bin_.box, bin_.i, bin_.j)
-    return Search(runs, x.shape[3:5], options, accumulator_type(x))
+    return Search(bin_.triples("runs"), x.shape[3:-1], options, accumulator_type(x))
 
 
 def _terms(bin_: Bin) -> list[list[Array]] | None:
-    if "terms_y" not in bin_.refs:
-        return None
-    return [
-        triple(bin_.refs[f"terms_{a}"], *bin_.box, k) for a, k in (("y", bin_.i), ("x", bin_.j))
-    ]
+    return bin_.triples("terms") if "terms_y" in bin_.refs else None
 
 
-def _fold_candidates(
-    search: Search, step: Callable[[Index, Index, Carry], Carry], carry: Carry
-) -> Carry:
-    count_y, count_x = (run[2].astype(jnp.int32) for run in search.runs)
-    return fold(count_y, lambda t, c: fold(count_x, functools.partial(step, t), c), carry)
+def _fold_candidates(search: Search, step: Callable[[Steps, Carry], Carry], carry: Carry) -> Carry:
+    counts = [run[2].astype(jnp.int32) for run in search.runs]
+
+    def nest(outer: Steps, carry: Carry) -> Carry:
+        if len(outer) == len(counts):
+            return step(outer, carry)
+        return fold(counts[len(outer)], lambda t, carry: nest([*outer, t], carry), carry)
+
+    return nest([], carry)
 
 
 def maximum(
@@ -53,13 +52,13 @@ def maximum(
     def largest(bin_: Bin, read: Read) -> Arrays:
         search = _search(bin_, arrays["x"], options)
 
-        def compare(t: Index, s: Index, state: list[Array]) -> list[Array]:
-            value = search.value(read, t, s)
+        def compare(steps: Steps, state: list[Array]) -> list[Array]:
+            value = search.value(read, steps)
             if "argmax" in wanted:
-                return search.advance(state, value, t, s)
+                return search.advance(state, value, steps)
             return [jnp.maximum(state[0], value)]
 
-        start = search.start(bin_.refs["initial"][*bin_.box, bin_.i, bin_.j])[: len(names)]
+        start = search.start(bin_.refs["initial"][*bin_.box, *bin_.numbers.values()])[: len(names)]
         found = _fold_candidates(search, compare, [jnp.full(bin_.tile.size, v) for v in start])
         return dict(zip(names, found, strict=True))
 
@@ -72,10 +71,10 @@ def pick(cpu: Cpu, schedule: str, options: RoiMaxOptions, out: Result, arrays: A
     def chosen(bin_: Bin, read: Read) -> Arrays:
         search, argmax = _search(bin_, arrays["x"], options), bin_.given["argmax"]
 
-        def keep(t: Index, s: Index, kept: Array) -> Array:
-            taps = search.taps(t, s, _terms(bin_))
+        def keep(steps: Steps, kept: Array) -> Array:
+            taps = search.taps(steps, _terms(bin_))
             number = jnp.where(
-                has_slope(taps[0]) & has_slope(taps[1]), search.argmax(t, s), _NOWHERE
+                has_slope(taps[0]) & has_slope(taps[1]), search.argmax(steps), _NOWHERE
             )
             return jnp.where(argmax.astype(jnp.uint32) == number, bilinear(read, *taps), kept)
 
@@ -92,11 +91,11 @@ def pick_gradient(cpu: Cpu, options: RoiMaxOptions, x: Result, **arrays: Array) 
         by_vectors = functools.partial(_add_by_candidates, search, bin_, band)
         by_scalars = functools.partial(_add_by_channels, search, bin_, band)
         break_even = 2 * min(cpu.lanes(search.dtype), bin_.tile.size)
-        if options.max_samples and options.max_samples**2 <= break_even:
+        if options.max_samples and options.max_samples ** len(search.runs) <= break_even:
             return by_vectors()
-        lax.cond(search.runs[0][2] * search.runs[1][2] <= break_even, by_vectors, by_scalars)
+        lax.cond(math.prod(run[2] for run in search.runs) <= break_even, by_vectors, by_scalars)
 
-    rows = reaches(arrays, x.shape[3], interpolated=options.interpolated)
+    rows = reaches(arrays, x, interpolated=options.interpolated)
     return spread_bins(cpu, scatter, x, arrays | rows)
 
 
@@ -104,9 +103,9 @@ def _add_by_candidates(search: Search, bin_: Bin, band: Band) -> None:
     argmax = bin_.given["argmax"].astype(jnp.uint32)
     cotangent, terms = bin_.given["out"].astype(search.dtype), _terms(bin_)
 
-    def add_candidate(t: Index, s: Index, _: None) -> None:
-        share = jnp.where(argmax == search.argmax(t, s), cotangent, 0)
-        down, across = search.taps(t, s, terms)
+    def add_candidate(steps: Steps, _: None) -> None:
+        share = jnp.where(argmax == search.argmax(steps), cotangent, 0)
+        down, across = search.taps(steps, terms)
 
         def add_row(row: Array, weight_y: Array) -> None:
             for column, weight_x in across:
@@ -119,7 +118,7 @@ def _add_by_candidates(search: Search, bin_: Bin, band: Band) -> None:
 
 
 def _add_by_channels(search: Search, bin_: Bin, band: Band) -> None:
-    t, s, found = search.locate(bin_.given["argmax"])
+    steps, found = search.locate(bin_.given["argmax"])
     cotangent = bin_.given["out"].astype(search.dtype)
-    for (rows, down), (columns, across) in itertools.product(*search.taps(t, s, _terms(bin_))):
+    for (rows, down), (columns, across) in itertools.product(*search.taps(steps, _terms(bin_))):
         band.add_by_lanes(jnp.where(found, rows, -1), columns, cotangent * (down * across))

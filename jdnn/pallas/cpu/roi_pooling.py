@@ -17,9 +17,10 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
+from jdnn.geometry.roi_bins import axis_names, rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.roi_launch import Launch
-from jdnn.pallas.cpu.roi_lists import Box, Lists, fill_lists
+from jdnn.pallas.cpu.roi_lists import Box, Lists, triple
 from jdnn.pallas.cpu.roi_tiles import (
     Range,
     Tile,
@@ -40,53 +41,66 @@ _BINS_PER_COPIED_PIXEL = 4
 
 
 class Bin(NamedTuple):
-    """Bin (i, j) of a box, for one tile of channels, with the refs of the box's other operands."""
+    """Row i and column j of a box's bins, for one tile of channels, with the operands' refs."""
 
     refs: Refs
-    lists: Sequence[Lists]
     box: Box
     i: Index
     j: Index
     tile: Tile
     given: Arrays  # The tile of each operand that has out's shape.
 
+    @property
+    def numbers(self) -> dict[str, Index]:
+        """The bin's number along each axis."""
+        *outer, last = axis_names(2 + ("runs_z" in self.refs))
+        digits = unravel(self.i, [self.refs[f"runs_{axis}"].shape[2] for axis in outer])
+        return {**dict(zip(outer, digits, strict=True)), last: self.j}
+
+    def triples(self, name: str) -> list[list[Array]]:
+        """Its "runs" or its "terms" along each axis."""
+        return [triple(self.refs[f"{name}_{a}"], *self.box, k) for a, k in self.numbers.items()]
+
 
 # From a pixel's row and column to the tile of its channels, in the accumulator type.
 Read = Callable[[Array, Array], Array]
+# Takes a `Bin`, its `Read`, and its box's `Lists` if the kernel has any.
+Pool = Callable[..., Arrays | None]
 
 
 def tiling_for(cpu: Cpu, schedule: str, x: Shaped) -> Tiling:
-    (*_, blocks, height, width, block), dtype = x.shape, accumulator_type(x)
+    (_, _, blocks, *sizes, block), dtype = x.shape, accumulator_type(x)
     lanes, widest = cpu.lanes(dtype), cpu.vector_block(dtype)
     if schedule == DIRECT:  # Each block is a load of its own, so many would bloat the code.
         return Tiling(blocks, block, min(widest, max(lanes, 8 * block)))
-    registers = max(CACHE_BYTES // (height * width * cpu.target.vector_bytes), 1)
+    registers = max(CACHE_BYTES // (math.prod(sizes) * cpu.target.vector_bytes), 1)
     return Tiling(blocks, block, min(widest, lanes * registers, 4 * lanes * block))
 
 
 class _Pooling(NamedTuple):
     """What both schedules do with a box. The refs of maps are viewed `by_position`."""
 
-    pool: Callable[[Bin, Read], Arrays | None]
+    pool: Pool
     inputs: Refs
     outputs: Refs
     lists: Sequence[Lists]
     stages: Refs
-    sizes: Shape
-    bins: Shape
+    width: int
+    bins: Shape  # Rows and columns.
 
     def start(self, box: Box, rows: Range) -> None:
-        fill_lists(self.lists, self.inputs, box, self.sizes, rows)
+        for lists in self.lists:
+            lists.fill(self.inputs, box, rows)
 
     def run(self, box: Box, positions: Range, tile: Tile, read: Callable[[Index], Array]) -> None:
         """Pools some of a box's bins. `read` takes a pixel's position."""
 
         def read_pixel(row: Array, column: Array) -> Array:
-            return read(unsigned(row) * self.sizes[1] + unsigned(column))
+            return read(unsigned(row) * self.width + unsigned(column))
 
         def one_bin(position: Index, given: Arrays) -> Arrays | None:
             (i, j), refs = unravel(unsigned(position), self.bins), self.inputs | self.outputs
-            return self.pool(Bin(refs, self.lists, box, i, j, tile, given), read_pixel)
+            return self.pool(Bin(refs, box, i, j, tile, given), read_pixel, *self.lists)
 
         given, found = (
             {k: refs[k] for k in PER_BIN if k in refs} for refs in (self.inputs, self.outputs)
@@ -138,19 +152,19 @@ def _from_slab(tiling: Tiling, shares: int, ids: GridPoint, pooling: _Pooling, s
 def pool_bins(
     cpu: Cpu,
     schedule: str,
-    pool: Callable[[Bin, Read], Arrays | None],
+    pool: Pool,
     out_shape: Shape,
     wanted: Results,
     arrays: Arrays,
-    lists: Sequence[Lists] = (),
+    *lists: Lists,
 ) -> Launch:
     """A kernel that calls `pool` for every bin and tile, having filled any `lists` for its box.
 
     `pool` returns the tile of each result that has out's shape, and stores any other result itself.
     A box whose image is negative is skipped.
     """
-    x, boxes, bins = arrays["x"], out_shape[1], out_shape[3:5]
-    (sets, images), sizes, dtype = x.shape[:2], x.shape[3:5], accumulator_type(x)
+    x, boxes, bins = arrays["x"], out_shape[1], rows_and_columns(out_shape)
+    (sets, images), sizes, dtype = x.shape[:2], rows_and_columns(x.shape), accumulator_type(x)
     tiling, pixels = tiling_for(cpu, schedule, x), math.prod(sizes)
     grid: Shape
     if schedule == DIRECT:
@@ -171,7 +185,7 @@ def pool_bins(
         stages: Refs,
         *slab: Ref,
     ) -> None:
-        point(ids, _Pooling(pool, inputs, outputs, lists, stages, sizes, bins), *slab)
+        point(ids, _Pooling(pool, inputs, outputs, lists, stages, sizes[1], bins), *slab)
 
     kernel.__name__ = f"{schedule}_{pool.__name__}"
     inputs = {

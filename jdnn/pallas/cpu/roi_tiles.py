@@ -27,8 +27,7 @@ Range = tuple[Index, Index]
 
 def by_position(shape: Shape) -> Shape:
     """A map's shape with its rows end to end. Planes lose their last axis, of 1."""
-    *leading, rows, columns, block = shape
-    return *leading, rows * columns, *[block] * (block > 1)
+    return *shape[:3], math.prod(shape[3:-1]), *[shape[-1]] * (shape[-1] > 1)
 
 
 @jax.jit

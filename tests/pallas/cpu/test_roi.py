@@ -12,6 +12,7 @@ import pytest
 import jdnn
 from jdnn.pallas.cpu import roi
 from tests import reference
+from tests.roi_support import in_layout, stored
 from tests.support import (
     CPU_MACHINES,
     HOST,
@@ -43,20 +44,10 @@ GOOD = np.r_[
 HOSTILE = boxes([2, 0, 0, 5, 5], [0, np.nan, 0, 5, 5], [1, 1e30, 1e30, np.inf, np.inf])
 
 
-def stored(x, layout):
-    if layout == "channels_last":
-        return x
-    return jnp.moveaxis(x, -1, 1) if layout == "channels_first" else jdnn.to_blocked(x, layout)
-
-
 def pool(mode, layout, machine, x, rois):
-    """Takes and returns channels-last arrays, and calls the operator in the layout."""
     name, options = MODES[mode]
-    options = options | ({"layout": layout} if layout == "channels_first" else {})
-    y = getattr(jdnn, name)(stored(x, layout), rois, BINS, implementation=machine, **options)
-    if isinstance(y, jdnn.Blocked):
-        return jdnn.from_blocked(y)
-    return jnp.moveaxis(y, 1, -1) if layout == "channels_first" else y
+    operator = partial(getattr(jdnn, name), output_size=BINS, implementation=machine, **options)
+    return in_layout(operator, layout)(x, rois)
 
 
 def check(mode, layout, machine, x, wrt):
