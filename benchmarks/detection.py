@@ -56,6 +56,38 @@ def roi_align(
     )
 
 
+def multiscale_roi_align(count: int) -> Workload:
+    """The pyramid of an 800x1216 image. Sides are log-uniform, so that every level has boxes."""
+    rng, size, strides = np.random.default_rng(count), np.array([1216, 800]), (4, 8, 16, 32)
+    sides = 2 ** rng.uniform(5, 9.25, (count, 1)) * rng.uniform(0.75, 1.3, (count, 2))
+    start = rng.uniform(0, 1, (count, 2)) * (size - sides)
+    rois = np.hstack([np.zeros((count, 1)), start, start + sides]).astype(np.float32)
+    levels = [normal(1, 256, *size[::-1] // stride) for stride in strides]
+
+    def call(rois: Any, *levels: Any, **options: Any) -> Any:
+        options |= {"spatial_scales": [1 / stride for stride in strides], "sampling_ratio": 2}
+        return jdnn.multiscale_roi_align(levels, rois, 7, **options)
+
+    def torch(rois: Any, *levels: Any) -> Any:
+        maps = {str(k): level for k, level in enumerate(levels)}
+        pooler = vision().MultiScaleRoIAlign(list(maps), 7, sampling_ratio=2)
+        return pooler(maps, [rois[:, 1:]], [(800, 1216)])
+
+    return Workload(
+        (rois, *levels),
+        (PLAIN, *[ACTIVATION] * len(levels)),
+        call,
+        gradients=[1, 2, 3, 4],
+        torch=torch,
+        torch_has_channels_last=False,
+    )
+
+
+def on_the_finest_level(rois: Any, finest: Any, *_: Any, **options: Any) -> Any:
+    """What `multiscale_roi_align`'s workload would cost with no pyramid."""
+    return jdnn.roi_align(finest, rois, 7, spatial_scale=1 / 4, sampling_ratio=2, **options)
+
+
 def roi_pool(shape: tuple[int, ...], count: int, method: str = "max") -> Workload:
     n, h, w, c = shape
     x, rois = normal(n, c, h, w), boxes(count, n, h, w, (4, 32))

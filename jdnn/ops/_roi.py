@@ -17,24 +17,9 @@ from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Tensor
 from jdnn.layouts.storage import Storage, as_blocks
 from jdnn.ops._jit import Role
-from jdnn.pallas.cpu import roi as cpu_roi
 from jdnn.primitive.derivatives import unless_differentiated, with_derivatives_of
-from jdnn.primitive.form import Form
 from jdnn.primitive.rules import contract
 from jdnn.typing import Arrays, Implementation, Layout, Result, Results, Shape
-from jdnn.xla import roi
-
-# out = ROI_SUM's, with each box read from `levels[level[b, r]]`, a map of the same N and channels.
-# That is a sum of ROI_SUM over the levels, and the operator takes its derivatives from those.
-ROI_PYRAMID = Form(
-    name="ROI sum on a pyramid",
-    results={"out": "br"},
-    indices={"levels": "b", "level": "br", "terms_y": "br", "terms_x": "br", **forms._BINS},
-    lists=("levels",),
-    options=RoiSumOptions,
-    xla=roi.PYRAMID_KERNELS,
-    cpu=cpu_roi.PYRAMID_KERNELS,
-)
 
 # A bin's samples are counted in 32 bits, and in an image there can be 4 to a pixel.
 _PIXEL_LIMIT = 2**27
@@ -197,7 +182,7 @@ def sum_on_levels(
         operands = _sum_operands(levels[0], boxes, runs, scales)
         maps, wanted = [x[None] for x in levels], {"out": _result(levels[0], runs)}
         results = contract(
-            ROI_PYRAMID, options, route, wanted, levels=maps, level=level.T, **operands
+            forms.ROI_PYRAMID, options, route, wanted, levels=maps, level=level.T, **operands
         )
         return results["out"][0]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from jdnn.ops.multiscale_roi_align import multiscale_roi_align
+from jdnn import multiscale_roi_align
 from tests import roi_reference
 from tests.roi_support import in_layout
 from tests.support import (

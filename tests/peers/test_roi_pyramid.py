@@ -8,8 +8,8 @@ import pytest
 import torch
 from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 
+from jdnn import multiscale_roi_align
 from jdnn.geometry.roi_levels import choose_levels
-from jdnn.ops.multiscale_roi_align import multiscale_roi_align
 from tests.support import assert_close, normal, step
 
 
