@@ -2,6 +2,7 @@
 
 from jdnn import post_ops
 from jdnn.layouts import Blocked, from_blocked, to_blocked
+from jdnn.ops.affine_grid import affine_grid
 from jdnn.ops.bias_add import bias_add
 from jdnn.ops.binarize import binarize, sign_ste, unpack_bits
 from jdnn.ops.binary_conv import binary_conv
@@ -22,6 +23,7 @@ from jdnn.ops.roi_pool import roi_pool
 
 __all__ = [
     "Blocked",
+    "affine_grid",
     "bias_add",
     "binarize",
     "binary_conv",

@@ -4,6 +4,8 @@
 the last reads as 0.
 """
 
+import dataclasses
+
 from jdnn.geometry import options
 from jdnn.pallas.cpu import binary as cpu_binary
 from jdnn.pallas.cpu import conv as cpu_conv
@@ -48,6 +50,12 @@ GATHER = Form(
     xla=gather.KERNELS,
     cpu=cpu_gather.KERNELS,
     gpu=gpu_gather.KERNELS,
+)
+
+# The same, for images that share their coordinates and so are blocks of one image. The work can be
+# cut along the blocks too, which keeps a sharded batch where it is.
+SHARED_GATHER = dataclasses.replace(
+    GATHER, results={"out": "nbp"}, linear={**GATHER.linear, "x": "nb"}
 )
 
 # position[n, p, (g, k)] = origins[:, p] + k·dilation + coordinates[n, p, (g, k)]

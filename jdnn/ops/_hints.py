@@ -11,6 +11,9 @@ from jdnn import checks
 
 # What PyTorch, ONNX, TensorFlow and OpenCV call some of jdnn's arguments.
 _OTHER_NAMES = {
+    "cval": "fill",
+    "borderValue": "fill",
+    "fill_value": "fill",
     "input": "x",
     "boxes": "rois",
     "mode": "method",
