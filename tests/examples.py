@@ -7,11 +7,13 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 
 import jdnn
 from tests import reference, roi_reference
+from tests.reference_instances import crowd
 from tests.support import ROUTES, normal, random_boxes, route_marks
 
 # For each array: its axes that move to become channels-first, and whether it has the batch axis.
@@ -96,6 +98,23 @@ def _binarize(x, threshold, layout="channels_last", **options):
     return jdnn.binarize(x, threshold, axis=-1 if layout == "channels_last" else 1, **options)
 
 
+def _nms():
+    """A batch of images, so that it can be cut as the other examples are."""
+
+    def one_image(module, boxes, scores, classes, **options):
+        return module.nms(boxes, scores, 0.25, max_output=20, classes=classes, **options)
+
+    classes = (normal(4, 30, seed=1) > 0).astype(np.int32)
+    return Example(
+        lambda *arrays, **options: jax.vmap(partial(one_image, jdnn, **options))(*arrays),
+        lambda *arrays: np.stack(list(map(partial(one_image, reference), *arrays))),
+        [crowd(120, extent=8).reshape(4, 30, 4), normal(4, 30), classes],
+        [BATCHED] * 3,
+        has_layout=False,
+        has_gpu_kernels=False,
+    )
+
+
 def random_bytes(*shape):
     return np.random.default_rng(shape).integers(0, 256, shape, dtype=np.uint8)
 
@@ -154,6 +173,10 @@ EXAMPLES = {
         (0, 1, 2),
         has_layout=False,
     ),
+    "nms": _nms(),
+    "paste_masks": _both(
+        "paste_masks", [normal(4, 5, 5), crowd(4, extent=9)], [BATCHED] * 2, [0], size=(11, 19)
+    ).but(has_layout=False, has_gpu_kernels=False),
     "binarize": Example(
         _binarize,
         lambda x, threshold: reference.pack(reference.f64(x) > reference.f64(threshold)),

@@ -291,10 +291,39 @@ def binarize(choose):
     return RandomCall("binarize", {"axis": axis}, draw, [PLAIN, PLAIN], ())
 
 
+def _corners(data, count, extent):
+    start = data.rng.uniform(-3, extent, (count, 2))
+    end = start + data.rng.uniform(-0.1, 1, (count, 2)) * extent
+    return data.coordinates(np.c_[start, end], grain=1)
+
+
+def nms(choose):
+    count, extent = choose(1, 2, 17, 90, 600), choose(4, 50)
+    options = {"iou_threshold": choose(0.0, 0.25, 0.5), "max_output": choose(1, 30, count + 1)}
+    options["score_threshold"] = choose(-np.inf, 0.0)
+    options["classes"] = choose(None, choose.rng.integers(0, choose(3, 300), count, np.int32))
+
+    def draw(data):
+        return [_corners(data, count, extent), data.values(count)]
+
+    return RandomCall("nms", options, draw, [PLAIN, PLAIN], ())
+
+
+def paste_masks(choose):
+    count, side, size = choose.between(1, 5), choose(1, 2, 7, 28), choose.between(1, 70, 2)
+
+    def draw(data):
+        return [data.values(count, side, side), _corners(data, count, min(size))]
+
+    options = {"size": size, "padding": choose(0, 1, 1, 3)}
+    return RandomCall("paste_masks", options, draw, [BATCHED] * 2, (0,))
+
+
 MAKERS = [
     *(deform_conv, roi_align, roi_pool, conv_transpose, resample),
     *(grid_sample, deform_attention, binary_conv, binarize, conv),
     resize_image,
+    *(nms, paste_masks),
 ]
 DTYPES = [np.float32, np.float32, np.float32, jnp.bfloat16, np.float16, np.float64]
 

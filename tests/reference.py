@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from tests.image_reference import resize_image  # noqa: F401
+from tests.reference_instances import nms, paste_masks  # noqa: F401
 
 
 def f64(array):
