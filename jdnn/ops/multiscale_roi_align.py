@@ -12,7 +12,7 @@ from jdnn.geometry.roi_align import aligned_runs
 from jdnn.geometry.roi_bins import read_boxes
 from jdnn.geometry.roi_levels import choose_levels, level_numbers
 from jdnn.geometry.window import PerAxis
-from jdnn.layouts import Blocked, Tensor
+from jdnn.layouts import Blocked, Tensor, from_blocked, to_blocked
 from jdnn.layouts.storage import Storage
 from jdnn.ops._jit import Role, operator
 from jdnn.ops._roi import BOXES, read_bins, read_map, read_rois, read_sampling, sum_on_levels
@@ -102,14 +102,20 @@ def _check_positive(name: str, value: float) -> None:
         raise ValueError(f"{name} has the value {value}, but must be positive")
 
 
+def _blocked_as(tag: str, level: Tensor) -> Blocked:
+    if not isinstance(level, Blocked):
+        return to_blocked(level, tag, layout="channels_first")
+    return level if level.tag == tag else to_blocked(from_blocked(level), tag)
+
+
 def _read_levels(levels: Sequence[Tensor], layout: Layout) -> tuple[list[Array], Storage]:
-    """Each as [N, blocks, H, W, block], in one type."""
+    """Each as [N, blocks, H, W, block], with one type and one block."""
     if not levels:
         raise ValueError("levels is empty, but must have at least one map")
+    if tag := next((level.tag for level in levels if isinstance(level, Blocked)), None):
+        levels = [_blocked_as(tag, level) for level in levels]
     read = [read_map(f"levels[{k}]", level, layout, (2,)) for k, level in enumerate(levels)]
     maps, (finest, storage) = [x for x, _ in read], read[0]
-    if len(set(tags := [other.tag for _, other in read])) > 1:
-        raise ValueError(f"levels have the tags {tags}, but must all be plain or blocked alike")
     for k, (x, other) in enumerate(read):
         fits = (x.shape[0], other.channels) == (finest.shape[0], storage.channels)
         needs = f"have the {finest.shape[0]} images and {storage.channels} channels of levels[0]"

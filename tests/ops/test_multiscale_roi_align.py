@@ -28,7 +28,6 @@ ROIS = np.r_[
     boxes([1, 1.2, 2.3, 33.1, 45.4], [0, 3.1, 4.2, 17.3, 20.4], [1, 9.1, 3.2, 12.3, 8.4]),
     boxes([0, 9.1, 3.2, 2.3, 8.4], [2, 1, 1, 9, 9]),
 ]
-BLOCKED = jdnn.Blocked(normal(2, 1, 6, 5, 8), "nChw8c", (2, 1, 6, 5))
 
 
 def pyramid(channels):
@@ -95,6 +94,16 @@ def test_one_level_is_roi_align_and_boxes_may_be_listed():
     assert_close(y, jdnn.roi_align(x, corners, 2, spatial_scale=0.5))
 
 
+@pytest.mark.exhaustive
+def test_levels_may_differ_in_type_and_tag():
+    fine, middle, coarse = (x.astype(np.float16) for x in pyramid(9))
+    tagged = [jdnn.to_blocked(fine, "nChw8c"), jdnn.to_blocked(middle, "nChw16c")]
+    y = multiscale_roi_align([*tagged, np.moveaxis(np.float32(coarse), -1, 1)], ROIS, **OPTIONS)
+    assert (y.tag, y.dtype) == ("nChw8c", np.float32)
+    expected = roi_reference.multiscale_roi_align([fine, middle, coarse], ROIS, **OPTIONS)
+    assert_close(jdnn.from_blocked(y), expected)
+
+
 @cpu_only
 def test_no_temporary_is_as_large_as_a_level_or_the_result():
     levels = [jax.ShapeDtypeStruct((1, 200 >> k, 304 >> k, 256), np.float32) for k in range(4)]
@@ -112,7 +121,6 @@ def test_no_temporary_is_as_large_as_a_level_or_the_result():
         ({"levels": pyramid(1)[0]}, "levels is a ndarray, but must be a list"),
         ({"levels": pyramid(1)[:2] + pyramid(2)[2:]}, r"levels\[2\] has shape .* 1 channels"),
         ({"levels": [np.moveaxis(x, -1, 1) for x in pyramid(1)]}, 'fit layout="channels_first"'),
-        ({"levels": [*pyramid(1)[:2], BLOCKED]}, "must all be plain or blocked alike"),
         ({"spatial_scales": (1 / 2, 1 / 4)}, "one for each of 3 levels"),
         ({"spatial_scales": (2, 4, 8)}, "a stride of 4 is a scale of 1/4"),
         ({"spatial_scales": (1 / 2, 1 / 4, 0)}, "spatial_scales has the value 0"),
