@@ -171,7 +171,7 @@ def onnx_runner(
         [helper.make_node(operator, names, ["y"], **attributes)],
         operator,
         [info(name, array, array.shape) for name, array in feed.items()],
-        [info("y", feed["input0"], None)],
+        [helper.make_empty_tensor_value_info("y")],
         stored,
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
