@@ -143,8 +143,10 @@ def is_height_first(
     It matters only where a pass rounds, and is then Pillow 13's. Elsewhere it is the cheaper.
     """
     canvas = x.shape[2:4]
+    is_symbolic = any(map(jax.export.is_symbolic_dim, canvas))
     if x.dtype != np.uint8 or method == "nearest":
-        return canvas[0] >= size[0]
+        return is_symbolic or canvas[0] >= size[0]
+    crop = whole(canvas) if crop is None and is_symbolic else crop
     lengths: tuple[Index, ...] = canvas if crop is None else (crop[:, 2], crop[:, 3])
     rows, columns = (length - wanted for length, wanted in zip(lengths, size, strict=True))
     return not width_first and (rows > 0) & (rows > 2 * columns)

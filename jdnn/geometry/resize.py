@@ -23,8 +23,11 @@ Coordinates = Literal[
 ]
 Rounding = Literal["half_up", "half_down", "floor", "ceil"]
 Numbers = TypeVar("Numbers", Array, np.ndarray)
+Size = TypeVar("Size", int, Array)
 Constant = Callable[[np.ndarray, type], Numbers]
 
+# The conventions that put an axis's only target on its first pixel.
+LONE_TARGET_AT_0 = "align_corners", "pytorch_half_pixel"
 # A table of so many taps is built and compiled in a few hundredths of a second.
 MOST_LISTED_TAPS = 2**17
 
@@ -37,6 +40,10 @@ class Filter(NamedTuple):
     antialias: bool
     cubic_a: float
     exclude_outside: bool
+
+    @property
+    def radius(self) -> int:
+        return 2 if self.method == "cubic" else 1
 
 
 class Position(NamedTuple, Generic[Numbers]):
@@ -86,7 +93,7 @@ class Scaling:
             return range(1)
         if self.filter.method == "area":
             return range(math.ceil(Fraction(self.denominator - 1 + self.slope, self.denominator)))
-        reach = math.ceil((2 if self.filter.method == "cubic" else 1) / self.squeeze)
+        reach = math.ceil(self.filter.radius / self.squeeze)
         return range(1 - reach, reach + 1)
 
     @functools.cached_property
@@ -129,7 +136,7 @@ class Scaling:
                 xp.where(carries, rest - denominator, rest),
             )
             if self.filter.method == "nearest":
-                floor += (rest >= self._rounds_up_from).astype(np.int64)
+                floor += (rest >= self.rounds_up_from).astype(np.int64)
             floor = xp.clip(floor, -steps[-1], self.sources - 1 - steps[0]).astype(np.int32)
             is_narrow = denominator * 2 * len(steps) < 2**31
             return Position(floor, rest.astype(np.int32) if is_narrow else rest)
@@ -172,7 +179,7 @@ class Scaling:
             return xp.where(at_start, 0, first), xp.where(at_end, self.targets, stop)
 
     @property
-    def _rounds_up_from(self) -> int:
+    def rounds_up_from(self) -> int:
         """The least rest at which "nearest" takes the next pixel."""
         d = self.denominator
         least = {"half_up": (d + 1) // 2, "half_down": d // 2 + 1, "floor": d, "ceil": 1}
@@ -180,39 +187,49 @@ class Scaling:
 
     def _filter(self, at: Position[Numbers], step: Numbers, dtype: np.dtype) -> Numbers:
         xp, a = at.floor.__array_namespace__(), self.filter.cubic_a
-        unit = self.denominator / self.squeeze
         with jax.enable_x64(True):
             ahead = step.astype(at.rest.dtype) * self.denominator - at.rest
             if self.filter.method == "nearest":
                 return xp.ones_like(ahead, dtype)
             if self.filter.method == "area":  # Every pixel that starts before the next position.
                 return (ahead < self.slope).astype(dtype)
-            distance = xp.abs(ahead)
-            u = distance.astype(dtype) * float(1 / unit)
-            # The filter is 0 at whole distances, which rounding must not miss.
-            for whole in (1, 2) if self.filter.method == "cubic" else (1,):
-                if (whole * unit).denominator == 1:
-                    u = xp.where(distance == int(whole * unit), whole, u)
+            u = self._squeezed(xp.abs(ahead), dtype)
         if self.filter.method == "linear":
             return xp.where(u < 1, 1 - u, 0)
         return xp.where(u < 1, cubic_near(u, a), xp.where(u < 2, cubic_far(u, a), 0))
 
+    def _squeezed(self, distance: Numbers, dtype: np.dtype) -> Numbers:
+        """A distance in the filter's units. It is 0 at whole ones, which rounding must not miss."""
+        xp, unit = distance.__array_namespace__(), self.denominator / self.squeeze
+        u = distance.astype(dtype) * float(1 / unit)
+        for whole in range(1, self.filter.radius + 1):
+            if (whole * unit).denominator == 1:
+                u = xp.where(distance == int(whole * unit), whole, u)
+        return u
+
+
+def line_for(
+    size: Size, output: Size, up: Size, down: Size, coordinates: Coordinates
+) -> tuple[Size, Size | int, Size]:
+    """The slope, offset and denominator of the positions, for the ratio up / down."""
+    match coordinates:
+        case "align_corners":
+            return size - 1, 0, output - 1
+        case "asymmetric":
+            return down, 0, up
+        case "half_pixel_symmetric":
+            return 2 * down, (1 - output) * down + (size - 1) * up, 2 * up
+        case _:
+            return 2 * down, down - up, 2 * up
+
 
 def scaling_for(
-    size: int, output: int, ratio: Fraction, coordinates: Coordinates, filter_: Filter
+    size: int, output: int, ratio: Fraction | None, coordinates: Coordinates, filter_: Filter
 ) -> Scaling:
-    up, down = ratio.numerator, ratio.denominator
-    match coordinates:
-        case "align_corners" | "pytorch_half_pixel" if output == 1:
-            line = 1, 0, 1
-        case "align_corners":
-            line = size - 1, 0, output - 1
-        case "asymmetric":
-            line = down, 0, up
-        case "half_pixel_symmetric":
-            line = 2 * down, (1 - output) * down + (size - 1) * up, 2 * up
-        case _:
-            line = 2 * down, down - up, 2 * up
+    """The ratio is that of the sizes, unless one is given."""
+    ratio = ratio or Fraction(output, size)
+    is_at_0 = output == 1 and coordinates in LONE_TARGET_AT_0
+    line = (1, 0, 1) if is_at_0 else line_for(size, output, *ratio.as_integer_ratio(), coordinates)
     slope, offset, denominator = (term // math.gcd(*line) for term in line)
     squeeze = ratio if filter_.antialias and ratio < 1 else Fraction(1)
     is_narrow = slope == 1 if filter_.method == "area" else squeeze == 1

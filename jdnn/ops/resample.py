@@ -9,6 +9,7 @@ from typing import Literal, get_args
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.export import is_symbolic_dim
 from jax.typing import DTypeLike
 
 from jdnn import checks, forms
@@ -24,6 +25,7 @@ from jdnn.ops._jit import FUSED_POST_OPS, IN_PLACE, operator
 from jdnn.post_ops.chain import PostOp
 from jdnn.primitive.rules import contract
 from jdnn.typing import Implementation, Layout, Result
+from jdnn.xla.resample_symbolic import resample_symbolic
 
 
 @operator(x=IN_PLACE, post_ops=FUSED_POST_OPS)
@@ -65,7 +67,8 @@ def resample(
     Positions are worked out in exact integers. A pixel of weight 0 is not read, so a NaN reaches
     only the outputs that depend on it. Sums are at least float32, so interpolated integers are
     exact only up to 2^24. Every layout is read and written in place, and an axis of millions of
-    samples compiles as quickly as a short one.
+    samples compiles as quickly as a short one. Under `jax.export`, x's sizes and `size` may be
+    symbolic.
 
     Args:
       x: `[N, I..., C]`, of any float or integer type.
@@ -112,26 +115,28 @@ def resample(
     filter_ = Filter(kind, rounding, antialias, cubic_a, exclude_outside)
     if kind == "area":
         _check_area(filter_, coordinates, size, scale)
-        coordinates, ratios = "asymmetric", list(map(Fraction, outputs, sizes))
-    lengths = zip(sizes, outputs, ratios, strict=True)
-    axes = tuple(scaling_for(*axis, coordinates, filter_) for axis in lengths)
+        coordinates, ratios = "asymmetric", [None] * len(sizes)
+    lengths = list(zip(sizes, outputs, ratios, strict=True))
+    is_symbolic = any(map(is_symbolic_dim, (*sizes, *outputs))) and implementation in (None, "xla")
+    axes = () if is_symbolic else tuple(scaling_for(*n, coordinates, filter_) for n in lengths)
     for axis in axes:
         checks.count("an axis of x with the filter's width", axis.sources + len(axis.steps) - 1)
 
     wanted = Result((images, blocks, *outputs, block), checks.result_type(dtype, maps.dtype))
-    copies = all(axis.copies for axis in axes)
+    copies = kind == "nearest" or (not is_symbolic and all(axis.copies for axis in axes))
     if maps.dtype == bool and not copies:
         raise TypeError(f'x has type bool, but must be a number with method="{method}"')
     maps = maps.astype(jnp.uint8) if maps.dtype == bool else maps
+    sums = maps.dtype if copies else accumulator_type(maps, wanted)
 
     def compute(maps: Array, epilogue: Epilogue, operands: Sequence[Array], like: Result) -> Array:
-        static = options.ResampleOptions(axes, epilogue)
-        arrays = epilogue.split(operands)
-        return contract(forms.RESAMPLE, static, implementation, {"out": like}, x=maps, **arrays)[
-            "out"
-        ]
+        if is_symbolic:
+            y = resample_symbolic(maps.astype(sums), lengths, coordinates, filter_)
+            return epilogue.apply(y, operands, like.dtype)
+        static, arrays = options.ResampleOptions(axes, epilogue), epilogue.split(operands)
+        results = contract(forms.RESAMPLE, static, implementation, {"out": like}, x=maps, **arrays)
+        return results["out"]
 
-    sums = maps.dtype if copies else accumulator_type(maps, wanted)
     return storage.restore(with_epilogue(compute, maps, sums, post_ops, wanted, storage))
 
 
@@ -147,20 +152,36 @@ def _check_area(filter_: Filter, coordinates: Coordinates, size: object, scale: 
 
 def _sizes_and_ratios(
     sizes: list[int], size: PerAxis | None, scale: float | Sequence[float] | None
-) -> tuple[Sequence[int], list[Fraction]]:
+) -> tuple[Sequence[int], Sequence[Fraction | None]]:
+    """A ratio is None if it is that of the sizes."""
     if size is None and scale is None:
         raise ValueError("size and scale are both None, but one must be given")
-    outputs = None if size is None else checks.integers("size", size, len(sizes))
-    if outputs and scale is None:
-        return outputs, [Fraction(o, i) for o, i in zip(outputs, sizes, strict=True)]
+    given = () if size is None else checks.one_per_axis("size", size, len(sizes))
+    outputs = [n if is_symbolic_dim(n) else checks.integer("size", n, 1) for n in given]
+    if scale is None:
+        return outputs, [None] * len(sizes)
     scales = checks.one_per_axis("scale", scale, len(sizes))
     for factor in scales:
         checks.number("scale", factor)
-    natural = [math.floor(i * factor) for i, factor in zip(sizes, scales, strict=True)]
-    if min(natural) < 1 and (outputs is None or min(scales) <= 0):
+    natural = list(map(_scaled, sizes, scales))
+    if min(scales) <= 0 or 0 in (outputs or natural):
         raise checks.ShapeError(f"scale is {scale}, but must leave a pixel of {tuple(sizes)}")
-    checks.count("the size that scale gives", max(natural))
+    for output in natural:
+        checks.count("the size that scale gives", output)
     return outputs or natural, list(map(_as_meant, scales))
+
+
+def _scaled(size: int, scale: float) -> int:
+    """floor(size·scale). A symbolic size needs a fraction that gives the same, whatever it is."""
+    if not is_symbolic_dim(size):
+        return math.floor(size * scale)
+    (up, down), every = _as_meant(scale).as_integer_ratio(), np.arange(checks.AXIS_LIMIT)
+    if (np.floor(every * scale) != every * up // down).any():
+        raise ValueError(
+            f"scale is {scale}, but with a symbolic size must be a fraction such as 1.5 or 1/3, "
+            "whose products do not round down; pass size instead"
+        )
+    return size * up // down
 
 
 def _as_meant(scale: float) -> Fraction:
