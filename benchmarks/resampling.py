@@ -1,6 +1,7 @@
-"""Workloads for resample."""
+"""Workloads for resample and resize_image."""
 
 import importlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from benchmarks.peers import Runner, functional, image_runner, onnx_runner, opencv
-from benchmarks.workload import ACTIVATION, Peer, Workload, normal, opencv_peers, openvino_peers
+from benchmarks.peers import Images, Runner, functional, image_runner, onnx_runner, opencv
+from benchmarks.workload import (
+    ACTIVATION,
+    PLAIN,
+    Peer,
+    Workload,
+    normal,
+    opencv_peers,
+    openvino_peers,
+)
 
 # The filter of Pillow, and of every peer that antialiases.
 PILLOW = {"antialias": True, "exclude_outside": True, "cubic_a": -0.5}
@@ -72,6 +81,34 @@ def resample_with_post_ops(shape: tuple[int, ...], size: tuple[int, ...]) -> Wor
         torch=torch_call,
         peers=openvino_peers(graph, arrays, maps=range(2)),
         tolerance=1e-2,
+    )
+
+
+def photos(count: int, size: int, shortest: int = 300, longest: int = 1000) -> Workload:
+    """RGB photos of different sizes, one call each. The copy to the padded canvas is timed too."""
+    rng = np.random.default_rng(0)
+    shapes = rng.integers(shortest, longest + 1, (count, 2))
+    pictures = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]
+    canvas = np.zeros((1, longest, longest, 3), np.uint8)
+
+    def feed(program: Callable[..., jax.Array]) -> np.ndarray:
+        resized = np.empty((count, size, size, 3), np.uint8)
+        for k, (height, width) in enumerate(shapes):
+            canvas[0, :height, :width] = pictures[k]
+            resized[k : k + 1] = program(canvas, np.int32([[0, 0, height, width]]))
+        return resized
+
+    def pillow() -> Runner:
+        images = list(map(importlib.import_module("PIL.Image").fromarray, pictures))
+        return lambda: [Images([image.resize((size, size)) for image in images], count)]
+
+    return Workload(
+        [np.moveaxis(canvas, -1, 1), np.int32([[0, 0, longest, longest]])],
+        [ACTIVATION, PLAIN],
+        lambda x, crop, **options: jdnn.resize_image(x, size, crop=crop, **options),
+        peers=[Peer("Pillow", pillow, channels_last=True)],
+        tolerance=0,
+        feed=feed,
     )
 
 

@@ -7,34 +7,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jdnn import checks
+from jdnn import checks, forms
 from jdnn.dtypes import convert
-from jdnn.geometry._image_options import ResizeImageOptions
 from jdnn.geometry.image_filters import Method
+from jdnn.geometry.options import ResizeImageOptions
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor
 from jdnn.layouts.storage import as_blocks
 from jdnn.ops._jit import ARRAY, IN_PLACE, operator
-from jdnn.pallas.cpu import resize_image as cpu_resize_image
-from jdnn.primitive.form import Form
 from jdnn.primitive.rules import contract
 from jdnn.typing import Implementation, Layout, Result
-from jdnn.xla import resize_image as xla_resize_image
-
-# out[n, b, i, j, c] = sum_{y, x} x[n, b, y, x, c] * weight[n, i, y] * weight[n, j, x]
-#
-# where the weights follow from `crop` [N, 4], which may be left out (see `geometry.image_filters`).
-# A crop may lie anywhere near the canvas, but is not empty. uint8 is rounded after each axis, and
-# "nearest" copies values of any type.
-RESIZE_IMAGE = Form(
-    name="image resizing",
-    results={"out": "n"},
-    linear={"x": "n"},
-    indices={"crop": "n"},
-    options=ResizeImageOptions,
-    xla=xla_resize_image.KERNELS,
-    cpu=cpu_resize_image.KERNELS,
-)
 
 # Kernels number a row's elements in 32 bits, times the 16 rows that they transpose together.
 _ROW_LIMIT = 2**26
@@ -107,7 +89,7 @@ def resize_image(
     crops = {} if crop is None else {"crop": _crops(crop, images)}
     wanted = {"out": Result((images, blocks, height, width, block), maps.dtype)}
     static = ResizeImageOptions(kind, width_first)
-    y = contract(RESIZE_IMAGE, static, implementation, wanted, x=maps, **crops)["out"]
+    y = contract(forms.RESIZE_IMAGE, static, implementation, wanted, x=maps, **crops)["out"]
     return storage.restore(y.astype(given.dtype) if kind == "nearest" else y)
 
 

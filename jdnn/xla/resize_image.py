@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn.geometry import image_filters as filters
-from jdnn.geometry._image_options import ResizeImageOptions
 from jdnn.geometry.image_filters import Axis, Method, Window
+from jdnn.geometry.options import ResizeImageOptions
 from jdnn.typing import Kernels, Result, Shape
 
 # A step of a loop takes so many taps of the image, which XLA fuses, or of the filter alone.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jdnn.ops.resize_image import resize_image
+from jdnn import resize_image
 from jdnn.pallas import llvm
 from tests import image_reference as reference
 from tests.examples import random_bytes

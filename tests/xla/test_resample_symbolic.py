@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from jdnn import post_ops
-from jdnn.ops.resize_image import resize_image
+from jdnn import post_ops, resize_image
 from tests import image_reference, reference
 from tests.examples import random_bytes
 from tests.support import assert_close, normal

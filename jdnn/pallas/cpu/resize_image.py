@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn.geometry import image_filters as filters
-from jdnn.geometry._image_options import ResizeImageOptions
 from jdnn.geometry.image_filters import Axis, Method
+from jdnn.geometry.options import ResizeImageOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.resize_image_passes import Taps, two_passes
 from jdnn.pallas.llvm import intrinsics as simd
