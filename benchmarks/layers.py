@@ -11,7 +11,7 @@ from benchmarks.convolution import conv, conv_transpose, deform_conv
 from benchmarks.detection import roi_align, roi_pool
 from benchmarks.instances import box_iou, nms, paste_masks
 from benchmarks.models import resnet50
-from benchmarks.resampling import resample, resample_with_post_ops
+from benchmarks.resampling import photos, resample, resample_with_post_ops
 from benchmarks.sampling import PIXELS, deform_attention, flow, grid_sample, windows
 from benchmarks.workload import Workload
 
@@ -295,6 +295,11 @@ LAYERS = [
     Layer("nms: RPN 8,750 boxes on 5 levels, keeping 2,000", lambda: nms(8750, 2000), goal=3),
     Layer("box_iou: RPN matching, 20 boxes by 200,000", lambda: box_iou(20, 200_000)),
     Layer("paste_masks: Mask R-CNN 100 masks into 800x1216", lambda: paste_masks(100), goal=3),
+    Layer(
+        "resize_image: 40 photos of 300 to 1,000 pixels a side to 224x224, one program",
+        lambda: photos(40, 224),
+        goal=2,
+    ),
     Layer("binarize: BinaryDenseNet 8x56x56x256", lambda: binarize((8, 56, 56, 256))),
     Layer("binary_conv: QuickNet 4x28x28x256 to 256", lambda: binary_conv((4, 28, 28, 256), 256)),
     Layer("binary_conv: 4x27x29x320 to 200", lambda: binary_conv((4, 27, 29, 320), 200)),

@@ -31,7 +31,7 @@ def test_the_gpu_kernels_to_second_order(example, route, x64):
 
 def check_second_order(example, route):
     """Forward and reverse over reverse, against differences of the first derivatives."""
-    arrays = [a.astype(np.float64) for a in example.arrays]
+    arrays = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in example.arrays]
     at = tuple(arrays[k] for k in example.wrt)
     along = [normal(*a.shape, seed=3, dtype=np.float64) for a in at]
     if BOXES in example.kinds and len(along) > 1:
