@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.binary import binarize, binary_conv
 from benchmarks.convolution import conv, conv_transpose, deform_conv
-from benchmarks.detection import roi_align, roi_pool
+from benchmarks.detection import multiscale_roi_align, roi_align, roi_pool
 from benchmarks.instances import box_iou, nms, paste_masks
 from benchmarks.models import resnet50
 from benchmarks.resampling import photos, resample, resample_with_post_ops
@@ -150,6 +150,10 @@ LAYERS = [
         lambda: roi_align((1, 100, 152, 256), 512, reduce="max"),
         step_limit=4,
         many_threads=True,
+    ),
+    Layer(
+        "multiscale_roi_align: Mask R-CNN box head, 4 levels from 1x200x304x256, 1,000 boxes",
+        lambda: multiscale_roi_align(1000),
     ),
     Layer(
         "roi_pool, slow gradients: Fast R-CNN 1x38x50x512, 300 boxes, max",

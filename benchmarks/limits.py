@@ -13,6 +13,7 @@ import jax
 
 import jdnn
 from benchmarks.contenders import JaxRunner
+from benchmarks.detection import multiscale_roi_align, on_the_finest_level
 from benchmarks.layers import POST_OPS
 from benchmarks.measure import alternate, once
 from benchmarks.peers import torch_runner
@@ -44,6 +45,23 @@ def post_ops(runs: int) -> None:
     table(
         "Layer | With post-ops, ms | Without, ms | Reading the operand, ms | Ratio | Limit",
         [[POST_OPS.name, *times, *at_most(ratio, 1.15)]],
+    )
+
+
+def pyramid(runs: int) -> None:
+    """`multiscale_roi_align` over `roi_align` of the same boxes on the finest level."""
+    work = multiscale_roi_align(1000)
+    levels = JaxRunner(work, work.call, step=False)
+    runners = {"levels": levels, "one": levels.calling(on_the_finest_level)}
+    for runner in runners.values():
+        runner()
+    timings = [alternate(list(runners.items())) for _ in range(runs)]
+    seconds = [[run[name].seconds for name in runners] for run in timings]
+    ratio = statistics.median(several / one for several, one in seconds)
+    times = (milliseconds(statistics.median(column)) for column in zip(*seconds, strict=True))
+    table(
+        "4 levels, ms | The finest alone, ms | Temporaries, MB | Ratio | Limit",
+        [[*times, f"{levels.temporary_bytes() / 1e6:.1f}", *at_most(ratio, 1.5)]],
     )
 
 

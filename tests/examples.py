@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests import reference, roi_reference
+from tests import reference
 from tests.reference_instances import crowd
+from tests.roi_support import random_volume_boxes
 from tests.support import ROUTES, normal, random_boxes, route_marks
 
 # For each array: its axes that move to become channels-first, and whether it has the batch axis.
@@ -76,7 +77,7 @@ def _roi(name, wrt, fraction=1, **options):
     )
 
 
-def _pyramid(module, fine, coarse, rois, **options):
+def _pyramid(module, fine, rois, coarse, **options):
     options |= {"spatial_scales": (1, 0.5), "canonical_size": 3, "canonical_level": 1}
     return module.multiscale_roi_align([fine, coarse], rois, (2, 3), sampling_ratio=2, **options)
 
@@ -127,13 +128,20 @@ EXAMPLES = {
     "roi_align max": _roi("roi_align", (0, 1), reduce="max", aligned=True),
     "multiscale_roi_align": Example(
         partial(_pyramid, jdnn),
-        partial(_pyramid, roi_reference),
-        [normal(4, 7, 9, 11), normal(4, 4, 5, 11), random_boxes(8, 4, 7, 9)],
-        [MAP, MAP, BOXES],
+        partial(_pyramid, reference),
+        [normal(4, 7, 9, 11), random_boxes(8, 4, 7, 9), normal(4, 4, 5, 11)],
+        [MAP, BOXES, MAP],
         (0, 1, 2),
         has_gpu_kernels=False,
         variant=True,
     ),
+    "roi_align 3-D": _both(
+        "roi_align",
+        [normal(4, 3, 4, 5, 11), random_volume_boxes(8, 4, (3, 4, 5))],
+        [MAP, BOXES],
+        (0, 1),
+        output_size=(2, 1, 3),
+    ).but(variant=True),
     "roi_pool max": _roi("roi_pool", (0,)).but(ties=True),
     "roi_pool bilinear": _roi("roi_pool", (0, 1), fraction=9, method="bilinear").but(variant=True),
     "conv": _both(

@@ -26,6 +26,8 @@ class RandomCall:
         function = partial(getattr(module, self.name), **self.options, **more)
         if self.name == "deform_conv":
             return lambda *arrays: function(*arrays[:4], mask=arrays[4])
+        if self.name == "multiscale_roi_align":
+            return lambda finest, rois, *coarser: function([finest, *coarser], rois)
         if self.name == "deform_attention":
             return lambda value, *rest: function(value, locations=rest[0], weights=rest[1])
         if self.name == "resize_image":
@@ -120,31 +122,45 @@ def deform_conv(choose, ranks=(1, 2, 2, 2, 3)):
     )
 
 
-def _roi(choose, name, options, wrt, fractions=False):
+def _roi(choose, name, options, wrt, fractions=False, rank=2):
     n, count, channels = choose.between(1, 3), choose.between(1, 9), choose.channels()
-    height, width = choose.between(1, 20, 2)
+    sizes = choose.between(1, 20 if rank == 2 else 7, rank)
     scale = options.get("spatial_scale", 1)
-    span = np.array([1, 1] if fractions else [width / scale, height / scale])
+    span = np.ones(rank) if fractions else np.divide(sizes[::-1], scale)
 
     def draw(data):
-        start = data.rng.uniform(-0.2, 0.9, (count, 2)) * span
-        end = start + data.rng.uniform(-0.1, 1, (count, 2)) * span
+        start = data.rng.uniform(-0.2, 0.9, (count, rank)) * span
+        end = start + data.rng.uniform(-0.1, 1, (count, rank)) * span
         index = (
             data.rng.integers(-1, n + 1, count) if data.hostile else data.rng.integers(0, n, count)
         )
         rois = data.coordinates(np.c_[index, start, end], 8 if fractions else 1)
         values = data.distinct_values if options.get("reduce") == "max" else data.values
-        return [values(n, height, width, channels), rois]
+        return [values(n, math.prod(sizes), 1, channels).reshape(n, *sizes, channels), rois]
 
     return RandomCall(
-        name, options | {"output_size": choose.between(1, 4, 2)}, draw, [MAP, BOXES], wrt
+        name, options | {"output_size": choose.between(1, 4, rank)}, draw, [MAP, BOXES], wrt
     )
 
 
 def roi_align(choose):
     options = {"spatial_scale": choose(1.0, 0.5, 0.0625), "sampling_ratio": choose(-1, 0, 1, 2, 3)}
     options |= {"aligned": choose(False, True), "reduce": choose("mean", "mean", "max")}
-    return _roi(choose, "roi_align", options, (0, 1))
+    return _roi(choose, "roi_align", options, (0, 1), rank=choose(2, 2, 3))
+
+
+def multiscale_roi_align(choose):
+    options = {"sampling_ratio": choose(-1, 1, 2), "aligned": choose(False, True)}
+    finest, more = _roi(choose, "multiscale_roi_align", options, ()), choose(0, 1, 2)
+    sizes = [choose.between(1, 9, 2) for _ in range(more)]
+    options = {"spatial_scales": 0.5 ** np.arange(1 + more), "canonical_size": choose(20, 45)}
+
+    def draw(data):
+        x, rois = finest.draw(data)
+        return [x, rois, *(data.values(len(x), *size, x.shape[-1]) for size in sizes)]
+
+    kinds, wrt = [MAP, BOXES, *[MAP] * more], tuple(range(2 + more))
+    return RandomCall(finest.name, finest.options | options, draw, kinds, wrt)
 
 
 def roi_pool(choose):
@@ -323,7 +339,7 @@ MAKERS = [
     *(deform_conv, roi_align, roi_pool, conv_transpose, resample),
     *(grid_sample, deform_attention, binary_conv, binarize, conv),
     resize_image,
-    *(nms, paste_masks),
+    *(nms, paste_masks, multiscale_roi_align),
 ]
 DTYPES = [np.float32, np.float32, np.float32, jnp.bfloat16, np.float16, np.float64]
 

@@ -67,13 +67,12 @@ def deform_conv(x, offset, weight, bias=None, mask=None, *, border="zeros", **wi
 
 def _each_bin(x, rois, output_size, value):
     """`value(image, axes)`, where an axis is (c1, c2, bin, bins, size)."""
-    x, rois, bins = f64(x), f64(rois), per_axis(output_size, 2)
+    x, rois, bins = f64(x), f64(rois), per_axis(output_size, np.ndim(x) - 2)
     y = np.zeros((len(rois), *bins, x.shape[-1]))
-    for r, i, j in each(*y.shape[:3]):
-        index, x1, y1, x2, y2 = rois[r]
+    for r, *at in each(*y.shape[:-1]):
+        index, ends = np.round(rois[r, 0]), rois[r, 1:].reshape(2, -1)[:, ::-1]
         if 0 <= index < len(x):
-            axes = (y1, y2, i, bins[0], x.shape[1]), (x1, x2, j, bins[1], x.shape[2])
-            y[r, i, j] = value(x[int(index)], axes)
+            y[r, *at] = value(x[int(index)], list(zip(*ends, at, bins, x.shape[1:-1], strict=True)))
     return y
 
 
@@ -92,6 +91,21 @@ def roi_align(
         return getattr(np, reduce)(samples, axis=0) if samples else 0
 
     return _each_bin(x, rois, output_size, value)
+
+
+def multiscale_roi_align(
+    levels, rois, output_size, *, spatial_scales, canonical_size=224, canonical_level=4, **options
+):
+    y = np.zeros((len(rois), *per_axis(output_size, 2), levels[0].shape[-1]))
+    finest = round(-math.log2(spatial_scales[0]))
+    for r, box in enumerate(f64(rois)):
+        area = (box[3] - box[1]) * (box[4] - box[2])
+        if area >= 0 or len(levels) == 1:
+            octaves = math.log2(math.sqrt(area) / canonical_size) if area > 0 else -1e9
+            k = min(max(math.floor(canonical_level + octaves + 1e-6) - finest, 0), len(levels) - 1)
+            scale = spatial_scales[k]
+            y[r] = roi_align(levels[k], box[None], output_size, spatial_scale=scale, **options)[0]
+    return y
 
 
 def roi_pool(x, rois, output_size, *, method="max", spatial_scale=1.0, bin_edges="exact"):

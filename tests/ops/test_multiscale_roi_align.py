@@ -6,7 +6,7 @@ import pytest
 
 import jdnn
 from jdnn import multiscale_roi_align
-from tests import roi_reference
+from tests import reference
 from tests.roi_support import in_layout
 from tests.support import (
     HOST,
@@ -41,7 +41,7 @@ def check(route, layout, channels, wrt, **options):
         return in_layout(align, layout)(levels, rois)
 
     def expected(rois, *levels):
-        return roi_reference.multiscale_roi_align(levels, rois, **OPTIONS, **options)
+        return reference.multiscale_roi_align(levels, rois, **OPTIONS, **options)
 
     assert_matches_reference(call, expected, [ROIS, *pyramid(channels)], wrt)
 
@@ -100,7 +100,7 @@ def test_levels_may_differ_in_type_and_tag():
     tagged = [jdnn.to_blocked(fine, "nChw8c"), jdnn.to_blocked(middle, "nChw16c")]
     y = multiscale_roi_align([*tagged, np.moveaxis(np.float32(coarse), -1, 1)], ROIS, **OPTIONS)
     assert (y.tag, y.dtype) == ("nChw8c", np.float32)
-    expected = roi_reference.multiscale_roi_align([fine, middle, coarse], ROIS, **OPTIONS)
+    expected = reference.multiscale_roi_align([fine, middle, coarse], ROIS, **OPTIONS)
     assert_close(jdnn.from_blocked(y), expected)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests.roi_reference import roi_align_3d
+from tests import reference
 from tests.roi_support import in_layout, random_volume_boxes
 from tests.support import (
     HOST,
@@ -40,7 +40,7 @@ def check(mode, route, layout, channels, wrt):
     x, options = normal(2, *SIZES, channels), MODES[mode] | {"output_size": BINS}
     align = partial(jdnn.roi_align, implementation=route, **options)
     y, cotangent, gradients = step(in_layout(align, layout), [x, np.r_[GOOD, HOSTILE]], wrt)
-    good, expected = len(GOOD), partial(roi_align_3d, **options)
+    good, expected = len(GOOD), partial(reference.roi_align, **options)
     assert_close(y[:good], expected(x, GOOD))
     np.testing.assert_array_equal(y[good:].T, np.broadcast_to([0, np.nan, 0], y[good:].T.shape))
     gradients = [g[:good] if k else g for k, g in zip(wrt, gradients, strict=True)]

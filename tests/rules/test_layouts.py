@@ -16,10 +16,11 @@ def test_channels_first_and_blocked(example):
     arrays = list(map(channels_first, example.arrays, example.kinds))
     assert_close(example.call(*arrays, layout="channels_first"), expected)
 
-    arrays[0] = jdnn.to_blocked(example.arrays[0], "nChw8c")
+    tag = "nCdhw8c" if expected.ndim == 5 else "nChw8c"
+    arrays[0] = jdnn.to_blocked(example.arrays[0], tag)
     y = example.call(*arrays)
-    assert (y.tag, y.shape) == ("nChw8c", expected.shape)
-    wanted = jdnn.to_blocked(expected.astype(y.dtype), "nChw8c", layout="channels_first").data
+    assert (y.tag, y.shape) == (tag, expected.shape)
+    wanted = jdnn.to_blocked(expected.astype(y.dtype), tag, layout="channels_first").data
     assert_close(y.data, wanted)
     assert not np.asarray(y.data)[:, -1, ..., y.channels % 8 or 8 :].any()
 

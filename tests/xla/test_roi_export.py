@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jdnn
-from tests import reference, roi_reference
+from tests import reference
 from tests.roi_support import random_volume_boxes
 from tests.support import assert_close, assert_gradients_match, normal, random_boxes
 
@@ -53,9 +53,7 @@ def test_volumes(reduce):
     options, sizes = {"output_size": 2, "reduce": reduce}, (5, 3, 7)
     draws = [(normal(2, *sizes, 2), random_volume_boxes(4, 2, sizes))]
     function = partial(jdnn.roi_align, implementation="xla", **options)
-    check(
-        function, partial(roi_reference.roi_align_3d, **options), ("n, d, h, w, _", "r, _"), draws
-    )
+    check(function, partial(reference.roi_align, **options), ("n, d, h, w, _", "r, _"), draws)
 
 
 @pytest.mark.exhaustive
@@ -66,4 +64,4 @@ def test_pyramids():
 
     draws = [(normal(2, 11, 9, 2), normal(2, 6, 5, 2), random_boxes(8, 2, 11, 9))]
     shapes = "n, h, w, _", "n, a, b, _", "r, _"
-    check(partial(call, jdnn, implementation="xla"), partial(call, roi_reference), shapes, draws)
+    check(partial(call, jdnn, implementation="xla"), partial(call, reference), shapes, draws)
