@@ -15,7 +15,7 @@ from benchmarks.layers import GROWTH, LAYERS, POST_OPS, Layer
 from benchmarks.race import BUILTIN, JDNN, MANY_THREADS, XLA, Field, Result, race
 from benchmarks.tables import at_least, at_most, milliseconds, progress, table
 
-TABLES = "ratios", "details", "threads", "post-ops", "growth", "long-axis"
+TABLES = "ratios", "details", "threads", "post-ops", "pyramid", "growth", "long-axis"
 LIBRARIES = "jax torch torchvision openvino onnxruntime opencv-python-headless pillow".split()
 
 # Each layer's result for each pass.
@@ -149,6 +149,8 @@ def main() -> None:
         print_details(results, [XLA, BUILTIN] if options.xla else [])
     if "post-ops" in options.tables and POST_OPS in options.layers:
         limits.post_ops(options.runs)
+    if "pyramid" in options.tables and any("multiscale" in layer.name for layer in options.layers):
+        limits.pyramid(options.runs)
     if "growth" in options.tables:
         limits.growth(options.growth, options.passes, options.runs)
     if "long-axis" in options.tables and options.long_axis:
