@@ -8,7 +8,7 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.geometry.options import ResampleOptions
 from jdnn.geometry.resize import Scaling, shrinking_first
-from jdnn.pallas.cpu import resample_uint8
+from jdnn.pallas.cpu import resample_uint8, resample_uint8_mean
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.epilogue import LineWriter
 from jdnn.pallas.cpu.resample_filters import ChannelFilter
@@ -27,7 +27,9 @@ _LISTED = {
     "resample_rolling_permute": (True, PermuteFilter),
     "resample_rolling_gather": (True, GatherFilter),
 }
-_LONG, (_UINT8,) = "resample_long", resample_uint8.SCHEDULES
+# Each of these beats the listed ones wherever it can run, and the first beats the second.
+_UINT8 = {module.SCHEDULES[0]: module for module in (resample_uint8_mean, resample_uint8)}
+_LONG = "resample_long"
 SCHEDULES = (*_LISTED, _LONG)
 
 
@@ -39,8 +41,8 @@ def schedule_for(
         return _LONG
     plans = {name: _plan(name, cpu, options.axes, x, result, transposed) for name in _LISTED}
     costs = {name: plan.cost for name, plan in plans.items() if plan.is_possible}
-    if resample_uint8.can_run(cpu, [axis.stencil for axis in options.axes], x, result):
-        costs[_UINT8] = 0
+    stencils = [axis.stencil for axis in options.axes]
+    costs |= {name: 0 for name, kind in _UINT8.items() if kind.can_run(cpu, stencils, x, result)}
     return cpu.choose(min(costs, key=costs.__getitem__), [*costs, _LONG])
 
 
@@ -67,8 +69,8 @@ def _run(options: ResampleOptions, x: Array, transposed: bool, writer: LineWrite
     name = schedule_for(cpu, options, x, result, transposed)
     if name == _LONG:
         return _axis_by_axis(x, axes, transposed, writer)
-    if name == _UINT8:
-        return resample_uint8.resample_picture(x, [axis.stencil for axis in axes], writer)
+    if name in _UINT8:
+        return _UINT8[name].resample_picture(x, [axis.stencil for axis in axes], writer)
     return resample_lines(_plan(name, cpu, axes, x, result, transposed), x, writer)
 
 
