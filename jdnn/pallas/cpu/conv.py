@@ -27,6 +27,7 @@ from jdnn.pallas.cpu import (
     conv_winograd_tiles,
 )
 from jdnn.pallas.cpu.conv_output import Output
+from jdnn.pallas.cpu.conv_winograd_tiles import FILTER_COST, GRADIENT_COST
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.typing import Kernels, Result, Shaped
 
@@ -77,7 +78,8 @@ def schedule_for(
     has_pairs = cpu.target.has("avx512bf16") or cpu.target.has("bf16")
     in_pairs = has_pairs and "direct_bfloat16" in possible
     may_transform = "winograd" in possible and not is_exact and not in_pairs
-    if may_transform and conv_winograd_tiles.pays(conv, source.shape[0]):
+    filter_cost = FILTER_COST if kind == "convolve" else GRADIENT_COST
+    if may_transform and conv_winograd_tiles.pays(conv, source.shape[0], filter_cost):
         return cpu.choose("winograd", possible)
     if "overlap_add" in possible and conv_scatter.pays(cpu, conv, source):
         return cpu.choose("overlap_add", possible)

@@ -1,7 +1,8 @@
 """The direct schedule: a convolution or its transpose as an implicit GEMM, in polyphase form."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,18 +11,16 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv_direct_plan import Plan, plan_for
+from jdnn.pallas.cpu.conv_direct_target import Target, sums_buffer
 from jdnn.pallas.cpu.conv_output import Output
-from jdnn.pallas.cpu.conv_panels import Corner, fastest_axis
+from jdnn.pallas.cpu.conv_panels import Corner
 from jdnn.pallas.cpu.conv_window import Place, Tables
-from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.micro.register_block import UNROLL, are_finite
-from jdnn.pallas.cpu.micro.rows import Run, Slabs, round_up, row_shape
+from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.micro.register_block import Prefetch, are_finite
+from jdnn.pallas.cpu.micro.rows import row_shape
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, fold, lanes_at, quotient, unravel, unsigned
+from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, unsigned
 from jdnn.typing import GridPoint, Index, Ref, Result, Shaped
-
-# Filters of more bytes than this come from beyond L2, and are prefetched.
-_CACHED_FILTERS = 256 << 10
 
 
 class _Refs(NamedTuple):
@@ -31,15 +30,14 @@ class _Refs(NamedTuple):
     tables: Tables
     window: Ref
     panel: Ref
-    sums: Ref
 
 
 class _Stage:
     """One panel's pass over a box, for one chunk of inputs and one phase."""
 
-    def __init__(self, plan: Plan, refs: _Refs, ids: GridPoint, index: Index):
-        self.plan, self.refs, window = plan, refs, plan.window
-        box, outer_phase, self.group, span = ids
+    def __init__(self, plan: Plan, refs: _Refs, target: Target, index: Index):
+        self.plan, self.refs, self.target, window = plan, refs, target, plan.window
+        box, outer_phase, self.group, span = target.ids
         self.part, self.chunk, self.phase, self.column = unravel(index, plan.stages)
         phase = outer_phase * plan.phases + self.phase
         self.first_tap, self.runs = refs.tables.phases[phase, 0], refs.tables.phases[phase, 1]
@@ -69,23 +67,28 @@ class _Stage:
             def copy_tap(n: Index) -> None:
                 plan.panels.copy(self.refs.filters, self.filters_at(n), self.panel_rows(n, 1))
 
-        @each(quotient(self.pixels + block.height - 1, block.height))
+        @each(cdiv(self.pixels, block.height))
         def add_block(index: Index) -> None:
             top = index * block.height
 
             def add_run(run: Index, totals: list[Array]) -> list[Array]:
                 n = run * plan.window.run
-                prefetch = following.prefetcher(n, index)
-                return self.multiply(totals, top, n, plan.window.run, prefetch)
+                ahead = following.prefetches(n, index) + self.target.prefetches(top, self.column)
+                return self.multiply(totals, top, n, plan.window.run, ahead)
 
             totals = fold(self.runs, add_run, block.zeros())
-            if not plan.window.kernel.is_padded:
-                return self.store(totals, top)
-            lax.cond(
-                are_finite(totals),
-                lambda: self.store(totals, top),
-                lambda: each(block.height, top)(self.add_without_padding),
-            )
+            if plan.window.kernel.is_padded:
+                again = functools.partial(self.add_without_padding, top)
+                lax.cond(
+                    are_finite(totals),
+                    lambda: self.store(totals, top, top),
+                    lambda: each(block.height, top)(again),
+                )
+            else:
+                self.store(totals, top, top)
+            if self.target.by_block:
+                stop = jnp.minimum(top + block.height, self.pixels)
+                self.target.write_block(top, stop, self.column)
 
     def multiply(
         self,
@@ -93,7 +96,7 @@ class _Stage:
         top: Index,
         n: Index,
         taps: int,
-        prefetch: Callable[[Index], None] | None = None,
+        prefetches: Sequence[Prefetch] = (),
     ) -> list[Array]:
         """Adds so many taps from the n-th, for the pixels from `top`."""
         panels, tap = self.plan.panels, self.first_tap + n
@@ -102,9 +105,9 @@ class _Stage:
             weights = panels.row_reader(self.refs.filters, self.filters_at(n))
         else:
             weights = self.panel_rows(n, taps).__getitem__
-        return self.plan.block.add_products(totals, rows, weights, prefetch)
+        return self.plan.block.add_products(totals, rows, weights, prefetches)
 
-    def add_without_padding(self, pixel: Index) -> None:
+    def add_without_padding(self, top: Index, pixel: Index) -> None:
         """The same sum, for when a weight may not be finite: zero times that is NaN."""
 
         def add_tap(n: Index, totals: list[Array]) -> list[Array]:
@@ -112,12 +115,12 @@ class _Stage:
             return lax.cond(inside, lambda: self.multiply(totals, pixel, n, 1), lambda: totals)
 
         taps = self.runs * self.plan.window.run
-        self.store(fold(taps, add_tap, self.plan.block.zeros()[:1]), pixel)
+        self.store(fold(taps, add_tap, self.plan.block.zeros()[:1]), top, pixel)
 
-    def store(self, totals: list[Array], top: Index) -> None:
+    def store(self, totals: list[Array], top: Index, pixel: Index) -> None:
+        """Those of some pixels of the block that starts at `top`."""
         plan, width = self.plan, self.plan.block.width
-        pixels = lanes_at(unsigned(top * plan.phases + self.phase), len(totals) * plan.phases)
-        sums = self.refs.sums.at[pixels, lanes_at(unsigned(self.column * width), width)]
+        sums = self.target.sums_of(top, pixel, len(totals), self.phase, self.column)
 
         def start_from_bias() -> None:
             channel = self.group * plan.panels.conv.outputs + self.first_output
@@ -133,23 +136,13 @@ class _Stage:
             return start_from_bias()
         lax.cond((self.part == 0) & (self.chunk == 0), start_from_bias, add)
 
-    def prefetcher(self, n: Index, block: Index) -> Callable[[Index], None] | None:
-        """Fetches the n-th tap's filters, a few lines in each step of each block of a stage."""
-        plan, panels, filters = self.plan, self.plan.panels, self.refs.filters
-        is_cached = math.prod(filters.shape) * filters.dtype.itemsize <= _CACHED_FILTERS
-        if is_cached or plan.window.run > 1 or fastest_axis(panels.conv) is None:
-            return None
-        turns, lines = max(panels.rows // UNROLL, 1), panels.lines(filters.dtype)
+    def prefetches(self, n: Index, block: Index) -> list[Prefetch]:
+        """Fetches the n-th tap's filters, a share during each block of the stage before."""
+        plan = self.plan
+        if plan.window.run > 1:
+            return []
         blocks = cdiv(math.prod(plan.window.box), plan.block.height)
-        per_turn = min(cdiv(lines, blocks * turns), UNROLL)
-        first = jnp.minimum(block * turns * per_turn, max(lines - turns * per_turn, 0))
-        fetch = panels.prefetcher(filters, self.filters_at(n))
-
-        def prefetch(turn: Index) -> None:
-            for k in range(per_turn):
-                fetch(first + turn * per_turn + k)
-
-        return prefetch
+        return plan.panels.prefetches(self.refs.filters, self.filters_at(n), block, blocks)
 
 
 def fits_in_pairs(conv: Convolution, source: Shaped) -> bool:
@@ -174,7 +167,7 @@ def convolve(
     """
     in_pairs &= filters.dtype == source.dtype
     plan, filters = plan_for(cpu, conv, source, filters, in_pairs=in_pairs)
-    window, stages, lanes = plan.window, math.prod(plan.stages), cpu.lanes(plan.block.dtype)
+    window, stages = plan.window, math.prod(plan.stages)
 
     def conv_direct(
         ids: GridPoint,
@@ -183,18 +176,18 @@ def convolve(
         out: Ref,
         buffers: tuple[Ref, Ref, Ref],
     ) -> None:
-        refs = _Refs(*arrays, *buffers)
+        *copies, sums = buffers
+        refs, target = _Refs(*arrays, *copies), Target(plan, conv, output, ids, sums, operands, out)
 
         @each(stages)
         def run_stage(index: Index) -> None:
-            following = _Stage(plan, refs, ids, jnp.minimum(index + 1, jnp.int32(stages - 1)))
-            _Stage(plan, refs, ids, index).run(following)
+            following = _Stage(plan, refs, target, jnp.minimum(index + 1, jnp.int32(stages - 1)))
+            _Stage(plan, refs, target, index).run(following)
 
-        _write(plan, conv, output, ids, refs.sums, operands, out)
+        if not target.by_block:
+            target.write_box()
 
-    pixels = round_up(math.prod(window.box), plan.block.height) + 1
-    columns = plan.span * plan.block.width + (lanes if plan.fold == 1 else 0)
-    sums = scratch(plan.block.dtype, pixels * plan.phases + 2 * lanes, columns)
+    sums = sums_buffer(plan, conv, output)
     arrays = window.arrange(source), filters, jnp.tile(output.bias, plan.fold), window.tables()
     return cpu.run(
         conv_direct,
@@ -203,40 +196,3 @@ def convolve(
         (arrays, [operand.reshape(row_shape(operand.shape)) for operand in output.operands]),
         [(window.buffer(), plan.panels.buffer(window.kernel.taps_per_phase), sums)],
     )
-
-
-def _write(
-    plan: Plan,
-    conv: Convolution,
-    output: Output,
-    ids: GridPoint,
-    sums: Ref,
-    operands: Sequence[Ref],
-    out: Ref,
-) -> None:
-    """Runs the epilogue on each row of a box, whose phases lie in the sums as in the result."""
-    box, outer_phase, group, span = ids
-    (first_step, pixels), cpu = plan.window.locate(box), plan.block.cpu
-    (*outer, last), (*lines, steps) = conv.sweeps(1), plan.window.box
-    phases = unravel(outer_phase, [sweep.phase_count for sweep in outer])
-    length, start = steps * plan.phases * plan.fold, first_step[-1] * last.target_step
-    room = round_up(length, cpu.lanes(sums.dtype))
-    if plan.fold == 1:
-        slabs, count = Slabs(cpu, conv.groups, conv.outputs, plan.block.width), plan.span
-    else:  # Folded strides start with the kernel, so padding may cut into the first.
-        slabs, count = Slabs(cpu, 1, conv.outputs, conv.outputs), 1
-        sums = sums.reshape(sums.shape[0] * plan.fold, conv.outputs)
-        start -= conv.axes[-1].low % plan.fold
-
-    @each(quotient(pixels + steps - 1, steps))
-    def write_row(line: Index) -> None:
-        digits = zip(first_step, unravel(line, lines), outer, phases, strict=False)
-        image, depth, row = ((first + k) * sweep.target_step + p for first, k, sweep, p in digits)
-        run = Run(image, depth, row, start, length)
-
-        def write_panel(k: Index) -> None:
-            at = lanes_at(line * length, room), lanes_at(k * slabs.width, slabs.width)
-            slab = group * slabs.per_group + span * count + k
-            slabs.write(sums.at[at], out, run, slab, output.epilogue, operands)
-
-        pl.when((depth < out.shape[2]) & (row < out.shape[3]))(lambda: each(count)(write_panel))

@@ -8,7 +8,8 @@ from jax import Array
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.boxes import KernelParts, box_of, chunk_of, divisors
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv_panels import Panels, fastest_axis, with_outputs_last
+from jdnn.pallas.cpu.conv_panels import Panels, in_cheapest_order
+from jdnn.pallas.cpu.conv_threads import soonest
 from jdnn.pallas.cpu.conv_window import SHORT_RUN, Window
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.register_block import RegisterBlock
@@ -23,12 +24,8 @@ _FEW_PIXELS, _SHALLOW_DEPTH = 128, 128
 # The most that the window and the sums may each take, so that both stay in L2 beside a panel.
 _BUFFER_BYTES = 256 << 10
 _BOX_PIXELS = sorted({round(2 ** (k / 3)) for k in range(31)}, reverse=True)
-# From this many pixels, XLA's transposing the filters once costs less than each box's doing so.
-_MANY_PIXELS = 16384
 # Estimates in cycles: to copy a vector into scratch, and to start a grid point.
 _COPY, _START = 6, 1000
-# Smaller tiles keep more threads busy, but may add only this much work.
-_MOST_WORK = 1.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +89,8 @@ def plan_for(
     if folded := _folded_block(conv, block):
         fold, block = conv.axes[-1].stride, folded
         conv, filters = _fold(conv, filters)
-    elif fastest_axis(conv) != "o" and (pixels >= _MANY_PIXELS or filters.size >= 2**31):
-        conv, filters = with_outputs_last(conv, filters)
+    else:
+        conv, filters = in_cheapest_order(conv, filters, images)
 
     least = min(conv.inputs, SHORT_RUN)
     kernel = KernelParts.of(conv.sweeps(images), 2 * _DEPTH // least)
@@ -112,16 +109,8 @@ def plan_for(
         for span in (divisors(count) if fold == 1 else [count])
     ]
     smallest = min(plans, key=lambda p: math.prod(p.window.box) * p.span)
-    best = _soonest([p for p in plans if p.fits_cache] or [smallest], cpu.threads)
+    best = soonest([p for p in plans if p.fits_cache] or [smallest], cpu.threads)
     return best, panels.arrange(filters)
-
-
-def _soonest(plans: list[Plan], threads: int) -> Plan:
-    """Threads take grid points in turns, and seldom finish together."""
-    costs = [(math.prod(p.grid), p.cycles, p) for p in plans]
-    most = _MOST_WORK * min(points * cycles for points, cycles, _ in costs)
-    thrifty = [cost for cost in costs if cost[0] * cost[1] <= most]
-    return min(thrifty, key=lambda c: (cdiv(c[0], threads) + 0.3 * (threads > 1)) * c[1])[2]
 
 
 def _folded_block(conv: Convolution, block: RegisterBlock) -> RegisterBlock | None:

@@ -17,12 +17,17 @@ from jax import Array
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.filter_reader import filter_reader
+from jdnn.pallas.cpu.micro.register_block import UNROLL, Prefetch, turns
 from jdnn.pallas.cpu.micro.rows import load_lanes
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref
 
 _CACHE_LINE = 64
+# Filters of more bytes than this come from beyond L2, and are prefetched.
+_CACHED_FILTERS = 256 << 10
+# From this many pixels, XLA's transposing the filters once costs less than each grid point's.
+_MANY_PIXELS = 16384
 
 
 class Corner(NamedTuple):
@@ -41,7 +46,11 @@ def fastest_axis(conv: Convolution) -> str | None:
     return last if last in "io" and "I" not in conv.order else None
 
 
-def with_outputs_last(conv: Convolution, filters: Array) -> tuple[Convolution, Array]:
+def in_cheapest_order(conv: Convolution, filters: Array, images: int) -> tuple[Convolution, Array]:
+    """The filters as they lie, or with their outputs last. Gathers have 32-bit indices."""
+    pixels = math.prod(sweep.steps for sweep in conv.sweeps(images))
+    if fastest_axis(conv) == "o" or (pixels < _MANY_PIXELS and filters.size < 2**31):
+        return conv, filters
     return dataclasses.replace(conv, order="kgio", block=1), conv.read_filters(filters)
 
 
@@ -148,12 +157,19 @@ class Panels:
         words = simd.reinterpret(vector, jnp.uint32) if self.pack > 1 else vector
         return words if len(words) == count else simd.shuffle(words, np.arange(count) % len(words))
 
-    def lines(self, dtype: np.dtype) -> int:
-        """About how many cache lines one tap's part of a panel takes in the filters."""
-        return cdiv(self.depth * self.width * dtype.itemsize, _CACHE_LINE)
+    def prefetches(self, filters: Ref, at: Corner, block: Index, blocks: int) -> list[Prefetch]:
+        """Fetches one tap's part of a panel, a few lines in each turn of so many blocks."""
+        itemsize = filters.dtype.itemsize
+        if math.prod(filters.shape) * itemsize <= _CACHED_FILTERS or not self._letters:
+            return []
+        lines, count = cdiv(self.depth * self.width * itemsize, _CACHE_LINE), turns(self.rows)
+        per_turn = min(cdiv(lines, blocks * count), UNROLL)
+        first = jnp.minimum(block * count * per_turn, max(lines - count * per_turn, 0))
+        fetch = self._line_fetcher(filters, at)
+        return [lambda turn, k=k: fetch(first + turn * per_turn + k) for k in range(per_turn)]
 
-    def prefetcher(self, filters: Ref, at: Corner) -> Callable[[Index], None]:
-        """A function that fetches the n-th of those lines."""
+    def _line_fetcher(self, filters: Ref, at: Corner) -> Callable[[Index], None]:
+        """A function that fetches the n-th cache line of one tap's part of a panel."""
         matrix, step = self._matrix(filters, at), _CACHE_LINE // filters.dtype.itemsize
         first, block = unsigned(at.output), self.conv.block
 

@@ -9,14 +9,15 @@ from jax.experimental import pallas as pl
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv_winograd_tiles import (
     FLOAT,
+    GRADIENT_COST,
     Tiling,
     combine,
     each_vector,
-    outer_products,
+    output_slabs,
     tile_buffer,
 )
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.micro.gemm import BLOCK_HEIGHT, SPLIT_K_PARTS, add_partial_sums, panel_width
+from jdnn.pallas.cpu.micro.gemm import BLOCK_HEIGHT, SPLIT_K_PARTS, add_partial_sums
 from jdnn.pallas.cpu.micro.rows import (
     Slabs,
     clear_buffer,
@@ -28,7 +29,7 @@ from jdnn.pallas.cpu.micro.rows import (
     store_lanes,
 )
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, each, lanes_at, quotient, split_k_tiles, within
+from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, quotient, split_k_tiles, within
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 # The sums for a slab of inputs by a slab of outputs, at this many points in all column phases,
@@ -45,13 +46,11 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     span of the strips. If that is not finite, it is summed again directly.
     """
     most_points = math.isqrt(_MOST_POINTS // conv.axes[0].stride)
-    tiling, lanes = Tiling.cheapest(conv, len(source), most_points), cpu.lanes(FLOAT)
+    tiling = Tiling.cheapest(conv, len(source), GRADIENT_COST, most_points)
     phases, points, across = tiling.stride, tiling.points, tiling.strip_tiles
-    width = round_up(even_chunk(conv.inputs, _SLAB), lanes)
+    width = round_up(even_chunk(conv.inputs, _SLAB), cpu.lanes(FLOAT))
     inputs = Slabs(cpu, conv.groups, conv.inputs, width)
-    panel = round_up(even_chunk(conv.outputs, panel_width(cpu, FLOAT)), lanes)
-    panels = even_chunk(cdiv(conv.outputs, panel), _SLAB // panel)
-    outputs = Slabs(cpu, conv.groups, conv.outputs, panels * panel)
+    outputs, panel = output_slabs(cpu, conv)
     height = next(rows for rows in (BLOCK_HEIGHT, 4) if phases * width % rows == 0)
     blocks, batch = (
         (conv.groups, phases, inputs.per_group, outputs.per_group),
@@ -64,17 +63,16 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     def add_products(sums: Ref, depth: Index, left: Ref, right: Ref) -> None:
         """sums += left.T @ right"""
 
-        @each_index(panels, phases * width // height)
+        @each_index(outputs.width // panel, phases * width // height)
         def add_block(index: Index, block: Index) -> None:
             rows, columns = lanes_at(block * height, height), lanes_at(index * panel, panel)
             own, scalars, vectors = sums.at[rows, columns], left.at[:, rows], right.at[:, columns]
-            totals = outer_products(
-                depth,
-                lambda d: [scalars[d, i] for i in range(height)],
-                lambda d: vectors[d],
-                [own[i] for i in range(height)],
-            )
-            for i, total in enumerate(totals):
+
+            def add_tile(d: Index, totals: list[Array]) -> list[Array]:
+                vector = vectors[d]
+                return [total + scalars[d, i] * vector for i, total in enumerate(totals)]
+
+            for i, total in enumerate(fold(depth, add_tile, [own[i] for i in range(height)])):
                 own[i] = total
 
     def winograd_dfilters(

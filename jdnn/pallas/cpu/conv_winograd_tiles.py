@@ -15,9 +15,10 @@ from jax import Array
 
 from jdnn.geometry import winograd
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.micro.rows import Run, Slabs, each_index, even_chunk
-from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro.gemm import panel_width
+from jdnn.pallas.cpu.micro.rows import Run, Slabs, each_index, even_chunk, round_up
+from jdnn.pallas.loops import cdiv, each, lanes_at, unravel
 from jdnn.typing import Index, Lanes, Ref, Shaped
 
 FLOAT = np.dtype(np.float32)
@@ -26,8 +27,12 @@ _STRIP_PIXELS = 32
 # Taps, stride and dilation.
 _KERNELS = {(3, 1, 1), (4, 2, 1), (6, 2, 1)}
 _FEWEST_CHANNELS = 16
-# What it takes to make and store one transformed number, in multiply-adds of a GEMM.
-_TILE_COST, _FILTER_COST = 40, 80
+_OUTPUT_SLAB = 64
+# What it takes to make and store one transformed number, in multiply-adds of a GEMM. The filters'
+# gradient is cleared, transformed back and added to other partial sums, and so costs more.
+TILE_COST, FILTER_COST, GRADIENT_COST = 40, 16, 80
+# To a grid point: enough to repay its transform of the filters.
+MOST_TILES = 100
 
 
 def fits(conv: Convolution, source: Shaped) -> bool:
@@ -37,11 +42,12 @@ def fits(conv: Convolution, source: Shaped) -> bool:
     return is_square and source.dtype != np.float64 and math.prod(conv.filter_shape) < 2**31
 
 
-def pays(conv: Convolution, images: int) -> bool:
+def pays(conv: Convolution, images: int, filter_cost: int) -> bool:
     """Whether the estimated time is below that of the sums as they are defined."""
     pixels = images * math.prod(axis.input for axis in conv.axes)
     is_wide = min(conv.inputs, conv.outputs) >= _FEWEST_CHANNELS
-    return is_wide and Tiling.cheapest(conv, images).cost() < pixels * conv.taps
+    tiling = Tiling.cheapest(conv, images, filter_cost)
+    return is_wide and tiling.cost(filter_cost) < pixels * conv.taps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,17 +60,17 @@ class Tiling:
 
     @classmethod
     def cheapest(
-        cls, conv: Convolution, images: int, points: int = winograd.MOST_PRODUCTS
+        cls, conv: Convolution, images: int, filter_cost: int, points: int = winograd.MOST_PRODUCTS
     ) -> "Tiling":
         """Large tiles save the most products, but overhang small maps and enlarge the filters."""
         sizes = range(2, points - cls(conv, images, 2).taps + 2)
-        return min((cls(conv, images, size) for size in sizes), key=cls.cost)
+        return min((cls(conv, images, size) for size in sizes), key=lambda t: t.cost(filter_cost))
 
-    def cost(self) -> float:
+    def cost(self, filter_cost: int) -> float:
         """The time for one pair of an input and an output, in multiply-adds of a GEMM."""
         conv, tiles = self.conv, self.strips * self.strip_tiles
-        transforms = _TILE_COST / conv.inputs + _TILE_COST / conv.outputs
-        return (self.stride * self.points) ** 2 * (tiles * (1 + transforms) + _FILTER_COST)
+        transforms = TILE_COST / conv.inputs + TILE_COST / conv.outputs
+        return (self.stride * self.points) ** 2 * (tiles * (1 + transforms) + filter_cost)
 
     @property
     def stride(self) -> int:
@@ -179,6 +185,13 @@ class Tiling:
                 store(phase, row, column, tile, lanes, vector)
 
 
+def output_slabs(cpu: Cpu, conv: Convolution) -> tuple[Slabs, int]:
+    """Slabs of outputs that are whole panels of a GEMM, and the width of those."""
+    panel = round_up(even_chunk(conv.outputs, panel_width(cpu, FLOAT)), cpu.lanes(FLOAT))
+    panels = even_chunk(cdiv(conv.outputs, panel), _OUTPUT_SLAB // panel)
+    return Slabs(cpu, conv.groups, conv.outputs, panels * panel), panel
+
+
 def tile_buffer(*points: int, tiles: int, width: int) -> Ref:
     """[points..., tile, channel]. An odd number of tiles spreads points over the cache's sets."""
     return scratch(FLOAT, *points, tiles | 1, width)
@@ -187,7 +200,7 @@ def tile_buffer(*points: int, tiles: int, width: int) -> Ref:
 def each_vector(slabs: Slabs, *counts: Index) -> Callable[[Callable[..., None]], None]:
     """`each_index`, with an unrolled innermost loop over the vectors of a slab."""
     lanes = slabs.cpu.lanes(FLOAT)
-    vectors = each(slabs.width // lanes, unroll=2)
+    vectors = each(cdiv(slabs.width, lanes), unroll=2)
 
     def decorate(body: Callable[..., None]) -> None:
         each_index(*counts)(lambda *at: vectors(lambda k: body(*at, lanes_at(k * lanes, lanes))))
@@ -204,18 +217,3 @@ def combine(matrix: np.ndarray, vectors: Sequence[Array]) -> list[Array]:
         return functools.reduce(jnp.add, terms)
 
     return list(map(dot, matrix))
-
-
-def outer_products(
-    depth: Index,
-    column: Callable[[Index], Sequence[Array]],
-    row: Callable[[Index], Array],
-    sums: Sequence[Array],
-) -> list[Array]:
-    """The GEMM microkernel: adds `column(d)[i] * row(d)` to `sums[i]`, for every d."""
-
-    def step(d: Index, sums: list[Array]) -> list[Array]:
-        vector = row(d)
-        return [total + scalar * vector for total, scalar in zip(sums, column(d), strict=True)]
-
-    return fold(depth, step, list(sums))

@@ -22,6 +22,14 @@ _SUMS_IN_FLIGHT = 8
 _MOST_ROWS = 10
 UNROLL = 4
 
+# Starts some loads from memory, given the number of a turn of the microkernel's loop.
+Prefetch = Callable[[Index], None]
+
+
+def turns(depth: int) -> int:
+    """Those of the microkernel's loop, for so many steps."""
+    return max(depth // UNROLL, 1)
+
 
 def are_finite(sums: Sequence[Array]) -> Array:
     """It may also be false for finite sums that are near the largest float."""
@@ -81,9 +89,9 @@ class RegisterBlock:
         sums: list[Array],
         rows: Sequence[Ref],
         panel: Callable[[Index], Array],
-        prefetch: Callable[[Index], None] | None = None,
+        prefetches: Sequence[Prefetch] = (),
     ) -> list[Array]:
-        """Adds `rows[i] @ panel` to `sums[i]`. `prefetch(n)` runs before every `UNROLL` steps.
+        """Adds `rows[i] @ panel` to `sums[i]`. The prefetches run before every `UNROLL` steps.
 
         Rows of bfloat16 are taken in pairs, against a panel whose rows are interleaved in pairs.
         """
@@ -99,11 +107,12 @@ class RegisterBlock:
                 for total, row in pairs
             ]
 
-        if prefetch is None or depth % UNROLL:
+        if not prefetches or depth % UNROLL:
             return fold(depth, step, sums, UNROLL)
 
         def some_steps(n: Index, sums: list[Array]) -> list[Array]:
-            prefetch(n)
+            for prefetch in prefetches:
+                prefetch(n)
             return fold(UNROLL, lambda d, sums: step(n * UNROLL + d, sums), sums, UNROLL)
 
         return fold(depth // UNROLL, some_steps, sums)
