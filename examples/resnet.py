@@ -3,7 +3,8 @@
 python examples/resnet.py [your image]
 
 Batch norm is folded into each convolution, and the residual sum and relu are its post-ops. The
-weights are timm/resnet50.a1_in1k, from the Hugging Face hub.
+weights are timm/resnet50.a1_in1k, from the Hugging Face hub. They are blocked once, as they are
+loaded, so that no call packs them again.
 """
 
 import argparse
@@ -57,7 +58,7 @@ def from_state_dict(state: Mapping[str, np.ndarray]) -> ResNet:
 
     def layer(conv: str, norm: str) -> Layer:
         weight, bias = fold_batch_norm(state, conv, norm)
-        return Layer(jnp.asarray(weight.transpose(2, 3, 1, 0)), jnp.asarray(bias))
+        return Layer(jdnn.to_blocked(weight, "Ohwi64o", layout="channels_first"), jnp.asarray(bias))
 
     def bottleneck(name: str, is_first: bool) -> Bottleneck:
         path = [layer(f"{name}.conv{k}", f"{name}.bn{k}") for k in (1, 2, 3)]
@@ -79,12 +80,19 @@ def bottleneck(block: Bottleneck, x: Array, stride: int) -> Array:
     return jdnn.conv(y, *block.widen, post_ops=[post_ops.sum(shortcut), RELU])
 
 
+def max_pool(x: Array) -> Array:
+    """3x3, with stride 2 and padding 1. On a CPU, XLA is four times as fast an axis at a time."""
+    for window, strides in ((1, 3, 1, 1), (1, 2, 1, 1)), ((1, 1, 3, 1), (1, 1, 2, 1)):
+        edges = [(size // 2, size // 2) for size in window]
+        x = lax.reduce_window(x, -jnp.inf, lax.max, window, strides, edges)
+    return x
+
+
 @jax.jit
 def logits(model: ResNet, images: Array) -> Array:
     """[N, H, W, 3], normalised, to [N, 1000]."""
     x = jdnn.conv(images, *model.stem, stride=2, padding=3, post_ops=[RELU])
-    edges = (0, 0), (1, 1), (1, 1), (0, 0)
-    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), edges)
+    x = max_pool(x)
     for number, stage in enumerate(model.stages):
         for k, block in enumerate(stage):
             x = bottleneck(block, x, stride=2 if number > 0 and k == 0 else 1)

@@ -102,13 +102,13 @@ def convolve(
     checks.count("the number of output pixels", images * math.prod(conv.target))
     shared, sums = common_type(maps, weights), accumulator_type(maps, weights)
     wanted = Result(storage.shape(images, conv.target), checks.result_type(dtype, shared))
-    precision = checks.precision(precision)
+    precision, has_bias = checks.precision(precision), bias is not None
 
     def compute(
         inputs: Sequence[Array], epilogue: Epilogue, operands: Sequence[Array], like: Result
     ) -> Array:
         def from_bias(x: Array, filters: Array, bias: Array) -> Array:
-            static = ConvOptions(conv, precision, epilogue)
+            static = ConvOptions(conv, precision, epilogue, has_bias)
             arrays = {"x": [x], "filters": [filters], "bias": [bias]} | epilogue.split(operands)
             return contract(forms.CONV, static, implementation, {"out": like}, **arrays)["out"]
 
