@@ -5,6 +5,7 @@
 A program is one choice of operator, shapes, options, type and layout, with all its gradients.
 One in four runs against guard pages, and the rest in various instruction sets. Those on the
 default route take the schedule that it picks; the others take any that can run, at random.
+Where an operator has GPU kernels, one program in three takes those instead, against guard pages.
 """
 
 import contextlib
@@ -19,9 +20,9 @@ import numpy as np
 import jdnn
 from jdnn.pallas import cpu
 from jdnn.pallas.cpu.device import Cpu
-from tests.examples import FILTERS, MAP, channels_first
+from tests.examples import EXAMPLES, FILTERS, MAP, channels_first
 from tests.random_calls import DTYPES, Chooser, Data, random_call
-from tests.support import CPU_MACHINES, HOST, TOLERANCE, GuardedCpu, moving
+from tests.support import CPU_MACHINES, GUARDED_GPU, HOST, TOLERANCE, GuardedCpu, moving
 
 MACHINES = [GuardedCpu(HOST, threads=3), "pallas", CPU_MACHINES["sse4.2"], CPU_MACHINES["wide"]]
 SCHEDULES = sorted(
@@ -31,6 +32,7 @@ SCHEDULES = sorted(
         for name in getattr(importlib.import_module(module.name), "SCHEDULES", ())
     }
 )
+WITH_GPU_KERNELS = {name.split()[0] for name in EXAMPLES if EXAMPLES[name].has_gpu_kernels}
 SAMPLERS = "resample", "grid_sample", "roi_align", "roi_pool"
 
 
@@ -83,7 +85,9 @@ def on_pictures(call):
 def check_program(seed, draws, machine=None):
     call, choose = random_call(seed), Chooser([seed, 1])
     dtype, layout = choose(*DTYPES), choose("channels_last", "channels_first", "blocked")
-    machine = machine or choose(*MACHINES)
+    if machine is None:
+        on_gpu = call.name in WITH_GPU_KERNELS and choose(False, False, True)
+        machine = GUARDED_GPU if on_gpu else choose(*MACHINES)
     if isinstance(machine, Cpu):
         machine = dataclasses.replace(machine, forced=tuple(choose.rng.permutation(SCHEDULES)))
     if call.name in SAMPLERS and dtype == np.float32 and choose(False, False, True):
