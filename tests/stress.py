@@ -33,6 +33,7 @@ SCHEDULES = sorted(
     }
 )
 WITH_GPU_KERNELS = {name.split()[0] for name in EXAMPLES if EXAMPLES[name].has_gpu_kernels}
+EXACT = "binarize", "binary_conv", "nms"
 SAMPLERS = "resample", "grid_sample", "roi_align", "roi_pool"
 
 
@@ -115,6 +116,7 @@ def check_program(seed, draws, machine=None):
 
         return function, jax.jit(run)
 
+    tolerance = 0 if call.name in EXACT else TOLERANCE[np.dtype(dtype).name]
     (function, compiled), (_, plain) = on(machine), on("xla")
     with x64_on_all_threads(dtype == np.float64):
         for draw in range(draws):
@@ -135,7 +137,7 @@ def check_program(seed, draws, machine=None):
                 expected[2] = np.where(cut & ~kept, unharmed, expected[2])
             for k, pair in enumerate(zip(got, expected, strict=True)):
                 try:
-                    assert_same(*pair, 0 if "bin" in call.name else TOLERANCE[np.dtype(dtype).name])
+                    assert_same(*pair, tolerance)
                 except AssertionError as error:
                     what = f"{call.name} {call.options} {np.dtype(dtype)} {layout}"
                     raise AssertionError(f"seed {seed}, draw {draw}, result {k}: {what}") from error

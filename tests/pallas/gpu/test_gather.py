@@ -75,3 +75,12 @@ def test_deform_conv_in_slabs_with_a_tail_and_post_ops():
 
     assert_close(call(x, offset, weight), expected(x, offset, weight))
     assert_matches_reference(call, expected, [x, offset, weight], (0, 1, 2))
+
+
+@pytest.mark.large
+def test_a_map_of_more_than_2_to_the_31_elements():
+    corner = np.arange(2 * 2 * 128, dtype=np.uint8).reshape(2, 2, 128)
+    x = np.zeros((1, 4200, 4200, 128), np.uint8)
+    x[0, -2:, -2:] = corner
+    y = jdnn.grid_sample(x, np.ones((1, 1, 1, 2), "f"), align_corners=True, implementation=GPU)
+    np.testing.assert_array_equal(y[0, 0, 0], corner[1, 1])

@@ -114,3 +114,11 @@ def test_post_ops_and_the_conversion_are_in_the_kernel(layout, source, dtype):
         lowered = lower_for_cuda(partial(call, route="pallas"), x)
     assert len(kernels_of(lowered)) == 1
     assert ("exponential" in lowered.as_text()) == (source == jnp.float64)
+
+
+@pytest.mark.large
+def test_more_than_2_to_the_32_threads_and_elements():
+    x = np.arange(4, dtype=np.uint8).reshape(1, 2, 2, 1)
+    y = np.asarray(jdnn.resample(x, 65_600, method="nearest", implementation=GPU))
+    edges = [0, 32_799, 32_800, 65_599]
+    np.testing.assert_array_equal(y[0, edges][:, edges], x[0].repeat(2, 0).repeat(2, 1))
