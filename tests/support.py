@@ -38,7 +38,6 @@ both_routes = pytest.mark.parametrize("route", [None, "xla"], ids=["default", "x
 GPU = "pallas" if ON_GPU else Gpu(HOST.as_gpu(), slab_bytes=0)
 GUARDED_GPU = GPU if ON_GPU else GuardedGpu(HOST.as_gpu(), slab_bytes=0)
 ROUTES = {"xla": "xla", "gpu": GPU} | ({} if ON_GPU else {"cpu": "pallas"})
-needs_triton = pytest.mark.skipif(False, reason="")
 
 
 def route_marks(name, slow=("gpu",)):

@@ -110,6 +110,9 @@ def with_listed_taps(
     scale = join_blocks(arrays.pop("scale")) if "scale" in arrays else ones
     weight, pull_back, rows = jax.vjp(listed, coordinates, scale, has_aux=True)
     direct = {name: Result(like.shape, sums) for name, like in wanted.items() if name == "filters"}
+    more = epilogue.merge(lists["per_image"], lists["shared"])
+    if "out" in arrays:
+        arrays["out"] = epilogue.transpose(arrays["out"], more)
     for name in ("out", "x"):
         if name in arrays:
             arrays[name] = join_blocks(arrays[name])
@@ -128,7 +131,6 @@ def with_listed_taps(
     for name in wanted.keys() & {"out", "x", "scale"}:
         results[name] = split_blocks(results[name], wanted[name].shape)
     if "out" in wanted:
-        more = epilogue.merge(lists["per_image"], lists["shared"])
         results["out"] = epilogue.apply(results["out"], more, wanted["out"].dtype)
     return results
 

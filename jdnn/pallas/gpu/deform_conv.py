@@ -35,7 +35,11 @@ def _put(array: Array, slab: Lanes, part: Array) -> Array:
 
 
 class _Layer:
-    """One call of the form. Columns are [N, points, positions, filter groups, inputs]."""
+    """One call of the form. Its products are of matrices, one for each filter group.
+
+    Those are columns [(N, points), (positions, inputs)], filters, and out [(N, points), outputs].
+    With one group, the columns lie as the gather writes them.
+    """
 
     def __init__(
         self, gpu: Gpu, options: DeformConvOptions, wanted: Results, operands: Mapping[str, Operand]
@@ -52,10 +56,11 @@ class _Layer:
     def fold_slabs(
         self, dtype: np.dtype, step: Callable[[Lanes, Carry], Carry], carry: Carry
     ) -> Carry:
-        """A slab's columns, of this type, take up to half the bytes of x and out together."""
+        """A slab's columns, of this type, take up to the bytes of x and out together."""
         maps = sum(math.prod(self.likes[name].shape) for name in ("x", "out")) * self.dtype.itemsize
         per_point = self.images * self.positions * self.channels * dtype.itemsize
-        most = max(max(maps // 2, self.gpu.slab_bytes) // per_point, 1)
+        copies = 1 if self.groups == 1 else 2  # XLA may transpose them.
+        most = max(max(maps // copies, self.gpu.slab_bytes) // per_point, 1)
         # A shorter last slab would compile every kernel twice.
         fewest = cdiv(self.points, most)
         count = next((n for n in range(fewest, 2 * fewest) if self.points % n == 0), fewest)
@@ -94,28 +99,31 @@ class _Layer:
     def columns(self, slab: Lanes) -> Array:
         like = Result((self.images, 1, slab.size * self.positions, self.channels), self.column_type)
         columns = self.gather(slab, {"out": like}).forward(like)
-        return columns.reshape(self.images, slab.size, self.positions, self.groups, self.inputs)
+        apart = columns.reshape(-1, self.positions, self.groups, self.inputs)
+        return lax.collapse(jnp.moveaxis(apart, 2, 0), 2)
+
+    def filters(self) -> Array:
+        return lax.collapse(self.arrays["filters"].swapaxes(0, 1), 1, 3)
 
     def cotangent(self, slab: Lanes) -> Array:
         out = _take(self.arrays["out"], slab)
         out = self.options.epilogue.transpose(out, self.post_op_operands(slab))
-        return join_blocks(out).reshape(self.images, slab.size, self.groups, self.outputs)
+        return join_blocks(out).reshape(-1, self.groups, self.outputs).swapaxes(0, 1)
 
     def post_op_operands(self, slab: Lanes) -> list[Array]:
         operands = self.options.epilogue.merge(self.lists["per_image"], self.lists["shared"])
         return [_take(operand, slab) for operand in operands]
 
     def product(self, subscripts: str, left: Array, right: Array) -> Array:
-        dtype = self.column_type
-        return gemm(subscripts, left, right, dtype, self.options.precision)
+        return gemm(subscripts, left, right, self.column_type, self.options.precision)
 
 
 def _forward(gpu: Gpu, options: DeformConvOptions, result: Result, **operands: Operand) -> Array:
     layer = _Layer(gpu, options, {"out": result}, operands)
 
     def write_slab(slab: Lanes, out: Array) -> Array:
-        sums = layer.product("npkgi,kgio->npgo", layer.columns(slab), layer.arrays["filters"])
-        stored = split_blocks(lax.collapse(sums, 2), (*out.shape[:2], slab.size, out.shape[3]))
+        sums = layer.product("grj,gjo->gro", layer.columns(slab), layer.filters())
+        stored = split_blocks(sums.swapaxes(0, 1), (*out.shape[:2], slab.size, out.shape[3]))
         part = options.epilogue.apply(stored, layer.post_op_operands(slab), out.dtype)
         return lax.dynamic_update_slice_in_dim(out, part, slab.start, axis=2)
 
@@ -128,10 +136,13 @@ def _filter_gradient(
     layer = _Layer(gpu, options, {"filters": result}, operands)
 
     def add_slab(slab: Lanes, total: Array) -> Array:
-        return total + layer.product("npkgi,npgo->kgio", layer.columns(slab), layer.cotangent(slab))
+        return total + layer.product("grj,gro->gjo", layer.columns(slab), layer.cotangent(slab))
 
-    zeros = jnp.zeros(result.shape, options.deformation.sums)
-    return layer.fold_slabs(layer.column_type, add_slab, zeros)
+    shape = layer.groups, layer.positions * layer.inputs, layer.outputs
+    total = layer.fold_slabs(
+        layer.column_type, add_slab, jnp.zeros(shape, options.deformation.sums)
+    )
+    return total.reshape(layer.groups, layer.positions, layer.inputs, -1).swapaxes(0, 1)
 
 
 def _backward(gpu: Gpu, options: DeformConvOptions, wanted: Results, **operands: Operand) -> Arrays:
@@ -139,8 +150,9 @@ def _backward(gpu: Gpu, options: DeformConvOptions, wanted: Results, **operands:
     layer, sums = _Layer(gpu, options, wanted, operands), options.deformation.sums
 
     def pull_back_slab(slab: Lanes, totals: Arrays) -> Arrays:
-        columns = layer.product("npgo,kgio->npkgi", layer.cotangent(slab), layer.arrays["filters"])
-        columns = columns.reshape(layer.images, 1, -1, layer.channels)
+        columns = layer.product("gro,gjo->grj", layer.cotangent(slab), layer.filters())
+        apart = columns.reshape(layer.groups, -1, layer.positions, layer.inputs)
+        columns = jnp.moveaxis(apart, 0, 2).reshape(layer.images, 1, -1, layer.channels)
         call, updated = layer.gather(slab, totals, out=columns), {}
         like = call.arrays["coordinates"]
         likes = {
