@@ -32,5 +32,19 @@ def _binary_conv(
     return lax.scan(add_position, zeros, (rows.T, filters.swapaxes(0, 1), padded.swapaxes(0, 1)))[0]
 
 
+def _binary_conv_at_once(
+    options: BinaryConvOptions, result: Result, *, x: Array, filters: Array, rows: Array
+) -> Array:
+    """One reduction over all positions and words, into which XLA fuses the gather."""
+    x, filters = to_words(x, 3), to_words(filters, 2)
+    inside = (rows < x.shape[1])[None, :, :, None, None]
+    words = jnp.take(x, rows, axis=1, mode="clip")[..., None] ^ filters.swapaxes(0, 1)[None, None]
+    unlike = jnp.where(inside[..., None], lax.population_count(words), 0)
+    padded = options.pad_value * padding_sums(filters, options.bits).swapaxes(0, 1)
+    most = jnp.where(inside, options.bits, padded[None, None]).sum(2, dtype=jnp.int32)
+    return most - 2 * unlike.sum((2, 4), dtype=jnp.int32)
+
+
 BINARIZE_KERNELS: Kernels = {"out": _binarize}
 CONV_KERNELS: Kernels = {"out": _binary_conv}
+ACCELERATOR_CONV_KERNELS: Kernels = {"out": _binary_conv_at_once}

@@ -1,6 +1,11 @@
-"""`forms.DEFORM_CONV` in XLA: samples one kernel position at a time, and multiplies it."""
+"""`forms.DEFORM_CONV` in XLA: samples some kernel positions into columns, and multiplies them.
+
+The columns of all positions would be many times the size of x. So a CPU loops over single
+positions, and a GPU or TPU takes a few slabs of them.
+"""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +13,15 @@ from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.deformation import Operand, with_listed_taps
+from jdnn.geometry.gemm import gemm
 from jdnn.geometry.options import DeformConvOptions
-from jdnn.typing import Arrays, Result, Results
+from jdnn.typing import FUSED, Arrays, Kernels, Result, Results
+from jdnn.xla.deform_conv_slabs import by_slab
 from jdnn.xla.gather import by_position, interpolate, live_rows
-from jdnn.xla.gemm import gemm
 from jdnn.xla.transpose import for_each, solve
 
 
-def _from_taps(
+def _by_position(
     options: DeformConvOptions, wanted: Results, *, rows: Array, **arrays: Array
 ) -> Arrays:
     ((name, result),), groups = wanted.items(), options.deformation.offset_groups
@@ -44,14 +50,25 @@ def _from_taps(
     return {name: solve(forward, name, result, **arrays)}
 
 
-def _deform_conv(
-    name: str, options: DeformConvOptions, result: Result, **operands: Operand
-) -> Array:
-    compute, static = (
-        functools.partial(_from_taps, options),
-        (options.deformation, options.epilogue),
-    )
-    return with_listed_taps(compute, *static, {name: result}, operands)[name]
+def _several(
+    from_taps: Callable[..., Arrays],
+    options: DeformConvOptions,
+    wanted: Results,
+    **operands: Operand,
+) -> Arrays:
+    compute = functools.partial(from_taps, options)
+    return with_listed_taps(compute, options.deformation, options.epilogue, wanted, operands)
 
 
-KERNELS = for_each(_deform_conv, "out", "x", "scale", "coordinates", "filters")
+def _kernels(from_taps: Callable[..., Arrays], *names: str) -> Kernels:
+    def one(name: str, options: DeformConvOptions, result: Result, **operands: Operand) -> Array:
+        return _several(from_taps, options, {name: result}, **operands)[name]
+
+    return for_each(one, *names)
+
+
+KERNELS = _kernels(_by_position, "out", "x", "scale", "coordinates", "filters")
+ACCELERATOR_KERNELS = {
+    **_kernels(by_slab, "out", "filters"),
+    FUSED: functools.partial(_several, by_slab),
+}

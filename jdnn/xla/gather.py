@@ -1,14 +1,20 @@
-"""`forms.GATHER` in XLA: the rule lists all taps, and a gather reads each."""
+"""`forms.GATHER` in XLA: the rule lists all taps, and a gather reads each.
+
+A CPU loops over the taps, or it would hold a buffer for each. The others take `gather_fused`.
+"""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import GatherOptions
 from jdnn.geometry.taps import OUTSIDE, through_listed_taps
-from jdnn.typing import Arrays, Result, Results
+from jdnn.typing import Arrays, Kernels, Result, Results
+from jdnn.xla.gather_fused import Samples
 from jdnn.xla.transpose import for_each, solve
 
 
@@ -32,16 +38,8 @@ def interpolate(x: Array, rows: Array, weight: Array) -> Array:
     def add_tap(total: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
         return total + read(grouped, tap[0]).astype(weight.dtype) * tap[1][..., None], None
 
-    def add_taps(unroll: bool) -> Array:
-        zeros = jnp.zeros_like(
-            weight, shape=(weight.shape[0], *weight.shape[2:], grouped.shape[-1])
-        )
-        return lax.scan(
-            add_tap, zeros, (rows.swapaxes(0, 1), weight.swapaxes(0, 1)), unroll=unroll
-        )[0]
-
-    # A GPU fuses unrolled taps into one pass. A CPU would hold a buffer for each.
-    total = lax.platform_dependent(cpu=lambda: add_taps(False), default=lambda: add_taps(True))
+    zeros = jnp.zeros_like(weight, shape=(weight.shape[0], *weight.shape[2:], grouped.shape[-1]))
+    total, _ = lax.scan(add_tap, zeros, (rows.swapaxes(0, 1), weight.swapaxes(0, 1)))
     return lax.collapse(total, 2)
 
 
@@ -51,7 +49,7 @@ def by_position(taps: Array, groups: int, positions: int) -> Array:
     return jnp.moveaxis(taps.reshape(*taps.shape[:2], points, groups, positions), -1, 0)
 
 
-def _gather_listed(
+def _in_loops(
     wanted: Results, groups: int, positions: int, *, rows: Array, **arrays: Array
 ) -> Arrays:
     rows = by_position(live_rows(rows, arrays), groups, positions)
@@ -67,7 +65,20 @@ def _gather_listed(
     return {name: solve(forward, name, like, **arrays) for name, like in wanted.items()}
 
 
+def _fused(wanted: Results, groups: int, positions: int, *, rows: Array, **arrays: Array) -> Arrays:
+    ((name, result),) = wanted.items()
+    samples = Samples.listed(rows, arrays.get("weight"), groups, positions)
+    if name == "out":
+        return {name: lax.collapse(samples.interpolate(arrays["x"]).sum(3), 2)}
+    out = arrays["out"].astype(accumulator_type(result))
+    cotangent = out.reshape(*out.shape[:2], groups, 1, out.shape[2] // groups)
+    if name == "x":
+        return {name: samples.scatter(jnp.zeros_like(out, shape=result.shape), cotangent)}
+    return {name: lax.collapse(samples.dots(arrays["x"], cotangent), 2)}
+
+
 def _gather(
+    from_taps: Callable[..., Arrays],
     name: str,
     options: GatherOptions,
     result: Result,
@@ -76,9 +87,11 @@ def _gather(
     **arrays: Array,
 ) -> Array:
     wanted = {name: result}
-    return through_listed_taps(_gather_listed, wanted, options.rule, coordinate_tangents, arrays)[
-        name
-    ]
+    return through_listed_taps(from_taps, wanted, options.rule, coordinate_tangents, arrays)[name]
 
 
-KERNELS = for_each(_gather, "out", "x", "scale", "coordinates")
+def _kernels(from_taps: Callable[..., Arrays]) -> Kernels:
+    return for_each(functools.partial(_gather, from_taps), "out", "x", "scale", "coordinates")
+
+
+KERNELS, ACCELERATOR_KERNELS = _kernels(_in_loops), _kernels(_fused)

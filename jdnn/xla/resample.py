@@ -1,5 +1,9 @@
-"""`forms.RESAMPLE` in XLA: one axis at a time, those that shrink most first."""
+"""`forms.RESAMPLE` in XLA: one axis at a time, those that shrink most first.
 
+A CPU loops over an axis's taps, and over chunks of a long axis. A GPU or TPU takes all at once.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -28,6 +32,14 @@ def _zeros(like: Array, axis: int, size: int, dtype: np.dtype) -> Array:
     return jnp.zeros_like(like, dtype, shape=(*like.shape[:axis], size, *like.shape[axis + 1 :]))
 
 
+def _listed_taps(stencil: Stencil, sums: np.dtype) -> tuple[Array, Array]:
+    return jnp.asarray(stencil.pixels.T), jnp.asarray(stencil.weights.T, sums)
+
+
+def _as_row(table: np.ndarray, dtype: type) -> Array:
+    return jnp.asarray(table[None], dtype)
+
+
 def _along_short(x: Array, axis: int, stencil: Stencil, sums: np.dtype) -> Array:
     if stencil.copies:
         return jnp.take(x, stencil.pixels[:, 0], axis, mode="clip")
@@ -37,7 +49,7 @@ def _along_short(x: Array, axis: int, stencil: Stencil, sums: np.dtype) -> Array
         pixels = jnp.take(x, tap[0], axis, mode="fill", fill_value=0)
         return total + pixels.astype(sums) * jnp.expand_dims(tap[1], others), None
 
-    taps = jnp.asarray(stencil.pixels.T), jnp.asarray(stencil.weights.T, sums)
+    taps = _listed_taps(stencil, sums)
     return lax.scan(add_tap, _zeros(x, axis, stencil.targets, sums), taps, unroll=_UNROLLED_TAPS)[0]
 
 
@@ -65,7 +77,7 @@ def _fold_taps(
 ) -> Carry:
     """Folds `add(pixels, weights, carry)`, both [steps, targets], over a chunk's taps."""
     (length, width), steps = _chunk_sizes(scaling), scaling.steps
-    at = scaling.locate(start.reshape(1, 1), length, lambda a, dtype: jnp.asarray(a[None], dtype))
+    at = scaling.locate(start.reshape(1, 1), length, _as_row)
     first_steps = steps[0] + lax.broadcasted_iota(jnp.int32, (width, 1), 0)
 
     def add_mass(skipped: Array, total: Mass[Array]) -> Mass[Array]:
@@ -128,7 +140,55 @@ def _back_along_long(cotangent: Array, axis: int, scaling: Scaling, sums: np.dty
     return _fold_chunks(scaling.targets, length, add_chunk, zeros)
 
 
+def _in_loops(x: Array, axis: int, scaling: Scaling, sums: np.dtype, dtype: np.dtype) -> Array:
+    """A long axis is converted to `dtype` as it goes, which saves an array of sums."""
+    if scaling.is_long:
+        return _along_long(x, axis, scaling, sums, dtype)
+    return _along_short(x, axis, scaling.stencil, sums)
+
+
+def _back_in_loops(cotangent: Array, axis: int, scaling: Scaling, sums: np.dtype) -> Array:
+    if scaling.is_long:
+        return _back_along_long(cotangent, axis, scaling, sums)
+    return _along_short(cotangent, axis, scaling.stencil.transposed, sums)
+
+
+def _computed_taps(scaling: Scaling, sums: np.dtype) -> tuple[Array, Array]:
+    """The pixels and weights of a whole axis, as [steps, targets]."""
+    targets = lax.broadcasted_iota(jnp.int32, (1, scaling.targets), 1)
+    steps = scaling.steps[0] + lax.broadcasted_iota(jnp.int32, (len(scaling.steps), 1), 0)
+    at = scaling.locate(targets, 1, _as_row)
+    mass = jax.tree.map(lambda part: part.sum(0, keepdims=True), scaling.mass(at, steps, sums))
+    return scaling.tap(at, steps, mass)
+
+
+def _sum_taps(x: Array, axis: int, pixels: Array, weights: Array) -> Array:
+    return _weighted(jnp.take(x, pixels, axis, mode="clip"), axis, weights).sum(axis)
+
+
+def _at_once(x: Array, axis: int, scaling: Scaling, sums: np.dtype, dtype: np.dtype) -> Array:
+    """XLA fuses the gather into the sum, and that into any conversion to `dtype`."""
+    is_long = scaling.is_long
+    taps = _computed_taps(scaling, sums) if is_long else _listed_taps(scaling.stencil, sums)
+    if scaling.copies:
+        return jnp.take(x, taps[0][0], axis, mode="clip")
+    return _sum_taps(x, axis, *taps)
+
+
+def _back_at_once(cotangent: Array, axis: int, scaling: Scaling, sums: np.dtype) -> Array:
+    if not scaling.is_long:
+        return _sum_taps(cotangent, axis, *_listed_taps(scaling.stencil.transposed, sums))
+    if scaling.most_readers > _CHUNK:  # One scatter would add so many that it lost their digits.
+        return _back_along_long(cotangent, axis, scaling, sums)
+    pixels, weights = _computed_taps(scaling, sums)
+    values = _weighted(jnp.expand_dims(cotangent, axis), axis, weights)
+    return (
+        _zeros(cotangent, axis, scaling.sources, sums).at[*[slice(None)] * axis, pixels].add(values)
+    )
+
+
 def _forward(
+    along: Callable[[Array, int, Scaling, np.dtype, np.dtype], Array],
     options: ResampleOptions,
     result: Result,
     *,
@@ -139,16 +199,14 @@ def _forward(
     epilogue, sums = options.epilogue, accumulator_type(x, result)
     passes = shrinking_first(options.axes, transposed=False)
     for k, scaling in passes:
-        if not scaling.is_long:
-            x = _along_short(x, k + 2, scaling.stencil, sums)
-        elif k == passes[-1][0] and not epilogue.chain:
-            x = _along_long(x, k + 2, scaling, sums, result.dtype)
-        else:
-            x = _along_long(x, k + 2, scaling, sums, x.dtype if scaling.copies else sums)
+        is_last = k == passes[-1][0] and not epilogue.chain
+        between = x.dtype if scaling.copies else sums
+        x = along(x, k + 2, scaling, sums, result.dtype if is_last else between)
     return epilogue.apply(x, epilogue.merge(per_image, shared), result.dtype)
 
 
 def _backward(
+    back_along: Callable[[Array, int, Scaling, np.dtype], Array],
     options: ResampleOptions,
     result: Result,
     *,
@@ -159,11 +217,15 @@ def _backward(
     x = options.epilogue.transpose(out, options.epilogue.merge(per_image, shared))
     sums = accumulator_type(x, result)
     for k, scaling in shrinking_first(options.axes, transposed=True):
-        if scaling.is_long:
-            x = _back_along_long(x, k + 2, scaling, sums)
-        else:
-            x = _along_short(x, k + 2, scaling.stencil.transposed, sums)
+        x = back_along(x, k + 2, scaling, sums)
     return x
 
 
-KERNELS: Kernels = {"out": _forward, "x": _backward}
+KERNELS: Kernels = {
+    "out": functools.partial(_forward, _in_loops),
+    "x": functools.partial(_backward, _back_in_loops),
+}
+ACCELERATOR_KERNELS: Kernels = {
+    "out": functools.partial(_forward, _at_once),
+    "x": functools.partial(_backward, _back_at_once),
+}
