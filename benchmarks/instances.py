@@ -1,5 +1,6 @@
 """Workloads for a detector's last steps: `nms`, `box_iou` and `paste_masks`."""
 
+import importlib
 from typing import Any
 
 import jax
@@ -60,9 +61,8 @@ def paste_masks(count: int, side: int = 28) -> Workload:
         return jdnn.paste_masks(masks, boxes, IMAGE, **options)
 
     def torch(masks: Any, boxes: Any) -> Any:
-        from torchvision.models.detection.roi_heads import paste_masks_in_image
-
-        return paste_masks_in_image(masks[:, None], boxes, IMAGE)[:, 0]
+        heads = importlib.import_module("torchvision.models.detection.roi_heads")
+        return heads.paste_masks_in_image(masks[:, None], boxes, IMAGE)[:, 0]
 
     return Workload(
         (uniform(count, side, side), proposals(count, 5)[0]),

@@ -8,8 +8,8 @@ from jdnn.geometry.options import NoOptions
 from jdnn.geometry.overlap import iou, pairwise_overlap
 from jdnn.typing import Kernels, Result
 
-# Enough pairs in a step to fill a GPU, which pays for every step with a round trip to the host.
-# A tile of candidates meets the kept boxes a block at a time.
+# A tile of candidates meets the kept boxes a block at a time. Both are large, since a GPU pays for
+# every step with a round trip to the host.
 _TILE, _BLOCK = 512, 1024
 
 # The next tile's start, the number of boxes kept, and their indices.

@@ -158,7 +158,11 @@ def _nms(
         def write_padding(lanes: Lanes) -> None:
             out[b, lanes] = jnp.full(lanes.size, -1, jnp.int32)
 
-        def try_candidate(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def is_unfinished(state: tuple[Array, ...]) -> Array:
+            rank, count, _ = state
+            return (rank < candidates) & (count < limit)
+
+        def try_candidate(state: tuple[Array, ...]) -> tuple[Array, ...]:
             rank, count, blocks = state
             index = sort.indices[0, rank]
             box, label = [boxes[b, index, k] for k in range(4)], classes[b, index]
@@ -170,8 +174,8 @@ def _nms(
             is_suppressed = _is_suppressed(kept, box, label, threshold[b])
             return rank + 1, *lax.cond(is_suppressed, lambda: (count, blocks), keep)
 
-        start = jnp.int32(0), jnp.int32(0), jnp.uint32(1)
-        lax.while_loop(lambda s: (s[0] < candidates) & (s[1] < limit), try_candidate, start)
+        start: tuple[Array, ...] = jnp.int32(0), jnp.int32(0), jnp.uint32(1)
+        lax.while_loop(is_unfinished, try_candidate, start)
 
     blocks = 1 + limit // lanes + _CHAINS  # Each chain has at most one block that is not full.
     sort = _Sort(

@@ -75,7 +75,7 @@ def _gradient(
     """A grid point owns a mask. It sums the rows of its box into lines, and then shrinks those."""
     (count, height, width), size, dtype = out.shape, result.shape[1], result.dtype
 
-    def gather_mask(
+    def sum_into_mask(
         ids: GridPoint, out: Ref, rows: Ref, columns: Ref, masks: Ref, lines: Ref
     ) -> None:
         (r,) = ids
@@ -109,7 +109,7 @@ def _gradient(
                     masks[r, line, high] += fraction * lines[line, x]
 
     arrays = out, rows, columns
-    return cpu.run(gather_mask, result, (count,), arrays, [scratch(dtype, size, width)])
+    return cpu.run(sum_into_mask, result, (count,), arrays, [scratch(dtype, size, width)])
 
 
 KERNELS: Kernels = {"out": _forward, "masks": _gradient}
