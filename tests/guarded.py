@@ -11,6 +11,7 @@ from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.llvm import jit
 from jdnn.pallas.llvm.call import kernel_ir
+from jdnn.pallas.llvm.intrinsics import reinterpret
 
 # Stands in for the runtime. The frame is: point, points, scratch bytes, arguments, results.
 RUNTIME = """
@@ -112,7 +113,20 @@ class _Guarded:
     def compile(self, kernel, results, grid, name, updated=()):
         def call(*args):
             on_host = guarded_call(kernel, results, grid, self.target, args, updated)
-            return jax.pure_callback(on_host, results, *args)
+            likes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
+
+            # As bytes, since XLA's threads know nothing of `jax.enable_x64`, and would narrow.
+            def on_bytes(*given):
+                pairs = zip(map(np.asarray, given), likes, strict=True)
+                arrays = [data.view(like.dtype).reshape(like.shape) for data, like in pairs]
+                return [result.ravel().view(np.uint8) for result in on_host(*arrays)]
+
+            sizes = [jax.ShapeDtypeStruct([r.size * r.dtype.itemsize], np.uint8) for r in results]
+            found = jax.pure_callback(
+                on_bytes, sizes, *(reinterpret(a.ravel(), "u1") for a in args)
+            )
+            pairs = zip(found, results, strict=True)
+            return [reinterpret(data, like.dtype).reshape(like.shape) for data, like in pairs]
 
         return call
 

@@ -8,7 +8,6 @@ default route take the schedule that it picks; the others take any that can run,
 Where an operator has GPU kernels, one program in three takes those instead, against guard pages.
 """
 
-import contextlib
 import dataclasses
 import importlib
 import pkgutil
@@ -35,17 +34,6 @@ SCHEDULES = sorted(
 WITH_GPU_KERNELS = {name.split()[0] for name in EXAMPLES if EXAMPLES[name].has_gpu_kernels}
 EXACT = "binarize", "binary_conv", "nms"
 SAMPLERS = "resample", "grid_sample", "roi_align", "roi_pool"
-
-
-@contextlib.contextmanager
-def x64_on_all_threads(enabled):
-    """Under `jax.enable_x64`, a callback on one of XLA's threads would be handed float32."""
-    before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", bool(enabled))
-    try:
-        yield
-    finally:
-        jax.config.update("jax_enable_x64", before)
 
 
 def assert_same(got, expected, tolerance):
@@ -118,7 +106,7 @@ def check_program(seed, draws, machine=None):
 
     tolerance = 0 if call.name in EXACT else TOLERANCE[np.dtype(dtype).name]
     (function, compiled), (_, plain) = on(machine), on("xla")
-    with x64_on_all_threads(dtype == np.float64):
+    with jax.enable_x64(dtype == np.float64):
         for draw in range(draws):
             data = Data([seed, draw], dtype, hostile=draw > 0)
             drawn = call.draw(data)

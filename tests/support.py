@@ -37,7 +37,7 @@ both_routes = pytest.mark.parametrize("route", [None, "xla"], ids=["default", "x
 # Without a card, the GPU's kernels are compiled for the host. Small tests then have several slabs.
 GPU = "pallas" if ON_GPU else Gpu(HOST.as_gpu(), slab_bytes=0)
 GUARDED_GPU = GPU if ON_GPU else GuardedGpu(HOST.as_gpu(), slab_bytes=0)
-ROUTES = {"xla": "xla", "gpu": GPU} | ({} if ON_GPU else {"cpu": "pallas"})
+ROUTES = {"xla": "xla", "gpu": GUARDED_GPU} | ({} if ON_GPU else {"cpu": "pallas"})
 
 
 def route_marks(name, slow=("gpu",)):

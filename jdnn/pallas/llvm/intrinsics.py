@@ -355,18 +355,6 @@ def _dot_pairs(pixels: Array, weights: Array) -> list[Array]:
     return [saturate(even.astype(jnp.int32) + odd.astype(jnp.int32), jnp.int16)]
 
 
-def multiply_q15(a: Array, b: Array) -> Array:
-    """(a·b + 2¹⁴) >> 15 in int16 lanes: `pmulhrsw` or `sqrdmulh`. They may not both be -32768."""
-    a, b = jnp.broadcast_arrays(a, b)
-    _require(a.ndim == 1 and a.dtype == b.dtype == np.int16, "a and b must be int16 vectors", a, b)
-    return _multiply_q15(a, b)[0]
-
-
-@_primitive
-def _multiply_q15(a: Array, b: Array) -> list[Array]:
-    return [(a.astype(jnp.int32) * b.astype(jnp.int32) + 2**14 >> 15).astype(jnp.int16)]
-
-
 def saturate(vector: Array, dtype: DTypeLike) -> Array:
     """Narrows integers, clipped to the range of `dtype`. LLVM makes this a saturating pack."""
     own, limits = np.iinfo(vector.dtype), np.iinfo(np.dtype(dtype).name)

@@ -108,7 +108,7 @@ def test_post_ops_and_the_conversion_are_in_the_kernel(layout, source, dtype):
     v = reference.resample(x, (7, 3)) * gain + old - by_row
     expected = np.where(v > 0, v, np.expm1(np.minimum(v, 0)))
     with jax.enable_x64(source == jnp.float64):
-        y = call(x, GPU if source == jnp.float64 else GUARDED_GPU)
+        y = call(x, GUARDED_GPU)
         assert y.dtype == dtype
         assert_close(y, placed(np.round(expected) if dtype == jnp.int16 else expected))
         lowered = lower_for_cuda(partial(call, route="pallas"), x)

@@ -202,20 +202,18 @@ def test_dot_add(types, target):
 def test_fixed_point_products_and_saturation(target):
     narrowings = [(0, np.int16), (0, np.uint16), (0, np.uint8), (1, np.uint8), (1, np.int8)]
 
-    def function(wide, a, b, pixels, weights):
+    def function(wide, a, pixels, weights):
         packed = [simd.saturate((wide, a)[k], dtype) for k, dtype in narrowings]
-        return [simd.multiply_q15(a, b), simd.dot_pairs(pixels, weights), *packed]
+        return [simd.dot_pairs(pixels, weights), *packed]
 
     def clipped(x, dtype):
         return x.astype(np.int64).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
-    args = [random(t, 40, 70, seed=k) for k, t in enumerate(["i4", "i2", "i2", "u1", "i1"])]
-    wide, a, b, pixels, weights = args
+    args = [random(t, 40, 70, seed=k) for k, t in enumerate(["i4", "i2", "u1", "i1"])]
+    wide, a, pixels, weights = args
     wide >>= np.arange(40, dtype=np.int32)[:, None] % 32
     a[20:] >>= 7
-    b[b == -32768] += 1
     expected = [
-        (a.astype(int) * b + 2**14 >> 15).astype(np.int16),
         clipped((pixels.astype(int) * weights).reshape(40, -1, 2).sum(-1), np.int16),
         *(clipped(args[k], dtype) for k, dtype in narrowings),
     ]
@@ -349,11 +347,6 @@ INSTRUCTIONS = {
         {"ZEN4": "vdpbf16ps", "ARM_V86": "bfdot", "AVX2": "vfmadd"},
     ),
     "dot pairs": (lambda *v: [simd.dot_pairs(*v)], "uint8[64] int8[64]", {"AVX2": "vpmaddubsw"}),
-    "q15": (
-        lambda *v: [simd.multiply_q15(*v)],
-        "int16[32] int16[32]",
-        {"AVX512": "vpmulhrsw.*zmm", "ARM": "sqrdmulh"},
-    ),
     "saturate": (
         lambda v: [simd.saturate(v, np.uint8)],
         "int16[64]",

@@ -50,7 +50,6 @@ _TBL, _FCVTNS = _neon("tbl1.v16i8"), _neon("fcvtns.v4i32.v4f32")
 _PSHUFB = _x86("ssse3.pshuf.b.128", "pshuf.b", "pshuf.b")
 _PMADDWD = _x86("sse2.pmadd.wd", "pmadd.wd", "pmaddw.d")
 _PMADDUBSW = _x86("ssse3.pmadd.ub.sw.128", "pmadd.ub.sw", "pmaddubs.w")
-_MULTIPLY_Q15 = [*_x86("ssse3.pmul.hr.sw.128", "pmul.hr.sw", "pmul.hr.sw"), _neon("sqrdmulh.v8i16")]
 # By the types of the two factors. Each also takes the running total.
 _DOT_ADD = {
     ("uint8", "int8"): [
@@ -115,12 +114,6 @@ def _dot_add(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[V
 @lowers("jdnn_dot_pairs")
 def _dot_pairs(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     native = _on_registers(lowering.builder, _PMADDUBSW, eqn, operands)
-    return [native or _by_definition(lowering, eqn, operands)]
-
-
-@lowers("jdnn_multiply_q15")
-def _multiply_q15(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-    native = _on_registers(lowering.builder, _MULTIPLY_Q15, eqn, operands)
     return [native or _by_definition(lowering, eqn, operands)]
 
 
