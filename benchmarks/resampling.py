@@ -95,7 +95,7 @@ def photos(count: int, size: int, shortest: int = 300, longest: int = 1000) -> W
         resized = np.empty((count, size, size, 3), np.uint8)
         for k, (height, width) in enumerate(shapes):
             canvas[0, :height, :width] = pictures[k]
-            resized[k : k + 1] = program(canvas, np.int32([[0, 0, height, width]]))
+            resized[k : k + 1] = program(canvas, np.array([[0, 0, height, width]], np.int32))
         return resized
 
     def pillow() -> Runner:
@@ -103,7 +103,7 @@ def photos(count: int, size: int, shortest: int = 300, longest: int = 1000) -> W
         return lambda: [Images([image.resize((size, size)) for image in images], count)]
 
     return Workload(
-        [np.moveaxis(canvas, -1, 1), np.int32([[0, 0, longest, longest]])],
+        [np.moveaxis(canvas, -1, 1), np.array([[0, 0, longest, longest]], np.int32)],
         [ACTIVATION, PLAIN],
         lambda x, crop, **options: jdnn.resize_image(x, size, crop=crop, **options),
         peers=[Peer("Pillow", pillow, channels_last=True)],

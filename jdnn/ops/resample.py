@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -157,7 +157,7 @@ def _sizes_and_ratios(
     if size is None and scale is None:
         raise ValueError("size and scale are both None, but one must be given")
     given = () if size is None else checks.one_per_axis("size", size, len(sizes))
-    outputs = [n if is_symbolic_dim(n) else checks.integer("size", n, 1) for n in given]
+    outputs: list[Any] = [n if is_symbolic_dim(n) else checks.integer("size", n, 1) for n in given]
     if scale is None:
         return outputs, [None] * len(sizes)
     scales = checks.one_per_axis("scale", scale, len(sizes))

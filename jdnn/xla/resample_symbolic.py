@@ -73,8 +73,9 @@ def _taps(
         offset, denominator = jnp.where(targets == 1, 0, offset), jnp.maximum(denominator, 1)
     squeezes = (above < below) & filter_.antialias
     above, below = (jnp.where(squeezes, n, 1) for n in (above, below))
-    fields: list[Any] = [sources.astype(np.int32), targets, slope, offset, denominator, None]
-    scaling = _TracedScaling(*fields, filter=filter_, up=above, down=below)
+    line = slope, offset, denominator
+    fields: list[Any] = [jnp.int32(size), targets, *line, None, filter_, above, below]
+    scaling = _TracedScaling(*fields)
 
     floor, rest = divmod(target * slope + offset, denominator)
     if filter_.method == "nearest":

@@ -161,3 +161,12 @@ def test_nearest_copies_any_type(dtype):
 def test_errors(options, error, message):
     with pytest.raises(error, match=message):
         resize_image(**{"x": random_bytes(2, 4, 4, 3), "size": 3} | options)
+
+
+@cpu_only
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("shape", [(9, 1, 1, 3), (9, 4, 2, 5), (9, 3, 6, 37), (9, 2, 9, 601)])
+def test_nearest_at_any_size_of_pixel(shape):
+    for width in (1, 13):
+        options = {"crop": random_crops(*shape[:3]), "method": "nearest"}
+        assert_equals_reference(random_bytes(*shape), (3, width), GuardedCpu(HOST, 3), **options)

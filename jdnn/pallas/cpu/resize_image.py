@@ -13,8 +13,11 @@ from jdnn.geometry.options import ResizeImageOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.resize_image_passes import Taps, two_passes
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, lanes_at
+from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, lanes_at, shifted
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Refs, Result, Shaped
+
+# One gather brings all of such a pixel. A larger one is a vector of its own.
+_MOST_GATHERED_CHANNELS = 4
 
 
 def _list_axis(
@@ -74,32 +77,43 @@ def _list_taps(
 
 
 def _copy_nearest(cpu: Cpu, x: Array, taps: list[Taps[Array]], result: Result) -> Array:
-    """A grid point owns some rows of one plane, and gathers each from its one source row."""
+    """A grid point owns some rows of one plane, and copies each from its one source row."""
     images, blocks, height, width, channels = result.shape
-    rows, columns = (jnp.where(axis.first < axis.stop, axis.first, -1) for axis in taps)
-    channel = lax.broadcasted_iota(np.int32, (1, 1, channels), 2)
-    elements = lax.collapse(columns[..., None] * channels + channel, 1)
     band, lanes = cpu.chunk_size(height, among=images * blocks, per_thread=4), cpu.lanes(np.int32)
 
-    def resize_image_nearest(ids: GridPoint, x: Ref, rows: Ref, elements: Ref, out: Ref) -> None:
+    def resize_image_nearest(ids: GridPoint, x: Ref, tables: list[Taps[Ref]], out: Ref) -> None:
         image, block, number = ids
-        crop = image if rows.shape[0] > 1 else 0
+        down, across = (axis.of_image(image) for axis in tables)
 
         @each(*chunk(number, band, height))
         def one_row(row: Index) -> None:
-            source = rows[crop, row]
+            source, line = x.at[image, block, down.first[row]], out.at[image, block, row]
 
-            @cover(width * channels, lanes, lanes)
-            def one_vector(at: Lanes) -> None:
-                indices = elements[crop, at]
-                pixels = simd.gather(x.at[image, block, source], indices)
-                out[image, block, row, at] = jnp.where(
-                    indices | source < 0, jnp.zeros_like(pixels), pixels
+            def or_zero(at: Index | Lanes, values: Array) -> Array:
+                is_on_canvas = (across.first[at] < across.stop[at]) & (
+                    down.first[row] < down.stop[row]
                 )
+                return jnp.where(is_on_canvas, values, jnp.zeros_like(values))
+
+            def gather_pixels(at: Lanes) -> None:
+                planes = simd.gather_runs(source, across.first[at] * channels, channels)
+                pixels = simd.interleave([or_zero(at, plane) for plane in planes])
+                line[lanes_at(at.start * channels, len(pixels))] = pixels
+
+            def copy_pixel(k: Index) -> None:
+                @cover(channels, cpu.vector_block(x.dtype), lanes)
+                def one_block(at: Lanes) -> None:
+                    values = source[shifted(at, across.first[k] * channels)]
+                    line[shifted(at, k * channels)] = or_zero(k, values)
+
+            if channels <= _MOST_GATHERED_CHANNELS:
+                cover(width, lanes, lanes)(gather_pixels)
+            else:
+                each(width)(copy_pixel)
 
     lines = Result((images, blocks, height, width * channels), result.dtype)
     grid = images, blocks, cdiv(height, band)
-    return cpu.run(resize_image_nearest, lines, grid, [lax.collapse(x, 3), rows, elements])
+    return cpu.run(resize_image_nearest, lines, grid, [lax.collapse(x, 3), taps])
 
 
 def _forward(

@@ -39,6 +39,10 @@ class Taps(NamedTuple, Generic[Table]):
     offsets: Table
     weights: Table
 
+    def of_image(self: "Taps[Ref]", image: Index) -> "Taps[Ref]":
+        """In a kernel. A single crop serves every image."""
+        return Taps(*(table.at[image if table.shape[0] > 1 else 0] for table in self))
+
 
 def _filter(
     taps: Taps[Ref], target: Index, read: Callable[[Index], Array], size: int, transposed: bool
@@ -123,9 +127,10 @@ def two_passes(
         columns: Ref,
         filtered: Ref,
     ) -> None:
+        """`shortened` or `narrowed` holds the first pass. A tile is transposed in `square`, and a
+        group of rows is in `columns` before the pass across and in `filtered` after it."""
         x, out = x.at[ids[:2]], out.at[ids[:2]]
-        crop = ids[0] if len(taps[0].first) > 1 else 0
-        down, across = (Taps(*(table.at[crop] for table in axis)) for axis in tables)
+        down, across = (axis.of_image(ids[0]) for axis in tables)
         rows, top = chunk(ids[2], band, height)
         left, right = across.first[0] * channels, across.stop[width - 1] * channels
 
@@ -165,9 +170,8 @@ def two_passes(
                         start = (pixel * channels - left) * group + at.start
                         return columns[lanes_at(unsigned(start), at.size)]
 
-                    filtered[shifted(at, target * channels * group)] = filter_(
-                        across, target, read, at.size
-                    )
+                    total = filter_(across, target, read, at.size)
+                    filtered[shifted(at, target * channels * group)] = total
 
             @each(cdiv(wanted, tile))
             def transpose_back(k: Index) -> None:
@@ -186,9 +190,11 @@ def two_passes(
             @each(cdiv(rows, group))
             def one_group(k: Index) -> None:
                 first, count = top + k * group, jnp.minimum(rows - k * group, group)
-                each(count)(
-                    lambda row: filter_down(first + row, x, 0, shortened.at[row], left, right)
-                )
+
+                @each(count)
+                def shorten(row: Index) -> None:
+                    filter_down(first + row, x, 0, shortened.at[row], left, right)
+
                 filter_across(shortened, 0, out, first, count)
 
         def width_then_height() -> None:
@@ -201,13 +207,13 @@ def two_passes(
 
             each(rows, top)(lambda row: filter_down(row, narrowed, first, out.at[row], 0, wanted))
 
-        lax.switch(order[crop], [height_then_width if o else width_then_height for o in orders])
+        lax.switch(order[ids[0]], [height_then_width if o else width_then_height for o in orders])
 
     return cpu.run(
         resize_image,
         Result((images, blocks, height, wanted), result.dtype),
         (images, blocks, cdiv(height, band)),
-        (lax.collapse(x, 3), list(taps), jnp.asarray(height_first, np.int32).ravel()),
+        (lax.collapse(x, 3), list(taps), jnp.full(images, height_first, np.int32)),
         [
             scratch(between, group, given),
             scratch(between, x.shape[2] if False in orders else 1, wanted),
