@@ -10,7 +10,6 @@ import onnx
 import pytest
 
 import jdnn
-from jdnn.ops.affine_grid import affine_grid as _affine_grid
 from tests.support import both_routes
 
 NODES = "onnx.backend.test.case.node"
@@ -65,7 +64,7 @@ def grid_sample(options, x, grid, *, mode="linear", align_corners=0, **rest):
 
 
 def affine_grid(options, theta, size, *, align_corners=0):
-    return _affine_grid(theta, size[2:], align_corners=bool(align_corners))
+    return jdnn.affine_grid(theta, size[2:], align_corners=bool(align_corners))
 
 
 def resize(options, x, roi, scale, size=None, *, mode, axes=(0, 1, 2, 3), **rest):

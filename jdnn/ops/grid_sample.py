@@ -1,6 +1,5 @@
 """Sampling at the positions in a grid."""
 
-import dataclasses
 import functools
 import math
 import numbers
@@ -24,9 +23,6 @@ from jdnn.primitive.derivatives import with_derivatives_of
 from jdnn.primitive.rules import contract
 from jdnn.typing import Implementation, Layout, Result
 
-SHARED_GATHER = dataclasses.replace(
-    forms.GATHER, results={"out": "nbp"}, linear={**forms.GATHER.linear, "x": "nb"}
-)
 # Kernels share out points among threads, but not blocks. A smaller grid is copied for each image.
 _MANY_POINTS = 4096
 
@@ -131,7 +127,7 @@ def _sample(
     is_shared = grids != images and isinstance(count, int) and count >= _MANY_POINTS
     x = lax.collapse(x, 0, 2)[None] if is_shared else x
     return contract(
-        SHARED_GATHER if is_shared else forms.GATHER,
+        forms.SHARED_GATHER if is_shared else forms.GATHER,
         GatherOptions(rule, rule.run, rule.reach),
         route,
         {"out": Result((*x.shape[:2], count, block), dtype)},

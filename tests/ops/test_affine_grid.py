@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jdnn.ops.affine_grid import affine_grid
+from jdnn import affine_grid
 from tests import reference_sampling
 from tests.shards import make_mesh
 from tests.support import assert_close, assert_matches_reference, cpu_only, normal

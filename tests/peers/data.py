@@ -26,5 +26,12 @@ def rois_of_all_sizes(height, width):
     return rois[np.argsort(rois[:, 0], kind="stable")]
 
 
+def detections(count=60):
+    """Boxes that overlap a lot, and scores between 0 and 1."""
+    rng = np.random.default_rng(count)
+    start = rng.uniform(0, 12, (count, 2))
+    return np.float32(np.c_[start, start + rng.uniform(8, 20, (count, 2))]), rng.random(count, "f")
+
+
 def pixels(*shape, low=0, high=256):
     return np.random.default_rng(shape).integers(low, high, shape, dtype=np.uint8)

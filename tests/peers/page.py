@@ -6,10 +6,12 @@ test_page.py fails if a row or a note has no claim.
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import pathlib
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -18,7 +20,6 @@ from tests.support import assert_close
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs/porting.md"
 SECTIONS = {re.match(r"\w+", text)[0]: text for text in PAGE.read_text().split("\n## ")[1:]}
-WITHOUT_LAYOUT = "deform_attention", "binarize", "unpack_bits", "Blocked", "post_ops"
 
 # An image's size, the result's, and a scale of the same kind.
 RESIZES = {
@@ -72,14 +73,24 @@ class Section:
     def __init__(self, name, their_names=(), *, channels_first=False, to_peer=lambda value: value):
         self.their_names, self.to_peer = dict(their_names), to_peer
         self.our_names = {name: getattr(jdnn, name) for name in jdnn.__all__}
-        if channels_first:
-            for key in self.our_names.keys() - set(WITHOUT_LAYOUT):
-                self.our_names[key] = functools.partial(getattr(jdnn, key), layout="channels_first")
-        self.our_names["np"] = np
+        for key, value in self.our_names.items():
+            if (
+                channels_first
+                and callable(value)
+                and "layout" in inspect.signature(value).parameters
+            ):
+                self.our_names[key] = functools.partial(value, layout="channels_first")
+        self.our_names |= {"np": np, "jax": jax, "__name__": "porting"}
+        self.code = "\n".join(re.findall(r"```py\w*\n(.*?)```", SECTIONS[name], re.S))
         cells = re.findall(r"^\| (.*) \| (.*) \|$", SECTIONS[name], re.M)[2:]
         self.rows = [Row(self, a, a.split("`")[1], b.split("`")[1]) for a, b in cells]
         notes = re.findall(r"^- (.*(?:\n  .*)*)", SECTIONS[name], re.M)
         self.notes = [" ".join(note.split()) for note in notes]
+
+    def run_code(self):
+        """Runs the section's code blocks, whose names its rows may then use, and returns those."""
+        exec(self.code, self.our_names)
+        return self.our_names
 
     def row(self, text):
         (found,) = (row for row in self.rows if text in row.text)
@@ -112,6 +123,11 @@ def assert_one_neighbour(row, **variables):
     """On a ramp, the peer reads the pixel next to jdnn's for exactly one output."""
     ours, theirs = (np.asarray(side(**variables)).ravel() for side in (row.ours, row.theirs))
     assert np.abs(ours - theirs).sum() == 1
+
+
+def assert_padded(ours, theirs):
+    """jdnn's indices are the peer's, cut or padded with -1 to their fixed number."""
+    assert ours.tolist() == [*theirs.tolist(), *[-1] * len(ours)][: len(ours)]
 
 
 def assert_close_or_within_one(ours, theirs):

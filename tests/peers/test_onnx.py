@@ -6,7 +6,7 @@ import numpy as np
 
 import jdnn
 from benchmarks.peers import onnx_runner
-from tests.peers.data import rois_of_all_sizes
+from tests.peers.data import detections, rois_of_all_sizes
 from tests.peers.page import Each, Section, assert_one_neighbour, assert_row, ramp, resizes
 from tests.support import assert_close, normal
 
@@ -25,6 +25,11 @@ def resize(x, scales=None, sizes=None, **attributes):
     return run("Resize", 19, x, None, scales, sizes, **attributes)
 
 
+def non_max_suppression(boxes, scores, count, *thresholds):
+    scalars = np.int64([count]), *np.float32(thresholds)[:, None]
+    return run("NonMaxSuppression", 11, boxes, scores, *scalars)
+
+
 OPSETS = {
     "DeformConv": 19,
     "RoiAlign": 16,
@@ -32,8 +37,10 @@ OPSETS = {
     "ConvTranspose": 19,
     "GridSample": 20,
     "Conv": 19,
+    "AffineGrid": 20,
 }
-names = {name: partial(run, name, opset) for name, opset in OPSETS.items()} | {"Resize": resize}
+names = {name: partial(run, name, opset) for name, opset in OPSETS.items()}
+names |= {"Resize": resize, "NonMaxSuppression": non_max_suppression, "np": np}
 section = Section("ONNX", names, channels_first=True)
 
 
@@ -87,6 +94,25 @@ def test_grid_sample_recipe(row):
         mode=Each("nearest", "linear", "cubic"),
         options=Each({}, {"padding_mode": "border", "align_corners": True}),
     )
+
+
+@section.recipes("AffineGrid")
+def test_affine_grid_recipe(row):
+    options = Each({}, {"align_corners": True})
+    row.check(theta=normal(2, 2, 3), n=2, c=3, size=(4, 7), options=options)
+
+
+@section.recipes("NonMaxSuppression")
+@section.pins("corners in either order")
+def test_nms_recipe(row):
+    def compare(ours, theirs):
+        listed = [[*at[:2], box] for at, box in np.ndenumerate(ours) if box >= 0]
+        assert listed == theirs.tolist()
+
+    boxes = detections()[0].reshape(2, 30, 4)
+    given = {"scores": normal(2, 3, 30), "k": 6, "t": 0.3, "s": 0.25}
+    row.check(compare, boxes=boxes, **given)
+    compare(row.ours(boxes=boxes, **given), row.theirs(boxes=np.roll(boxes, 2, -1), **given))
 
 
 @section.recipes("Resize")

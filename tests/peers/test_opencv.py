@@ -1,4 +1,4 @@
-"""OpenCV's `resize` and `remap`."""
+"""OpenCV's `resize`, `remap` and `warpAffine`."""
 
 import cv2
 import numpy as np
@@ -23,24 +23,39 @@ section = Section("OpenCV", {"cv2": cv2})
 @section.pins("by up to 1")
 @resizes
 def test_resize_recipes(row, before, size, scale):
+    before = (2 * size[0], 3 * size[1]) if "whole factors" in row.text else before
     for image in (normal(*before, 3), pixels(*before, 3)):
         given = {"image": image, "x": image[None], "h": size[0], "w": size[1], "s": scale}
         row.check(assert_close_or_within_one, **given)
 
 
 @section.recipes("cv2.remap")
-def test_remap_recipe(row):
+def test_remap_recipes(row):
+    for image in (normal(6, 7, 3), pixels(6, 7, 3)):
+        given = {"image": image, "x": image[None], "xy": 3 + 3 * normal(9, 4, 2)}
+        row.check(assert_close_or_within_one, colour=(1, 2, 114), **given)
+
+
+def test_unaligned_reflection():
     image, xy = normal(6, 7, 3), 3 + 3 * normal(9, 4, 2)
-    row.check(assert_close_or_within_one, image=image, x=image[None], xy=xy, h=6, w=7)
+    ours = jdnn.grid_sample(image[None], xy[None], coordinates="pixels", padding_mode="reflection")
+    theirs = cv2.remap(image, xy, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+    assert_close_or_within_one(ours, theirs)
+
+
+@section.recipes("cv2.warpAffine")
+def test_warp_affine_recipe(row):
+    image, m = normal(6, 7, 3), cv2.getRotationMatrix2D((3, 2), 25, 1.3)
+    row.check(assert_close_or_within_one, image=image, x=image[None], m=m, h=9, w=4)
 
 
 @section.pins("1/32 of a pixel")
 @pytest.mark.parametrize("channels", [1, 2, 3, 4, 5])
 def test_remap_rounds_positions(channels):
-    row, image, xy = section.row("cv2.remap"), normal(6, 7, channels), 3 + 3 * normal(9, 4, 2)
+    row, image, xy = section.row("borderValue"), normal(6, 7, channels), 3 + 3 * normal(9, 4, 2)
     read = xy if channels in (1, 3, 4) else np.round(32 * xy) / 32
-    ours = np.asarray(row.ours(x=image[None], xy=read, h=6, w=7))
-    assert_close_or_within_one(ours, row.theirs(image=image, xy=xy))
+    ours = np.asarray(row.ours(x=image[None], xy=read, colour=0))
+    assert_close_or_within_one(ours, row.theirs(image=image, xy=xy, colour=0))
 
 
 @section.pins("ignores `fx`")
@@ -59,7 +74,7 @@ def test_nearest_ties(flag, before, after):
 
 
 @section.pins("INTER_AREA")
-def test_area_is_not_antialiased_linear():
-    image = np.float32([0, 0, 0, 9, 0, 0, 0, 0, 9]).reshape(1, 9, 1)
-    assert_row(cv2.resize(image, (3, 1), interpolation=cv2.INTER_AREA), [0, 3, 3])
-    assert_row(jdnn.resample(image[None], (1, 3), antialias=True), [1, 2, 3])
+def test_area_at_a_fractional_factor():
+    row, image = section.row("INTER_AREA"), np.float32([0, 3, 0]).reshape(1, 3, 1)
+    assert_row(row.theirs(image=image, h=1, w=2), [1, 1])
+    assert_row(row.ours(x=image[None], h=1, w=2), [1.5, 1.5])

@@ -4,16 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jdnn.ops.resize_image import resize_image
+from jdnn import resize_image
 from tests.ops.test_resize_image import random_crops
 from tests.peers.data import pixels
-from tests.peers.page import (
-    Section,
-    assert_close_or_within_one,
-    assert_one_neighbour,
-    ramp,
-    resizes,
-)
+from tests.peers.page import Section
 from tests.support import assert_close, both_routes, normal
 
 section = Section("Pillow", {"Image": Image})
@@ -32,35 +26,29 @@ def variables(image, size):
     return {"image": Image.fromarray(image), "x": x, "h": size[0], "w": size[1]}
 
 
-@section.recipes("image.resize")
-@section.pins("by up to 1")
-@resizes
-def test_resize_recipes(row, before, size, scale):
-    # No cubic overshoots from these greys to black or white.
-    for image in (normal(*before), pixels(*before, 3, low=32, high=224)):
-        row.check(assert_close_or_within_one, **variables(image, size))
+def assert_same_image(ours, theirs):
+    np.testing.assert_array_equal(ours[0], theirs, strict=True)
 
 
-@section.pins("clips after each axis")
-def test_cubic_overshoot():
-    row, given = section.row("BICUBIC"), variables(255 * pixels(48, 48, 3, high=2), (240, 240))
-    error = np.abs(np.asarray(row.ours(**given)[0], int) - np.asarray(row.theirs(**given)))
-    assert error.max() == 29
+@section.recipes("image.")
+def test_recipes(row):
+    crop = {"top": 2, "left": 1, "height": 9, "width": 6}
+    row.check(assert_same_image, **variables(pixels(24, 9, 3), (5, 13)), **crop)
 
 
-@section.pins("takes the neighbour")
-def test_nearest_ties():
-    assert_one_neighbour(section.row("NEAREST"), **variables(ramp(4)[0, :, :, 0], (1, 6)))
+@section.pins("alpha")
+def test_alpha():
+    row, given = section.row("LANCZOS"), variables(pixels(24, 9, 4), (5, 13))
+    ours, theirs = np.asarray(row.ours(**given))[0], np.asarray(row.theirs(**given))
+    np.testing.assert_array_equal(ours[..., 3], theirs[..., 3])
+    assert (ours != theirs).any()
 
 
-def test_how_often_nearest_differs():
-    """From the pixel that holds an output's centre, found in integers as jdnn finds it."""
-
-    def differs(before, after):
-        theirs = Image.fromarray(ramp(before)[0, :, :, 0]).resize((after, 1), Image.NEAREST)
-        return (np.ravel(theirs) != (2 * np.arange(after) + 1) * before // (2 * after)).any()
-
-    assert round(np.mean([differs(i + 1, o + 1) for i, o in np.ndindex(64, 64)]), 2) == 0.15
+@section.pins("width_first")
+def test_width_first_is_one_axis_after_the_other():
+    x = pixels(1, 24, 9, 3)
+    expected = Image.fromarray(x[0]).resize((13, 24)).resize((13, 5))
+    np.testing.assert_array_equal(resize_image(x, (5, 13), width_first=True)[0], expected)
 
 
 def cropped_and_resized(image, size, method, crop):

@@ -9,12 +9,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision.ops
+from PIL import Image
+from torchvision import transforms
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import jdnn
 from benchmarks.peers import to_numpy, torch_attention, torch_runner
 from tests import random_calls
-from tests.peers.data import draw, rois_of_all_sizes, upright
-from tests.peers.page import Each, Section, assert_one_neighbour, assert_row, ramp, resizes
+from tests.peers.data import detections, draw, pixels, rois_of_all_sizes, upright
+from tests.peers.page import (
+    Each,
+    Section,
+    assert_one_neighbour,
+    assert_padded,
+    assert_row,
+    ramp,
+    resizes,
+)
 from tests.random_calls import Chooser, Data
 from tests.support import assert_close, normal, step
 
@@ -31,6 +42,8 @@ def to_torch(value):
 
 
 names = vars(F) | vars(torchvision.ops) | {"ms_deform_attn_core_pytorch": torch_attention}
+names["resized_crop"] = transforms.functional.resized_crop
+names["paste_masks_in_image"] = paste_masks_in_image
 section = Section("PyTorch", names, channels_first=True, to_peer=to_torch)
 
 
@@ -41,13 +54,57 @@ def test_deform_conv_recipe(row):
     row.check(x=x, offset=offset, w=normal(6, 2, 3, 3), b=normal(6), options=options)
 
 
-@section.recipes("roi_")
+@section.recipes("(x, rois, size")
 @pytest.mark.parametrize("listed", [False, True], ids=["array", "list"])
 def test_roi_recipes(row, listed):
     rois = rois_of_all_sizes(30, 40)
     rois = [rois[rois[:, 0] == image, 1:] for image in (0, 1)] if listed else rois
     options = Each({}, {"spatial_scale": 0.5, "sampling_ratio": 2, "aligned": True})
     row.check(x=normal(2, 3, 15, 20), rois=rois, size=(3, 7), s=0.5, options=options)
+
+
+@section.recipes("avg_pool3d")
+def test_roi_align_recipe_for_volumes(row):
+    box = {"i": 1, "x1": 1, "y1": 0, "z1": 2, "x2": 9, "y2": 6, "z2": 6}
+    row.check(x=normal(2, 3, 7, 8, 9), k=2, size=(2, 3, 4), **box)
+
+
+@section.recipes("MultiScaleRoIAlign")
+def test_multiscale_recipe(row):
+    maps = {f"p{k}": normal(2, 3, 256 >> k, 320 >> k) for k in (3, 4, 5)}
+    boxes = [np.float32([[9, 5, 60, 90], [-20, -9, 330, 270]]), np.float32([[-99, -90, 400, 390]])]
+    scales, sizes = (1 / 8, 1 / 16, 1 / 32), [(256, 320)] * 2
+    row.check(maps=maps, boxes=boxes, size=7, ratio=2, image_sizes=sizes, scales=scales)
+
+
+@section.recipes("box_iou")
+def test_box_iou_recipe(row):
+    row.check(a=detections(5)[0], b=detections(7)[0])
+
+
+@section.recipes("nms(")
+def test_nms_recipes(row):
+    boxes, scores = detections()
+    for k in (3, 60):
+        row.check(assert_padded, boxes=boxes, scores=scores, labels=np.arange(60) % 3, t=0.4, k=k)
+
+
+@section.recipes("paste_masks")
+def test_paste_masks_recipe(row):
+    row.check(masks=normal(5, 1, 7, 7), boxes=detections(5)[0], size=(20, 30))
+
+
+@section.recipes("RandomResizedCrop")
+def test_random_resized_crop_recipe(row):
+    photo, transform = pixels(40, 50, 3), transforms.RandomResizedCrop((9, 14))
+    image, x = Image.fromarray(photo), photo.transpose(2, 0, 1)[None]
+    for seed in range(5):
+        torch.manual_seed(seed)
+        box = transform.get_params(image, transform.scale, transform.ratio)
+        torch.manual_seed(seed)
+        ours = row.ours(x=x, box=box, size=(9, 14))[0].transpose(1, 2, 0)
+        for theirs in (transform(image), row.theirs(image=image, box=box, size=(9, 14))):
+            np.testing.assert_array_equal(ours, theirs)
 
 
 @section.recipes("`conv2d")
@@ -66,13 +123,22 @@ def test_conv_transpose_recipe(row):
     row.check(x=normal(2, 4, 5, 6), w=normal(4, 3, 3, 2), b=normal(6), options=options)
 
 
+@section.recipes("affine_grid")
+@pytest.mark.parametrize("size", [(4, 7), (3, 1, 5)])
+@pytest.mark.filterwarnings("ignore:Default grid_sample", "ignore:Since version")
+def test_affine_grid_recipe(row, size):
+    theta, options = normal(2, len(size), len(size) + 1), Each({}, {"align_corners": True})
+    row.check(theta=theta, n=2, c=3, size=size, options=options)
+
+
 @section.recipes("grid_sample")
 @pytest.mark.filterwarnings("ignore:Default grid_sample")
 def test_grid_sample_recipes(row):
     row.check(
         x=normal(2, 3, 6, 7),
         labels=2**24 + np.arange(84, dtype=np.int32).reshape(2, 1, 6, 7),
-        grid=normal(2, 9, 4, 2),
+        grid=normal(1 if "one grid" in row.text else 2, 9, 4, 2),
+        v=2.5,
         mode=Each("nearest", "bilinear", "bicubic"),
         options=Each({}, {"padding_mode": "reflection", "align_corners": True}),
     )
@@ -150,6 +216,19 @@ def test_max_pooling_of_nan():
     x, rois = np.float32([1, np.nan, 2]).reshape(1, 1, 1, 3), np.float32([[0, 0, 0, 2, 0]])
     row, given = section.row("roi_pool"), {"x": x, "rois": rois, "size": 1, "s": 1.0}
     assert row.theirs(**given).item() == 2 and np.isnan(row.ours(**given).item())
+
+
+@section.pins("a NaN score")
+def test_nms_of_nan():
+    given = {"boxes": np.float32([[0, 0, 2, 2]] * 2), "scores": np.float32([1, np.nan]), "t": 0.5}
+    row = section.row("`nms")
+    assert (row.theirs(**given).tolist(), row.ours(k=2, **given).tolist()) == ([1], [0, -1])
+
+
+@section.pins("two empty boxes")
+def test_iou_of_empty_boxes():
+    row, given = section.row("box_iou"), dict.fromkeys("ab", np.zeros((1, 4), np.float32))
+    assert row.theirs(**given).isnan() and row.ours(**given) == 0
 
 
 def assert_matches_torch(ours, theirs, arrays, wrt):
@@ -251,6 +330,7 @@ def test_resample_and_its_gradients(rank, theirs, ours, scale, x64):
 @pytest.mark.parametrize("seed", range(12))
 def test_grid_sample_and_its_gradients(seed, x64):
     options, arrays = draw(random_calls.grid_sample, seed, np.float64)
+    options = {key: options[key] for key in ("method", "padding_mode", "align_corners")}
     ours = partial(jdnn.grid_sample, **options, **FIRST)
     mode = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}[options.pop("method")]
     assert_matches_torch(ours, partial(F.grid_sample, mode=mode, **options), arrays, range(2))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.peers.data import pixels, rois_of_all_sizes
-from tests.peers.page import Each, Section, assert_one_neighbour, ramp, resizes
+from tests.peers.data import detections, pixels, rois_of_all_sizes
+from tests.peers.page import Each, Section, assert_one_neighbour, assert_padded, ramp, resizes
 from tests.support import assert_close, normal
 
 section = Section("TensorFlow", {"tf": tf})
@@ -53,3 +53,9 @@ def test_the_last_sample_of_a_whole_box():
     row = section.row("crop_and_resize")
     given = {"x": ramp(8), "boxes": np.float32([[0, 0, 1, 1]]), "index": [0], "size": (1, 14)}
     assert row.theirs(**given)[0, 0, -1, 0] == 0 and row.ours(**given)[0, 0, -1, 0] == 7
+
+
+@section.recipes("non_max_suppression")
+def test_nms_recipe(row):
+    boxes, scores = detections()
+    row.check(assert_padded, boxes=boxes, scores=scores, k=Each(3, 60), t=0.4, s=0.25)
