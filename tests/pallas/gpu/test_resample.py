@@ -122,3 +122,16 @@ def test_more_than_2_to_the_32_threads_and_elements():
     y = np.asarray(jdnn.resample(x, 65_600, method="nearest", implementation=GPU))
     edges = [0, 32_799, 32_800, 65_599]
     np.testing.assert_array_equal(y[0, edges][:, edges], x[0].repeat(2, 0).repeat(2, 1))
+
+
+@pytest.mark.parametrize(("size", "output"), [(23, 7), (300_007, 110_003)], ids=["short", "long"])
+def test_area(size, output):
+    ends = np.arange(output + 1) * size
+    first, stop = ends[:-1] // output, -(-ends[1:] // output)
+    x, cotangent = normal(1, size, 1), normal(1, output, 1)
+    y, gradient = jax.jit(partial(step, size=output, method="area"))(x, cotangent)
+    running = np.r_[0, x.cumsum(dtype=np.float64)]
+    assert_close(y.ravel(), (running[stop] - running[first]) / (stop - first))
+    share = cotangent.ravel() / (stop - first)
+    changes = np.bincount(first, share, size + 1) - np.bincount(stop, share)
+    assert_close(gradient.ravel(), changes.cumsum()[:-1])
