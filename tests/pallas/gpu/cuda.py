@@ -6,8 +6,6 @@ import jax
 
 from jdnn.pallas.llvm.cuda import PTX_CALL
 
-TRITON = PTX_CALL
-
 
 def lower_for_cuda(function, *arrays):
     return jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",))
