@@ -10,14 +10,14 @@ from jax.typing import DTypeLike
 
 from jdnn import checks, forms
 from jdnn.dtypes import FLOATS, accumulator_type, common_type
-from jdnn.geometry.convolution import Convolution, to_blocks
+from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.geometry.options import ConvOptions
 from jdnn.geometry.polyphase import Axis
 from jdnn.layouts import Blocked, Tensor, from_blocked, tags
 from jdnn.layouts.storage import Storage, as_blocks
 from jdnn.ops._epilogue import with_epilogue
-from jdnn.ops.bias_add import read_bias
+from jdnn.ops.bias_add import bias_in_blocks, read_bias
 from jdnn.post_ops.chain import PostOp
 from jdnn.primitive.derivatives import with_derivatives_of
 from jdnn.primitive.rules import contract
@@ -114,10 +114,10 @@ def convolve(
 
         def then_bias(x: Array, filters: Array, bias: Array) -> Array:
             y = from_bias(x, filters, jnp.zeros_like(bias)).astype(sums)
-            return (y + _in_blocks(bias, like.shape)).astype(like.dtype)
+            return (y + bias_in_blocks(bias, like.shape)).astype(like.dtype)
 
         if not conv.inputs:  # No kernel runs, so none is there to start from the bias.
-            y = jnp.broadcast_to(_in_blocks(inputs[-1], like.shape), like.shape)
+            y = jnp.broadcast_to(bias_in_blocks(inputs[-1], like.shape), like.shape)
             return epilogue.apply(y, operands, like.dtype)
         if epilogue.chain or like.dtype not in FLOATS:  # Derivatives never see these.
             return from_bias(*inputs)
@@ -129,10 +129,3 @@ def convolve(
     inputs = maps.astype(shared), weights.astype(shared).reshape(conv.filter_shape)
     y = with_epilogue(compute, (*inputs, start.astype(sums)), sums, post_ops, wanted, storage)
     return storage.restore(y)
-
-
-def _in_blocks(bias: Array, shape: Shape) -> Array:
-    """One value per channel, to be broadcast to blocks of this shape."""
-    _, blocks, *sizes, block = shape
-    ones = (1,) * len(sizes)
-    return to_blocks(bias.reshape(1, *ones, len(bias)), (1, blocks, *ones, block))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Literal, cast
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,22 +11,23 @@ from jax.typing import DTypeLike
 
 from jdnn import checks, forms
 from jdnn.dtypes import accumulator_type, common_type
+from jdnn.geometry.convolution import from_blocks
 from jdnn.geometry.deformation import Deformation, Operand
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.geometry.options import DeformConvOptions
 from jdnn.geometry.window import Padding, PerAxis, Window
-from jdnn.layouts import Tensor
+from jdnn.layouts import Blocked, Tensor
 from jdnn.layouts.axes import filters_last
 from jdnn.layouts.storage import Storage, as_blocks
 from jdnn.ops._epilogue import with_epilogue
-from jdnn.ops._jit import ARRAY, POST_OPS, WEIGHTS, operator
+from jdnn.ops._jit import ARRAY, FUSED_POST_OPS, IN_PLACE, WEIGHTS, operator
 from jdnn.ops.bias_add import read_bias
 from jdnn.post_ops.chain import PostOp
 from jdnn.primitive.rules import contract
 from jdnn.typing import Arrays, Implementation, Layout, Result
 
 
-@operator(x=ARRAY, offset=ARRAY, weight=WEIGHTS, bias=ARRAY, mask=ARRAY, post_ops=POST_OPS)
+@operator(x=IN_PLACE, offset=ARRAY, weight=WEIGHTS, bias=ARRAY, mask=ARRAY, post_ops=FUSED_POST_OPS)
 def deform_conv(
     x: Tensor,
     offset: Tensor,
@@ -43,7 +44,7 @@ def deform_conv(
     precision: lax.PrecisionLike = None,
     layout: Layout = "channels_last",
     implementation: Implementation = None,
-) -> Array:
+) -> Array | Blocked:
     """A convolution whose taps move by learned offsets, as `torchvision.ops.deform_conv2d`.
 
     In 2-D, for output pixel (i, j), kernel tap (a, b) and input channel c in offset group g, with
@@ -90,7 +91,10 @@ def deform_conv(
     """
     checks.choice("border", border, ("zeros", "legacy"))
     precision = checks.precision(precision)
-    maps, storage = as_blocks("x", checks.real("x", x), layout, (1, 2, 3))
+    maps, storage = as_blocks("x", x, layout, (1, 2, 3))
+    if _has_padding_lanes(storage):
+        maps = from_blocks(maps, storage.channels)[:, None]
+    maps = checks.real("x", maps)
     (images, _, *sizes, _), channels = maps.shape, storage.channels
     filters = checks.real("weight", filters_last("weight", weight, layout, len(sizes)))
     *kernel, inputs, features = filters.shape
@@ -123,10 +127,12 @@ def deform_conv(
 
     if bias is not None:
         post_ops = PostOp("add", {"other": read_bias(bias, features).astype(sums)}), *post_ops
-    storage = Storage(layout, features)
+    storage = storage._replace(channels=features)
+    if _has_padding_lanes(storage):
+        storage = Storage(layout, features)
     wanted = Result(storage.shape(images, window.output), checks.result_type(dtype, shared))
     y = with_epilogue(compute, operands, sums, post_ops, wanted, storage)
-    return cast(Array, storage.restore(y))
+    return storage.restore(y)
 
 
 def _read_offsets(
@@ -154,6 +160,11 @@ def _read_offsets(
     scale, channels, fits = read("mask", mask)
     checks.shape("mask", mask, fits and channels == samples, f"{per_pixel} {samples} channels")
     return groups, {"coordinates": shifts, "scale": scale}
+
+
+def _has_padding_lanes(storage: Storage) -> bool:
+    """The form takes blocks only if every lane is a channel."""
+    return math.prod(storage.shape(1, ())) > storage.channels
 
 
 def _flat(blocks: Array) -> Array:

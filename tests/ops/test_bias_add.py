@@ -22,6 +22,14 @@ def test_bias_add(tag):
     assert gradient.tolist() == [x.size / 5] * 5
 
 
+def test_blocks_are_added_to_where_they_lie_and_padding_lanes_are_ignored():
+    x, bias = normal(2, 3, 3, 11), normal(11)
+    data = jdnn.to_blocked(x, "nChw8c").data.at[:, -1, ..., 3:].set(np.nan)
+    blocked = jdnn.Blocked(data, "nChw8c", (2, 11, 3, 3))
+    assert_close(jdnn.bias_add(blocked, bias).data, jdnn.to_blocked(x + bias, "nChw8c").data)
+    assert "2x11x3x3" not in jax.jit(jdnn.bias_add).lower(blocked, bias).as_text()
+
+
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first", "blocked"])
 def test_the_bias_gradient_over_ten_million_positions(layout, dtype):

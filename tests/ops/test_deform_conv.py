@@ -170,6 +170,15 @@ def test_blocked_weights_offsets_and_mask(tag):
     assert_close(y, reference.deform_conv(x, offset, weight, mask=mask))
 
 
+@all_routes
+def test_a_linear_post_op_is_transposed_too(route):
+    x, one, steps = normal(1, 4, 1), jnp.ones((1, 1, 1)), [jdnn.post_ops.binary("mul", 3.0)]
+    call = partial(jdnn.deform_conv, offset=jnp.zeros_like(x), post_ops=steps, implementation=route)
+    assert_close(jax.linear_transpose(lambda x: call(x, weight=one), x)(x)[0], 3 * x)
+    (of_weight,) = jax.linear_transpose(lambda weight: call(x, weight=weight), one)(x)
+    assert_close(of_weight.ravel(), [3 * np.square(x).sum()])
+
+
 @both_routes
 def test_neither_direction_holds_the_column_buffer(route):
     x, offset, weight = (

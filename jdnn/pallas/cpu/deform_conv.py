@@ -14,11 +14,12 @@ from jdnn.geometry.deformation import Operand
 from jdnn.geometry.options import DeformConvOptions
 from jdnn.pallas.cpu.deform_conv_bands import pull_back
 from jdnn.pallas.cpu.deform_conv_layer import SCHEDULES, Layer
-from jdnn.pallas.cpu.deform_conv_planes import is_planar, matrix, store_tile, sums_scratch
-from jdnn.pallas.cpu.deform_conv_products import Task, each_index
+from jdnn.pallas.cpu.deform_conv_planes import is_planar, store_tile, sums_scratch
+from jdnn.pallas.cpu.deform_conv_products import Task
 from jdnn.pallas.cpu.deform_conv_taps import Moves, TapLists
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.gemm import SPLIT_K_PARTS, Rows, add_partial_sums
+from jdnn.pallas.cpu.micro.rows import each_index
 from jdnn.pallas.loops import cdiv, chunk, clear, each, quotient, split_k_tiles, unravel
 from jdnn.typing import FUSED, GridPoint, Index, Kernels, Ref, Result
 
@@ -61,18 +62,17 @@ def _forward(cpu: Cpu, options: DeformConvOptions, result: Result, **operands: O
                 task = Task(block, tile.points, Rows(sums, layer.tile_size), columns)
                 products.forward(task, samples, filters)
 
-            each_index((products.pieces_per_group, products.blocks[1]), add_block)
+            each_index(products.pieces_per_group, products.blocks[1])(add_block)
 
         store_tile(cpu, options.epilogue, post_op_operands, out, tile, sums, planar)
 
-    more = options.epilogue.merge(layer.lists["per_image"], layer.lists["shared"])
+    more = [operand.squeeze(-1) if planar else operand for operand in layer.post_op_operands]
     packed = products.pack(layer.arrays["filters"], transposed=False)
-    stored = (features, layer.points) if planar else (layer.points, features)
     return cpu.run(
         deform_conv,
-        Result((layer.images, *stored), result.dtype),
+        Result(result.shape[:-1], result.dtype) if planar else result,
         (layer.images, layer.tiles),
-        (layer.x(), layer.moves(), packed, [matrix(operand, planar) for operand in more]),
+        (layer.x(), layer.moves(), packed, more),
         (
             planner.lists(),
             products.columns(layer.tile_size),

@@ -18,10 +18,11 @@ from jdnn.geometry.options import DeformConvOptions
 from jdnn.geometry.taps import Tap
 from jdnn.pallas.cpu.deform_conv_layer import Layer
 from jdnn.pallas.cpu.deform_conv_planes import stored_like
-from jdnn.pallas.cpu.deform_conv_products import Task, each_index
-from jdnn.pallas.cpu.deform_conv_taps import Moves, Planner, TapLists
+from jdnn.pallas.cpu.deform_conv_products import Task
+from jdnn.pallas.cpu.deform_conv_taps import Moves, Pixels, Planner, TapLists
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.gemm import Rows
+from jdnn.pallas.cpu.micro.rows import each_index
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, chunk, clear, each, each_block, fold, lanes_at, quotient, within
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
@@ -95,18 +96,18 @@ def pull_back(cpu: Cpu, options: DeformConvOptions, wanted: Results, **operands:
                     def pull_back_lanes(lanes: Lanes) -> None:
                         given, at = cotangents(n, j, k, lanes), products.channels(block, j, lanes)
                         if has_slopes:
-                            dots = _dots(cpu, arrays["x"], image, taps, at, given)
+                            dots = _dots(cpu, layer.pixels(arrays["x"], image), taps, at, given)
                             slopes[line, lanes_at(place * len(taps), len(taps))] += dots
                         if scatters:
                             _scatter(gradients["x"], image, band, taps, at, given)
 
-                each_index((products.pieces, count, products.positions), pull_back_sample)
+                each_index(products.pieces, count, products.positions)(pull_back_sample)
 
             def pull_back_tile() -> None:
                 planner.plan(moves, tile, lists, to_sample=False)
                 if has_slopes:
                     each(slopes.shape[0])(lambda line: clear(slopes, (line,), slopes.shape[1]))
-                each_index((products.pieces_per_group, products.blocks[1]), pull_back_block)
+                each_index(products.pieces_per_group, products.blocks[1])(pull_back_block)
                 if has_slopes:
                     pl.when(is_home)(lambda: planner.pull_back(moves, tile, slopes, gradients))
 
@@ -173,9 +174,7 @@ def _list_points(
     return fold(points, consider, jnp.int32(0))
 
 
-def _dots(
-    cpu: Cpu, x: Ref, image: Index, taps: Sequence[Tap], channels: Lanes, given: Array
-) -> Array:
+def _dots(cpu: Cpu, x: Pixels, taps: Sequence[Tap], channels: Lanes, given: Array) -> Array:
     """Each tap's pixel times a cotangent. They are summed together, which takes fewer shuffles.
 
     The gradient of a tap that is outside is never used, so the row's clamp is enough.
@@ -184,7 +183,7 @@ def _dots(
     zeros = [jnp.zeros(spare, given.dtype) for spare in [-channels.size % width] if spare]
 
     def one_vector(row: Array) -> Array:
-        products = jnp.concatenate([x[image, row, channels].astype(given.dtype) * given, *zeros])
+        products = jnp.concatenate([x.read(row, channels).astype(given.dtype) * given, *zeros])
         return functools.reduce(jnp.add, jnp.split(products, len(products) // width))
 
     sums = jnp.concatenate([one_vector(row) for row, _ in taps])

@@ -1,5 +1,6 @@
 """What a deformable convolution's three kernels share: the schedule, the tiles and the arrays."""
 
+import math
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jdnn.geometry.deformation import Operand, arrays_and_lists
 from jdnn.geometry.options import DeformConvOptions
 from jdnn.pallas.cpu.deform_conv_planes import by_pixel, is_planar, matrix
 from jdnn.pallas.cpu.deform_conv_products import Bfloat16Gemm, Block, Depthwise, Gemm, Samples
-from jdnn.pallas.cpu.deform_conv_taps import Moves, Planner, TapLists, Tile, interpolate
+from jdnn.pallas.cpu.deform_conv_taps import Moves, Pixels, Planner, TapLists, Tile, interpolate
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro import bfloat16_gemm
 from jdnn.pallas.loops import cdiv, chunk
@@ -22,6 +23,8 @@ SCHEDULES = tuple(_PRODUCTS)
 # Points to a tile: whole vectors and whole blocks of the GEMM, enough to repay fetching a panel of
 # filters, and few enough to stay in L2.
 _TILE = 96
+# Blocks of x are read where they lie if a load then takes this many channels, or a whole piece.
+_SHORTEST_RUN = 8
 _FULL_PRECISION = lax.Precision.HIGHEST, "highest", "float32"
 
 
@@ -50,7 +53,7 @@ class Layer:
         operands: Mapping[str, Operand],
         depth: int,
     ):
-        self.cpu, self.deformation = cpu, options.deformation
+        self.cpu, self.deformation, self.epilogue = cpu, options.deformation, options.epilogue
         self.arrays, self.lists = arrays_and_lists(operands)
         filters: Shaped = wanted["filters"] if "filters" in wanted else self.arrays["filters"]
         offsets = self.arrays["coordinates"]
@@ -73,11 +76,26 @@ class Layer:
             None if mask is None else matrix(mask, self.planar),
         )
 
+    @property
+    def post_op_operands(self) -> list[Array]:
+        return self.epilogue.merge(self.lists["per_image"], self.lists["shared"])
+
+    def _run(self, block: int) -> int:
+        return math.gcd(block, self.products.length, self.cpu.vector_block(self.products.dtype, 2))
+
     def x(self) -> Array:
-        return by_pixel(self.cpu, self.arrays["x"], self.arrays["x"].dtype)
+        """[N, blocks, pixels, block]: where it lies, unless a piece would be read in short runs."""
+        x = self.arrays["x"]
+        if self._run(x.shape[-1]) >= min(self.products.length, _SHORTEST_RUN):
+            return x
+        return by_pixel(self.cpu, x, x.dtype)[:, None]
+
+    def pixels(self, x: Ref, image: Index) -> Pixels:
+        return Pixels(x.at[image], self._run(x.shape[-1]))
 
     def cotangent(self) -> Array:
-        return by_pixel(self.cpu, self.arrays["out"], self.deformation.sums)
+        out = self.epilogue.transpose(self.arrays["out"], self.post_op_operands)
+        return by_pixel(self.cpu, out, self.deformation.sums)
 
     def planner(self, samples: int) -> Planner:
         return Planner(self.cpu, self.deformation, self.planar, self.tile_size, samples)
@@ -92,6 +110,8 @@ class Layer:
 
         def sample(i: Index, piece: Index, k: Index, lanes: Lanes) -> Array:
             taps = planner.read(lists, i, skipped + piece * self.products.positions + k)
-            return interpolate(x, image, taps, self.products.channels(block, piece, lanes))
+            return interpolate(
+                self.pixels(x, image), taps, self.products.channels(block, piece, lanes)
+            )
 
         return sample

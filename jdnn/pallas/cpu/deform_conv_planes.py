@@ -1,8 +1,9 @@
-"""A deformable convolution's way into and out of channels-first arrays.
+"""A deformable convolution's way into and out of channels-first and blocked arrays.
 
-A tap reads all of a pixel's channels, and an offset can reach any pixel. Gathering from the planes
-would cost a load for every tap and channel, so x is packed pixel by pixel once, at a hundredth of
-that. Offsets, masks and the result are read and written where they lie.
+A tap reads all of a pixel's channels, and an offset can reach any pixel. Gathering from planes
+would cost a load for every tap and channel, so a channels-first x is packed pixel by pixel once.
+That takes less time than gathering for one position of the kernel. Blocks of channels are read
+where they lie, as are offsets and masks, and the result is written in place.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,11 +14,13 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jdnn.dtypes import accumulator_type
+from jdnn.geometry.deformation import join_blocks, split_blocks
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.pallas.cpu.deform_conv_taps import Tile
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro.rows import each_index
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, each, each_block, lanes_at
+from jdnn.pallas.loops import cdiv, chunk, each, each_block, lanes_at, shifted
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result, Shaped
 
 # Pixels to a grid point: a run of each plane is long enough to be prefetched.
@@ -26,7 +29,7 @@ _PIXELS = 256
 
 def is_planar(blocks: Shaped) -> bool:
     """Whether [N, blocks, pixels, block] is channels-first."""
-    return blocks.shape[1] > 1
+    return blocks.shape[1] > 1 == blocks.shape[-1]
 
 
 def matrix(blocks: Array, planar: bool) -> Array:
@@ -36,13 +39,16 @@ def matrix(blocks: Array, planar: bool) -> Array:
 
 def by_pixel(cpu: Cpu, blocks: Array, dtype: DTypeLike) -> Array:
     """[N, pixels, channels]."""
-    stored = matrix(blocks, is_planar(blocks))
-    return _transpose(cpu, stored, dtype, 2) if is_planar(blocks) else stored.astype(dtype)
+    if is_planar(blocks):
+        return _transpose(cpu, blocks.squeeze(-1), dtype, 2)
+    return join_blocks(blocks).astype(dtype)
 
 
 def stored_like(cpu: Cpu, pixels: Array, blocks: Result) -> Array:
     """The reverse of `by_pixel`."""
-    return _transpose(cpu, pixels, blocks.dtype, 1) if is_planar(blocks) else pixels
+    if is_planar(blocks):
+        return _transpose(cpu, pixels, blocks.dtype, 1)
+    return split_blocks(pixels, blocks.shape)
 
 
 def _transpose(cpu: Cpu, matrices: Array, dtype: DTypeLike, pixel_axis: int) -> Array:
@@ -87,19 +93,22 @@ def store_tile(
     sums: Ref,
     planar: bool,
 ) -> None:
-    """Runs the epilogue on a tile's sums, and stores them."""
-    side, features = cpu.lanes(jnp.float32), out.shape[1 if planar else 2]
+    """Runs the epilogue on a tile's sums, and stores them.
 
-    def finish(v: Array, line: Index, read: Callable[[simd.Ref], Array]) -> Array:
+    Arrays are [N, blocks, pixels, block], or if `planar` [N, channels, pixels].
+    """
+    side, features = cpu.lanes(jnp.float32), out.shape[1]
+
+    def finish(v: Array, line: Sequence[Index], read: Callable[[simd.Ref], Array]) -> Array:
         """An index along an axis of one is clamped, which broadcasts an operand."""
-        lines = [operand.at[tile.image, line] for operand in operands]
+        lines = [operand.at[tile.image, *line] for operand in operands]
         return epilogue.apply(v, [a[0] if a.shape == (1,) else read(a) for a in lines], out.dtype)
 
-    def store_point(i: Index) -> None:
-        @each_block(features, cpu.vector_block(sums.dtype, 4))
+    def store_point(block: Index, i: Index) -> None:
+        @each_block(out.shape[-1], cpu.vector_block(sums.dtype, 4))
         def store_lanes(lanes: Lanes) -> None:
-            done = finish(sums[i, lanes], tile.first + i, lambda line: line[lanes])
-            out[tile.image, tile.first + i, lanes] = done
+            v, at = sums[i, shifted(lanes, block * out.shape[-1])], (block, tile.first + i)
+            out[tile.image, *at, lanes] = finish(v, at, lambda line: line[lanes])
 
     def store_planes(block: Index, planes: Ref) -> None:
         count, first = chunk(block, side, features)
@@ -115,11 +124,11 @@ def store_tile(
             @each(cdiv(tile.points, side))
             def store_lanes(k: Index) -> None:
                 start, v = tile.first + k * side, planes[c, lanes_at(k * side, side)]
-                done = finish(v, first + c, lambda line: simd.load(line, start, side))
+                done = finish(v, [first + c], lambda line: simd.load(line, start, side))
                 simd.store(out.at[tile.image, first + c], start, done)
 
     if not planar:
-        return each(tile.points)(store_point)
+        return each_index(out.shape[1], tile.points)(store_point)
     pl.run_scoped(
         lambda planes: each(cdiv(features, side))(lambda block: store_planes(block, planes)),
         scratch(sums.dtype, side, sums.shape[0]),

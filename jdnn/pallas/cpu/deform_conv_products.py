@@ -16,6 +16,7 @@ from jdnn.geometry.deformation import Deformation
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro import bfloat16_gemm, gemm
 from jdnn.pallas.cpu.micro.gemm import Rows, unpacker
+from jdnn.pallas.cpu.micro.rows import each_index
 from jdnn.pallas.loops import each, each_block, fold, quotient, shifted
 from jdnn.typing import Index, Lanes, Ref, Shape
 
@@ -129,7 +130,7 @@ class Gemm:
             def store_lanes(lanes: Lanes) -> None:
                 task.columns[i, self._column(piece, k, lanes)] = samples(i, piece, k, lanes)
 
-        each_index((self.pieces, points, self.positions), sample_position)
+        each_index(self.pieces, points, self.positions)(sample_position)
         return Rows(task.columns, points)
 
 
@@ -192,11 +193,4 @@ class Depthwise(Gemm):
 
     def _each_vector(self, count: Index, body: Callable[[Index, Index, Lanes], None]) -> None:
         vectors = each_block(self.length, self.cpu.vector_block(self.dtype, 2))
-        each_index((self.pieces, count), lambda j, i: vectors(lambda lanes: body(j, i, lanes)))
-
-
-def each_index(shape: tuple[Index, ...], body: Callable[..., None], *outer: Index) -> None:
-    """Nested loops, the last innermost."""
-    if not shape:
-        return body(*outer)
-    each(shape[0])(lambda index: each_index(shape[1:], body, *outer, index))
+        each_index(self.pieces, count)(lambda j, i: vectors(lambda lanes: body(j, i, lanes)))

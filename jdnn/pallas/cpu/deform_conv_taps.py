@@ -19,7 +19,7 @@ from jdnn.geometry.deformation import Deformation
 from jdnn.geometry.taps import OUTSIDE, Tap
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, fold, lanes_at
+from jdnn.pallas.loops import cdiv, fold, lanes_at, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref, Refs
 
 Carry = TypeVar("Carry")
@@ -42,6 +42,24 @@ class Moves(NamedTuple):
     offsets: Ref
     tangents: Sequence[Ref]
     mask: Ref | None
+
+
+class Pixels(NamedTuple):
+    """In a kernel: one image of x, [blocks, pixels, block].
+
+    So many channels, a `run`, are neighbours in any piece that is read.
+    """
+
+    image: Ref
+    run: int
+
+    def read(self, row: Index, channels: Lanes) -> Array:
+        blocks, _, block = self.image.shape
+        if blocks == 1:
+            return self.image[0, row, channels]
+        starts = (unsigned(channels.start + k) for k in range(0, channels.size, self.run))
+        places = (unravel(start, (blocks, block)) for start in starts)
+        return jnp.concatenate([self.image[b, row, lanes_at(c, self.run)] for b, c in places])
 
 
 class TapLists(NamedTuple):
@@ -188,13 +206,13 @@ class Planner:
         return pixels, list(map(load, moves.tangents)), load(moves.offsets), scale
 
 
-def interpolate(x: Ref, image: Index, taps: Sequence[Tap], channels: Lanes) -> Array:
+def interpolate(x: Pixels, taps: Sequence[Tap], channels: Lanes) -> Array:
     """Some channels of a sample. The test of a row costs nothing, since it replaces the clamp."""
     total = jnp.zeros(channels.size, taps[0][1].dtype)
 
     def add(total: Array, row: Array, weight: Array) -> Array:
-        return total + x[image, row, channels].astype(total.dtype) * weight
+        return total + x.read(row, channels).astype(total.dtype) * weight
 
     for row, weight in taps:
-        total = lax.cond(row < x.shape[1], add, lambda total, *_: total, total, row, weight)
+        total = lax.cond(row < x.image.shape[1], add, lambda total, *_: total, total, row, weight)
     return total

@@ -42,8 +42,14 @@ def convolve(x, offset, weight, mask, *, route, layout="channels_last"):
     """Takes and gives channels-last arrays, whatever the layout of the call."""
     if layout == "channels_last":
         return jdnn.deform_conv(x, offset, weight, mask=mask, implementation=route)
-    x, offset, mask = (jnp.moveaxis(array, -1, 1) for array in (x, offset, mask))
+    offset, mask = (jnp.moveaxis(array, -1, 1) for array in (offset, mask))
     weight = jnp.moveaxis(weight, (-1, -2), (0, 1))
+    if layout != "channels_first":
+        x = jdnn.to_blocked(x, layout)
+        return jdnn.from_blocked(
+            jdnn.deform_conv(x, offset, weight, mask=mask, implementation=route)
+        )
+    x = jnp.moveaxis(x, -1, 1)
     y = jdnn.deform_conv(x, offset, weight, mask=mask, layout=layout, implementation=route)
     return jnp.moveaxis(y, 1, -1)
 
@@ -68,6 +74,14 @@ def spoil(arrays):
         pytest.param(GEMM, "channels_last", ((9, 15), 30, 30, 7, 6), id="groups in one block"),
         pytest.param(GEMM, "channels_first", ((26, 11), 18, 6, 21, 1), id="blocks in one group"),
         pytest.param(DEPTHWISE, "channels_last", ((7, 4, 5), 38, 1, 38, 2), id="depthwise"),
+        pytest.param(GEMM, "nChw16c", ((9, 11), 96, 96, 32, 2), id="blocked"),
+        pytest.param(
+            GEMM,
+            "nChw4c",
+            ((9, 11), 12, 12, 8, 2),
+            id="blocked, in short runs",
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_schedules_with_tame_and_hostile_values(schedule, layout, shape):
@@ -78,6 +92,23 @@ def test_schedules_with_tame_and_hostile_values(schedule, layout, shape):
     ours, theirs = (jax.tree.leaves(step(f, spoil(arrays), range(4))) for f in routes)
     for got, wanted in zip(ours, theirs, strict=True):
         assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("route", [GuardedCpu(HOST, threads=2), "xla"], ids=["kernels", "xla"])
+def test_blocks_are_read_and_written_in_place_with_the_epilogue(route):
+    x, offset, weight, _ = layer((6, 7), 16, 16, 24, 4)
+    bias, old = normal(24), normal(1, 4, 7, 24)
+
+    def call(x, offset, weight, old):
+        steps = [jdnn.post_ops.sum(old), jdnn.post_ops.eltwise("relu")]
+        return jdnn.deform_conv(x, offset, weight, bias, post_ops=steps, implementation=route)
+
+    first = np.moveaxis(offset, -1, 1), np.moveaxis(weight, (-1, -2), (0, 1))
+    arrays = jdnn.to_blocked(x, "nChw8c"), *first, jdnn.to_blocked(old, "nChw8c")
+    program = jax.jit(call).lower(*arrays).compile()
+    wanted = np.maximum(reference.deform_conv(x, offset, weight) + bias + old, 0)
+    assert_close(jdnn.from_blocked(program(*arrays)), wanted)
+    assert route == "xla" or not re.search(r",(7|28|42)\b\S* transpose\(", program.as_text())
 
 
 def test_the_bfloat16_dot_product_with_odd_depths():
