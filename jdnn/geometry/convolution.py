@@ -53,13 +53,19 @@ class Convolution:
         return dataclasses.replace(self, axes=axes, transposed=not self.transposed)
 
     @property
+    def in_3d(self) -> "Convolution":
+        """The same map, with axes of one pixel in front."""
+        one_pixel = Axis(input=1, output=1, taps=1, stride=1, dilation=1, low=0)
+        return dataclasses.replace(self, axes=(*[one_pixel] * (3 - len(self.axes)), *self.axes))
+
+    @property
     def is_strided(self) -> bool:
         return any(axis.stride > 1 for axis in self.axes)
 
     def sweeps(self, images: int) -> tuple[Sweep, ...]:
         """Always four: along the images, and along depth, rows and columns."""
-        own = [Sweep.along(axis, transposed=self.transposed) for axis in self.axes]
-        return Sweep(images, images), *[Sweep(1, 1)] * (3 - len(own)), *own
+        own = [Sweep.along(axis, transposed=self.transposed) for axis in self.in_3d.axes]
+        return Sweep(images, images), *own
 
     @property
     def source(self) -> Shape:

@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv_depthwise_window import Ring, Window
+from jdnn.pallas.cpu.conv_depthwise_ring import Ring
+from jdnn.pallas.cpu.conv_depthwise_window import Window
 from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.filter_reader import filter_reader
@@ -85,7 +86,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
             @each_index(window.vectors, window.strip // pixels)
             def sum_block(vector: Index, block: Index) -> None:
                 def add_input(k: Index, i: Index, totals: list[Array]) -> list[Array]:
-                    under = window.pixels_under(ring, ring.taps[k, 0], block, periods)
+                    under = ring.pixels_under(window, k, block, periods)
                     read = functools.cache(window.source_reader(under, vector, i))
                     row = _weight_row(window, weights, vector, ring.taps[k, 1], i)
                     weight, totals = functools.cache(row.__getitem__), list(totals)
@@ -108,12 +109,12 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
                     own[pixel] = total
 
         is_safe = is_finite(weights, taps, lanes)
-        window.forget_rows(ring)
+        ring.forget_rows()
 
         @each(*chunk(index, band, rows))
         def compute_row(row: Index) -> None:
             run = window.target_run(source.shape[0], row, strip)
-            count = window.read_rows(source, ring, run, strip, slab)
+            count = ring.read_rows(window, source, run, strip, slab)
             fast, careful = (
                 functools.partial(sum_strip, run, skips_padding=s) for s in (False, True)
             )
@@ -127,7 +128,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         Result(row_shape(result.shape), result.dtype),
         (cdiv(rows, band), window.strips, outputs.per_group),
         (source, filters.ravel(), output.bias.astype(window.dtype), operands),
-        [window.ring(), _weight_buffer(window), sums],
+        [Ring.of(window), _weight_buffer(window), sums],
     ).reshape(result.shape)
 
 
@@ -158,7 +159,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
             @each_index(window.vectors, count, conv.inputs)
             def add_taps(vector: Index, k: Index, i: Index) -> None:
                 def add_block(block: Index, totals: list[Array]) -> list[Array]:
-                    under = window.pixels_under(ring, ring.taps[k, 0], block, periods)
+                    under = ring.pixels_under(window, k, block, periods)
                     read = functools.cache(window.source_reader(under, vector, i))
                     own = pixels.at[lanes_at(block * periods, periods), window.target_lanes(vector)]
                     target, totals = functools.cache(own.__getitem__), list(totals)
@@ -182,10 +183,10 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
             @each(count, first)
             def add_row(index: Index) -> None:
                 strip, row = unravel(index, (window.strips, rows))
-                pl.when((index == first) | (row == 0))(lambda: window.forget_rows(ring))
+                pl.when((index == first) | (row == 0))(ring.forget_rows)
                 run = window.target_run(images, row, strip)
                 outputs.read(cotangent, run, slab, pixels)
-                count = window.read_rows(source, ring, run, strip, slab)
+                count = ring.read_rows(window, source, run, strip, slab)
                 fast, careful = (
                     functools.partial(add_strip, skips_padding=s) for s in (False, True)
                 )
@@ -209,7 +210,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
         Result((parts, conv.taps, conv.inputs, outputs.channels), window.dtype),
         (parts, outputs.per_group),
         [array.reshape(row_shape(array.shape)) for array in (source, cotangent)],
-        [window.ring(), _weight_buffer(window), pixels],
+        [Ring.of(window), _weight_buffer(window), pixels],
     )
     total = add_partial_sums(sums).reshape(conv.taps, conv.inputs, conv.groups, conv.outputs)
     return conv.write_filters(total.swapaxes(1, 2))

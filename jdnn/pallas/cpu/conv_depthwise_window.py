@@ -1,29 +1,22 @@
-"""How the "depthwise" schedule lays channels in vectors, and slides a window over the pixels."""
+"""How the "depthwise" schedule slides a window over the pixels."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.polyphase import Axis
 from jdnn.geometry.window import extent
-from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.micro.rows import Run, Slabs, even_chunk
-from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
-from jdnn.typing import Index, Lanes, Ref, Shaped
+from jdnn.pallas.cpu.conv_depthwise_bundles import Bundles
+from jdnn.pallas.cpu.micro.rows import Run, even_chunk
+from jdnn.pallas.loops import cdiv, unravel, within
+from jdnn.typing import Index, Ref, Shape, Shaped
 
-# A slab this wide is read in runs long enough for the processor to fetch ahead.
-_SLAB_CHANNELS = 256
-# A slab's weights are few enough to stay in L2, and to leave several slabs for the threads.
-_SLAB_WEIGHTS = 2**15
 # Source rows are kept in this much of L2.
 _RING_BYTES = 256 << 10
 # The products of one block are unrolled.
@@ -32,7 +25,6 @@ _MOST_PRODUCTS = 128
 _WIDEST_GROUP, _LARGEST_WINDOW = 64, 2**13
 # Wider groups fill a GEMM's registers.
 _NARROW_GROUP = 32
-_ONE_PIXEL = Axis(input=1, output=1, taps=1, stride=1, dilation=1, low=0)
 
 
 def fits(conv: Convolution, source: Shaped) -> bool:
@@ -58,91 +50,21 @@ class Link(NamedTuple):
     tap: int
 
 
-class Ring(NamedTuple):
-    """Scratch: source rows, the row that each slot holds, and one target row's (slot, tap)s."""
-
-    rows: Ref
-    held: Ref
-    taps: Ref
-
-
 @dataclasses.dataclass(frozen=True)
-class Window:
-    """Every convolution is taken as 3-D. A strip is some blocks of pixels of one row.
-
-    A vector of target channels is either some whole groups, or a part of one. A bundle is the
-    groups that share a vector, and a slab is some bundles.
-    """
-
-    cpu: Cpu
-    conv: Convolution
-    dtype: np.dtype
-
-    @property
-    def lanes(self) -> int:
-        return self.cpu.lanes(self.dtype)
-
-    @property
-    def bundle_groups(self) -> int:
-        fit = self.lanes // max(self.conv.inputs, self.conv.outputs)
-        return min(max(fit, 1), self.conv.groups)
-
-    @property
-    def bundle_vectors(self) -> int:
-        return cdiv(self.conv.outputs, self.lanes)
-
-    @functools.cached_property
-    def slab_bundles(self) -> int:
-        widest = self.bundle_groups * max(self.conv.inputs, self.conv.outputs)
-        channels = min(_SLAB_CHANNELS, _SLAB_WEIGHTS // (self.conv.taps * self.conv.inputs))
-        return even_chunk(cdiv(self.conv.groups, self.bundle_groups), channels // widest)
-
-    @property
-    def vectors(self) -> int:
-        return self.slab_bundles * self.bundle_vectors
-
-    def _slabs(self, per_group: int) -> Slabs:
-        width = self.slab_bundles * self.bundle_groups * per_group
-        return Slabs(self.cpu, 1, self.conv.groups * per_group, width)
-
-    @property
-    def inputs(self) -> Slabs:
-        return self._slabs(self.conv.inputs)
-
-    @property
-    def outputs(self) -> Slabs:
-        return self._slabs(self.conv.outputs)
-
-    def target_lanes(self, vector: Index) -> Lanes:
-        """In a slab. Spare lanes overlap the next vector, so store vectors in rising order."""
-        bundle, part = unravel(vector, (-1, self.bundle_vectors))
-        start = bundle * self.bundle_groups * self.conv.outputs + part * self.lanes
-        return lanes_at(start, self.lanes)
-
-    def source_reader(self, pixels: Ref, vector: Index, source: Index) -> Callable[[int], Array]:
-        """Gives each lane of a target vector its own group's input number `source`, by pixel."""
-        inputs, outputs = self.conv.inputs, self.conv.outputs
-        start = unravel(vector, (-1, self.bundle_vectors))[0] * self.bundle_groups * inputs
-        if self.bundle_groups == 1:
-            channel = pixels.at[:, start + source]
-            return lambda pixel: channel[pixel]
-        bundle = pixels.at[:, lanes_at(start, self.lanes)]
-        if inputs == outputs == 1:
-            return lambda pixel: bundle[pixel]
-        places = simd.constant(np.arange(self.lanes) // outputs * inputs, np.int32) + source
-        return lambda pixel: simd.permute(bundle[pixel], places)
+class Window(Bundles):
+    """Every convolution is taken as 3-D. A strip is some blocks of pixels of one row."""
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        return *[_ONE_PIXEL] * (3 - len(self.conv.axes)), *self.conv.axes
+        return self.conv.in_3d.axes
 
     @property
-    def source(self) -> list[int]:
-        return [axis.input if self.conv.transposed else axis.output for axis in self.axes]
+    def source(self) -> Shape:
+        return self.conv.in_3d.source
 
     @property
-    def target(self) -> list[int]:
-        return [axis.output if self.conv.transposed else axis.input for axis in self.axes]
+    def target(self) -> Shape:
+        return self.conv.in_3d.target
 
     @property
     def row_taps(self) -> int:
@@ -176,13 +98,13 @@ class Window:
     def _links(self, periods: int) -> list[Link]:
         def links() -> Iterator[Link]:
             for target, tap in np.ndindex(periods * self.target_step, self.axes[2].taps):
-                source, is_link = self._reads(self.axes[2], target, tap)
+                source, is_link = self.reads(self.axes[2], target, tap)
                 if is_link:
                     yield Link(int(source), target, tap)
 
         return sorted(links())
 
-    def _reads(self, axis: Axis, target: Index, tap: Index) -> tuple[Index, Array | bool]:
+    def reads(self, axis: Axis, target: Index, tap: Index) -> tuple[Index, Array | bool]:
         """The source pixel under a tap, and whether there is one between the strides."""
         reach = tap * axis.dilation - axis.low
         if not self.conv.transposed or axis.stride == 1:
@@ -198,14 +120,14 @@ class Window:
         return self.links(1)[-1].source + 1 + (periods - 1) * self.source_step
 
     @property
-    def _ring_rows(self) -> int:
+    def ring_rows(self) -> int:
         """For each tap in depth."""
         rows = self.axes[1]
         return min(extent(rows.taps, rows.dilation), self.source[1])
 
     @functools.cached_property
     def strip_blocks(self) -> int:
-        column_bytes = self.axes[0].taps * self._ring_rows * self.inputs.width * self.dtype.itemsize
+        column_bytes = self.axes[0].taps * self.ring_rows * self.inputs.width * self.dtype.itemsize
         pixels = min(_RING_BYTES // column_bytes, 256)
         longest = max(pixels, self.span(1)) // (self.block_periods * self.source_step)
         return even_chunk(cdiv(self.target[2], self.block), longest)
@@ -230,41 +152,6 @@ class Window:
         image, depth, row = unravel(row, (images, *self.target[:2]))
         return Run(image, depth, row, strip * self.strip, self.strip)
 
-    def ring(self) -> Ring:
-        slots, pixels = self.axes[0].taps * self._ring_rows, self.source_run(0, 0, 0, 0).length
-        rows = self.inputs.buffer(self.dtype, slots, pixels=pixels)
-        return Ring(rows, scratch(jnp.int32, slots), scratch(jnp.uint32, self.row_taps, 2))
-
-    def forget_rows(self, ring: Ring) -> None:
-        @each(ring.held.shape[0])
-        def forget_row(slot: Index) -> None:
-            ring.held[slot] = jnp.int32(-1)
-
-    def read_rows(self, source: Ref, ring: Ring, target: Run, strip: Index, slab: Index) -> Array:
-        """Brings in the source rows under a target row, lists their taps, and returns how many."""
-        depths, rows, _ = self.axes
-
-        def one_tap(tap: Index, count: Array) -> Array:
-            a, b = unravel(jnp.asarray(tap, jnp.int32), (depths.taps, rows.taps))
-            depth, has_depth = self._reads(depths, target.depth, a)
-            row, has_row = self._reads(rows, target.row, b)
-            is_read = within(depth, self.source[0], 0) & within(row, self.source[1], 0)
-            is_read &= has_depth & has_row
-            slot = a * self._ring_rows + row % self._ring_rows
-            number = (target.image * self.source[0] + depth) * self.source[1] + row
-
-            @pl.when(is_read & (ring.held[slot] != number))
-            def read_row() -> None:
-                run = self.source_run(target.image, depth, row, strip)
-                self.inputs.read(source, run, slab, ring.rows.at[slot])
-                ring.held[slot] = number
-
-            for column, entry in enumerate((slot, tap)):
-                ring.taps[count, column] = jnp.asarray(entry).astype(jnp.uint32)
-            return count + is_read.astype(jnp.int32)
-
-        return fold(self.row_taps, one_tap, jnp.int32(0))
-
     def prefetch(self, source: Ref, maps: Ref, target: Run, at: tuple[Index, ...]) -> None:
         """Fetches one block and vector of a target row, and of what the next row adds to the ring.
 
@@ -275,14 +162,11 @@ class Window:
         channel = self.outputs.span(slab)[0] + self.target_lanes(vector).start
         self.outputs.prefetch(maps, own, channel)
         last = 0 if self.conv.transposed else -1
-        depth, _ = self._reads(depths, target.depth, range(depths.taps)[last])
-        row, _ = self._reads(rows, target.row + 1, range(rows.taps)[last])
+        depth, _ = self.reads(depths, target.depth, range(depths.taps)[last])
+        row, _ = self.reads(rows, target.row + 1, range(rows.taps)[last])
         length = self.block_periods * self.source_step
         run = Run(target.image, depth, row, self.source_start(strip) + block * length, length)
         self.inputs.prefetch(source, run, channel * self.conv.inputs // self.conv.outputs)
-
-    def pixels_under(self, ring: Ring, slot: Index, block: Index, periods: int) -> Ref:
-        return ring.rows.at[slot, lanes_at(block * periods * self.source_step, self.span(periods))]
 
     def is_pair(self, strip: Index, period: Index, link: Link) -> Array:
         """Whether both ends of a link in one period are inside their maps."""

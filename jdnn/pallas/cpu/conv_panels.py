@@ -19,11 +19,11 @@ from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.filter_reader import filter_reader
 from jdnn.pallas.cpu.micro.register_block import UNROLL, Prefetch, turns
 from jdnn.pallas.cpu.micro.rows import load_lanes
+from jdnn.pallas.cpu.micro.streams import CACHE_LINE
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref
 
-_CACHE_LINE = 64
 # Filters of more bytes than this come from beyond L2, and are prefetched.
 _CACHED_FILTERS = 256 << 10
 # From this many pixels, XLA's transposing the filters once costs less than each grid point's.
@@ -162,7 +162,7 @@ class Panels:
         itemsize = filters.dtype.itemsize
         if math.prod(filters.shape) * itemsize <= _CACHED_FILTERS or not self._letters:
             return []
-        lines, count = cdiv(self.depth * self.width * itemsize, _CACHE_LINE), turns(self.rows)
+        lines, count = cdiv(self.depth * self.width * itemsize, CACHE_LINE), turns(self.rows)
         per_turn = min(cdiv(lines, blocks * count), UNROLL)
         first = jnp.minimum(block * count * per_turn, max(lines - count * per_turn, 0))
         fetch = self._line_fetcher(filters, at)
@@ -170,7 +170,7 @@ class Panels:
 
     def _line_fetcher(self, filters: Ref, at: Corner) -> Callable[[Index], None]:
         """A function that fetches the n-th cache line of one tap's part of a panel."""
-        matrix, step = self._matrix(filters, at), _CACHE_LINE // filters.dtype.itemsize
+        matrix, step = self._matrix(filters, at), CACHE_LINE // filters.dtype.itemsize
         first, block = unsigned(at.output), self.conv.block
 
         def fetch(n: Index) -> None:

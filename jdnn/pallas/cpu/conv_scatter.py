@@ -27,7 +27,6 @@ from jdnn.typing import GridPoint, Index, Ref, Result, Shape, Shaped
 # The canvas stays in L2, and a row's products in L1.
 _CANVAS, _PRODUCTS = 96 << 10, 8 << 10
 _GRID_POINTS = 64
-_ONE_PIXEL = Axis(input=1, output=1, taps=1, stride=1, dilation=1, low=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +41,7 @@ class _Tile:
     @classmethod
     def of(cls, conv: Convolution, images: int) -> "_Tile":
         """Halves the tile where that costs least, until it fits and there are enough of them."""
-        axes = (conv if conv.transposed else conv.flipped).axes
-        axes = (*[_ONE_PIXEL] * (3 - len(axes)), *axes)
+        axes = (conv if conv.transposed else conv.flipped).in_3d.axes
         steps = [cdiv(a.output + a.low % a.stride, a.stride) for a in axes]
         steps[-1] = even_chunk(steps[-1], max(_PRODUCTS // (conv.taps * conv.outputs), 64))
         tile = cls(axes, conv.outputs, tuple(steps))

@@ -55,11 +55,11 @@ class Tables:
         return self.keys(used_bits(self.bits) * (pad_value == 1))
 
     def arrange(self, filters: Array) -> Array:
-        """[G, K, bytes, O] to [G, blocks, depth, entry], with two filters' nibbles in a byte."""
+        """[G, K, bytes, O] to [G, depth, blocks, entry], with two filters' nibbles in a byte."""
         spare = self.blocks * self.width - self.outputs
         nibbles = _nibbles(jnp.pad(filters, [(0, 0)] * 3 + [(0, spare)]), 2)
         halves = nibbles.reshape(len(filters), self.depth, self.blocks, 2, self.entry)
-        return (halves[..., 0, :] | halves[..., 1, :] << 4).swapaxes(1, 2)
+        return halves[..., 0, :] | halves[..., 1, :] << 4
 
     def arrange_rows(self, rows: Ref, arranged: Ref) -> None:
         """The same in a kernel, from [width, bytes] to [depth, entry], for `keys` of whole rows."""
@@ -121,17 +121,19 @@ class Tables:
         self,
         buffers: Sequence[Ref],
         filters: Ref,
-        block: tuple[Index, ...],
         patches: Ref,
         count: Index,
     ) -> Ref:
-        """Returns scratch that holds, for each of `count` patches, its count for each filter."""
+        """Returns scratch that holds, for each of `count` patches, its count for each filter.
+
+        `filters` is [depth, entry].
+        """
         tables, counts = buffers
         each(count)(lambda i: clear(counts, (i,), self.width))
 
         @each_block(self.depth, _CHUNK)
         def add_chunk(chunk: Lanes) -> None:
-            each(chunk.size)(lambda k: self._build(tables, k, filters[*block, chunk.start + k, :]))
+            each(chunk.size)(lambda k: self._build(tables, k, filters[chunk.start + k]))
 
             @each(count)
             def add_patch(i: Index) -> None:

@@ -13,21 +13,21 @@ from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.loops import cdiv, quotient, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _AHEAD_BYTES = 2048
 
 
 def prefetch_ahead(row: Ref, lanes: Lanes) -> None:
     """Prefetches as many bytes as `row[lanes]` has, a little further on."""
     stop = _AHEAD_BYTES + lanes.size * row.dtype.itemsize
-    intrinsics.prefetch(row, lanes.start, ahead=range(_AHEAD_BYTES, stop, _CACHE_LINE))
+    intrinsics.prefetch(row, lanes.start, ahead=range(_AHEAD_BYTES, stop, CACHE_LINE))
 
 
 def prefetch_successor(block: Ref, turns: int) -> Callable[[Index], None]:
     """Fetches the block that lies after this one, in an even share at each of so many turns."""
     size, itemsize = math.prod(block.shape), block.dtype.itemsize
     flat, share = block.reshape(size), size // turns
-    ahead = range(size * itemsize, (size + share) * itemsize, _CACHE_LINE)
+    ahead = range(size * itemsize, (size + share) * itemsize, CACHE_LINE)
     return lambda turn: intrinsics.prefetch(flat, unsigned(turn * share), ahead=ahead)
 
 
@@ -35,9 +35,9 @@ def prefetch_rows(
     matrix: Ref, corner: tuple[Index, Index], shape: tuple[int, int], turns: int
 ) -> Callable[[Index], None]:
     """Fetches a rectangle of a matrix, in an even share at each of so many turns."""
-    step = _CACHE_LINE // matrix.dtype.itemsize
+    step = CACHE_LINE // matrix.dtype.itemsize
     rows, lines = shape[0], cdiv(shape[1], step)
-    ahead = range(0, min(cdiv(rows * lines, turns), lines) * _CACHE_LINE, _CACHE_LINE)
+    ahead = range(0, min(cdiv(rows * lines, turns), lines) * CACHE_LINE, CACHE_LINE)
 
     def prefetch(turn: Index) -> None:
         shares = cdiv(lines, len(ahead))
