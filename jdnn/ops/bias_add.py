@@ -1,5 +1,6 @@
 """The addition of one value per channel."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from jdnn import checks

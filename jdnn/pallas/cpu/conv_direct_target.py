@@ -78,7 +78,7 @@ class Target:
         _, _, group, span = self.ids
         return group * self._slabs.per_group + span * self.plan.span + column
 
-    def _run(self, pixel: Index, length: Index) -> Run:
+    def _run(self, pixel: Index, length: int) -> Run:
         """So many pixels of the result, from one of the box's."""
         window, sweeps = self.plan.window, self.conv.sweeps(1)
         first, _ = window.locate(self.ids[0])
@@ -87,18 +87,18 @@ class Target:
         image, depth, row, start = ((a + k) * sweep.target_step + p for a, k, sweep, p in axes)
         return Run(image, depth, row, start, length)
 
-    def _write(self, sums: Ref, run: Run, column: Index) -> None:
+    def _write(self, sums: Ref, run: Run, column: Index, pixels: Index | None = None) -> None:
         epilogue = self.output.epilogue
-        self._slabs.write(sums, self.out, run, self._slab(column), epilogue, self.operands)
+        self._slabs.write(sums, self.out, run, self._slab(column), epilogue, self.operands, pixels)
 
     def write_block(self, top: Index, stop: Index, column: Index) -> None:
         """Runs the epilogue on the box's pixels from `top` to `stop`, which may span rows."""
-        steps = self.plan.window.box[-1]
+        steps, height = self.plan.window.box[-1], self.plan.block.height
 
         def write_row(pixel: Array) -> Array:
             end = jnp.minimum((quotient(pixel, steps) + 1) * steps, stop)
-            sums = self.sums_of(top, pixel, self.plan.block.height, 0, column)
-            self._write(sums, self._run(pixel, end - pixel), column)
+            sums = self.sums_of(top, pixel, height, 0, column)
+            self._write(sums, self._run(pixel, height), column, end - pixel)
             return end
 
         lax.while_loop(lambda pixel: pixel < stop, write_row, jnp.asarray(top, jnp.int32))

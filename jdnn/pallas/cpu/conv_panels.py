@@ -166,7 +166,12 @@ class Panels:
         per_turn = min(cdiv(lines, blocks * count), UNROLL)
         first = jnp.minimum(block * count * per_turn, max(lines - count * per_turn, 0))
         fetch = self._line_fetcher(filters, at)
-        return [lambda turn, k=k: fetch(first + turn * per_turn + k) for k in range(per_turn)]
+
+        def prefetch(turn: Index) -> None:
+            for k in range(per_turn):
+                fetch(first + turn * per_turn + k)
+
+        return [prefetch]
 
     def _line_fetcher(self, filters: Ref, at: Corner) -> Callable[[Index], None]:
         """A function that fetches the n-th cache line of one tap's part of a panel."""

@@ -11,7 +11,7 @@ import jdnn
 from jdnn import post_ops
 from jdnn.pallas.cpu.device import Cpu
 from tests import reference
-from tests.pallas.cpu.conv_support import check_step, forcing
+from tests.pallas.cpu.conv_support import check_epilogue, check_step, forcing
 from tests.support import HOST, assert_close, cpu_only, normal
 
 pytestmark = cpu_only
@@ -81,10 +81,15 @@ def test_activations_and_blocked_weights_are_read_in_place_with_the_epilogue(tag
     assert_close(y, np.maximum(reference.conv(x, weight, padding=(0, 1)) + old, 0))
 
 
-def test_threads_change_the_tiles_but_no_bit():
+def test_blocks_of_one_stage_are_written_across_rows_with_the_epilogue():
+    check_epilogue(forcing("direct"), normal(3, 5, 4, 40), normal(1, 1, 40, 90), LAST)
+
+
+@pytest.mark.parametrize("precision", ["highest", "default"], ids=["direct", "winograd"])
+def test_threads_change_the_tiles_but_no_bit(precision):
     x, weight = normal(2, 14, 14, 128), normal(3, 3, 128, 128)
     one, many = (
-        jdnn.conv(x, weight, padding=1, precision="highest", implementation=Cpu(HOST, threads))
+        jdnn.conv(x, weight, padding=1, precision=precision, implementation=Cpu(HOST, threads))
         for threads in (1, 64)
     )
     np.testing.assert_array_equal(one, many)

@@ -1,11 +1,14 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 
 import jdnn
 from jdnn.geometry.winograd import transforms
+from tests import reference
 from tests.pallas.cpu.conv_support import check_epilogue, check_step, forcing
-from tests.support import CPU_MACHINES, cpu_only, normal
+from tests.support import CPU_MACHINES, assert_close, cpu_only, normal
 
 pytestmark = cpu_only
 
@@ -53,6 +56,16 @@ def test_exact_sums_take_another_schedule(precision, dtype, is_taken):
     with jax.enable_x64():
         lowered = jax.jit(loss).lower(*arrays)
     assert ("jdnn_winograd" in lowered.as_text()) == is_taken
+
+
+def test_blocked_filters_are_summed_over_chunks_with_no_temporary():
+    x, weight = normal(1, 14, 14, 192), normal(3, 3, 192, 80)
+    blocked = jdnn.to_blocked(weight, "Ohwi64o")
+    call = jax.jit(partial(jdnn.conv, padding=1, precision="default")).lower(x, blocked)
+    assert "jdnn_winograd" in call.as_text()
+    program = call.compile()
+    assert program.memory_analysis().temp_size_in_bytes < weight.nbytes / 10
+    assert_close(program(x, blocked), reference.conv(x, weight, padding=1))
 
 
 def test_the_epilogue():

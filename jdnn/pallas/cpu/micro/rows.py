@@ -181,10 +181,14 @@ class Slabs:
         slab: Index,
         epilogue: Epilogue,
         operands: Sequence[Ref],
+        pixels: Index | None = None,
     ) -> None:
-        """Runs the epilogue and stores the pixels that are inside. Its row must be."""
+        """Runs the epilogue and stores the run, or its first `pixels`, as far as it is inside.
+
+        Its row must be.
+        """
         first, count = self.span(slab)
-        length = jnp.minimum(run.length, out.shape[4] - run.start)
+        length = jnp.minimum(run.length if pixels is None else pixels, out.shape[4] - run.start)
 
         def finish(sums: Array, at: Sequence[Index], start: Index, live: Index | None) -> None:
             values = [_read_operand(ref, at, start, len(sums), live) for ref in operands]
