@@ -16,15 +16,19 @@ from jdnn.geometry.roi_bins import along_axis, axis_names, bilinear, empty_sum, 
 from jdnn.geometry.roi_blocks import on_channels_last
 from jdnn.geometry.roi_search import Search, with_terms_gradients
 from jdnn.geometry.taps import OUTSIDE
-from jdnn.typing import FUSED, Arrays, Result, Results, Shape, Shaped
-from jdnn.xla.roi_samples import Bins, Samples
+from jdnn.typing import FUSED, Arrays, Kernels, Result, Results, Shape, Shaped
+from jdnn.xla.roi_samples import ACCELERATOR_PACE, CPU_PACE, Bins, Pace, Samples
 from jdnn.xla.transpose import for_each, solve
 
 Output = TypeVar("Output")
 
 
 def _for_each_set(
-    function: Callable[..., Output], max_samples: int | None, maps: Sequence[Shaped], arrays: Arrays
+    function: Callable[..., Output],
+    max_samples: int | None,
+    pace: Pace,
+    maps: Sequence[Shaped],
+    arrays: Arrays,
 ) -> Output:
     """Maps `function(bins, **arrays)` over B. Any x has the pixels of these `maps` end to end."""
     counts = [math.prod(like.shape[1:-1]) for like in maps]
@@ -37,7 +41,8 @@ def _for_each_set(
         origin = starts[level] + image * sizes[level].prod(-1, jnp.int32)
         if "x" in arrays:
             arrays["x"] = lax.collapse(arrays["x"], 0, -1)
-        return function(Bins(origin, sizes[level], runs, max_samples), **arrays)
+        bins = Bins(origin, sizes[level], runs, maps[0].shape[-1], max_samples, pace)
+        return function(bins, **arrays)
 
     return jax.vmap(one_set)(**arrays)
 
@@ -58,6 +63,8 @@ def _sum_one_set(name: str, result: Result, all_bins: Bins, **arrays: Array) -> 
     out = lax.collapse(arrays.pop("out"), 0, -1)
 
     def add(total: Array, samples: Samples) -> Array:
+        if name == "x":
+            return all_bins.scatter(total, terms_of(arrays), samples, out[samples.bins])
         forward = functools.partial(values, samples)
         return total + solve(forward, name, result, out=out[samples.bins], **arrays)
 
@@ -67,10 +74,15 @@ def _sum_one_set(name: str, result: Result, all_bins: Bins, **arrays: Array) -> 
 def _computed_once(value: Array, needed: Array) -> Array:
     """XLA copies arithmetic into each fusion that uses it, and the copies can round differently.
 
-    A maximum would then equal none of its samples. Nothing is fused across a loop's edge.
+    A maximum would then equal none of its samples. A CPU fuses across a barrier, though not
+    across a loop's edge.
     """
-    start = needed, jnp.full_like(value, -jnp.inf)
-    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], value), start)[1]
+
+    def through_loop(value: Array) -> Array:
+        start = needed, jnp.full_like(value, -jnp.inf)
+        return lax.while_loop(lambda state: state[0], lambda state: (~state[0], value), start)[1]
+
+    return lax.platform_dependent(value, cpu=through_loop, default=lax.optimization_barrier)
 
 
 def _search_one_set(
@@ -114,22 +126,24 @@ def _search_one_set(
     return {"out": best, "argmax": argmax}
 
 
-def _sum(name: str, options: RoiSumOptions, result: Result, **arrays: Array) -> Array:
+def _sum(pace: Pace, name: str, options: RoiSumOptions, result: Result, **arrays: Array) -> Array:
     shape = (math.prod(result.shape[1:-1]), result.shape[-1]) if name == "x" else result.shape[1:]
     one_set = functools.partial(_sum_one_set, name, Result(shape, result.dtype))
-    return _for_each_set(one_set, options.max_samples, [arrays.get("x", result)], arrays)
+    return _for_each_set(one_set, options.max_samples, pace, [arrays.get("x", result)], arrays)
 
 
-def _pyramid(options: RoiSumOptions, out: Result, levels: list[Array], **arrays: Array) -> Array:
+def _pyramid(
+    pace: Pace, options: RoiSumOptions, out: Result, levels: list[Array], **arrays: Array
+) -> Array:
     """Copies the levels end to end, so that a sample costs one gather and not one for each."""
     x = jnp.concatenate([lax.collapse(level, 1, -1) for level in levels], axis=1)
     one_set = functools.partial(_sum_one_set, "out", out)
-    return _for_each_set(one_set, options.max_samples, levels, arrays | {"x": x})
+    return _for_each_set(one_set, options.max_samples, pace, levels, arrays | {"x": x})
 
 
-def _max(options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
+def _max(pace: Pace, options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
     one_set = functools.partial(_search_one_set, options, wanted, arrays["x"].shape[2:-1])
-    return _for_each_set(one_set, options.max_samples, [arrays["x"]], arrays)
+    return _for_each_set(one_set, options.max_samples, pace, [arrays["x"]], arrays)
 
 
 def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) -> Array:
@@ -160,7 +174,14 @@ def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) ->
     return solve(forward, name, result, **{k: arrays[k] for k in ("x", "out") if k in arrays})
 
 
-SUM_KERNELS = on_channels_last(for_each(_sum, "out", "x", "terms_z", "terms_y", "terms_x"))
-PYRAMID_KERNELS = on_channels_last({"out": _pyramid})
-MAX_KERNELS = on_channels_last({FUSED: _max})
+def _kernels(pace: Pace) -> list[Kernels]:
+    sums = for_each(functools.partial(_sum, pace), "out", "x", "terms_z", "terms_y", "terms_x")
+    pyramid, maximum = functools.partial(_pyramid, pace), functools.partial(_max, pace)
+    return list(map(on_channels_last, (sums, {"out": pyramid}, {FUSED: maximum})))
+
+
+SUM_KERNELS, PYRAMID_KERNELS, MAX_KERNELS = _kernels(CPU_PACE)
+ACCELERATOR_SUM_KERNELS, ACCELERATOR_PYRAMID_KERNELS, ACCELERATOR_MAX_KERNELS = _kernels(
+    ACCELERATOR_PACE
+)
 PICK_KERNELS = with_terms_gradients(*on_channels_last(for_each(_pick, "out", "x")).values())
