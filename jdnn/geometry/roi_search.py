@@ -96,7 +96,9 @@ class Search(NamedTuple):
         return [initial, jnp.where(initial == -jnp.inf, np.uint32(0), OUTSIDE)]
 
     def advance(self, state: Sequence[Array], value: Array, steps: Steps) -> list[Array]:
-        """NaN beats all, and the first wins a tie."""
+        """NaN beats all, and the first wins a tie. A state may leave the argmax out."""
+        if len(state) == 1:
+            return [jnp.maximum(state[0], value)]
         best, argmax = state
         wins = ~(value <= best) & (best == best)
         return [jnp.where(wins, value, best), jnp.where(wins, self.argmax(steps), argmax)]

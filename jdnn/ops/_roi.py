@@ -198,6 +198,16 @@ def sum_on_levels(
     return with_derivatives_of(level_by_level, at_once)(levels, level, boxes, runs, scales)
 
 
+def _floor(boxes: Boxes, whole: Array) -> Array:
+    """What a maximum starts from: -inf for a `whole` run, NaN for an undefined box, or else 0.
+
+    It is a quotient because XLA stores one. It would redo a `where`, and all that leads up to it,
+    for every bin of the other axes.
+    """
+    whole &= boxes.live
+    return jnp.where(boxes.undefined, jnp.nan, jnp.where(whole, -1, 0)) / jnp.where(whole, 0, 1)
+
+
 def largest(
     x: Array,
     boxes: Boxes,
@@ -213,9 +223,8 @@ def largest(
     out = _result(x, runs)
     results = {"out": out, "argmax": Result(out.shape, argmax_type(x.shape[2:-1], options))}
 
-    each_axis = [along_axis(w & boxes.live, k, len(runs), 1) for k, w in enumerate(whole)]
-    initial = jnp.where(functools.reduce(jnp.logical_and, each_axis), -jnp.inf, 0)
-    initial = jnp.where(along_axis(boxes.undefined, 0, len(runs), 1), jnp.nan, initial)
+    floors = [along_axis(_floor(boxes, each), k, len(runs), 1) for k, each in enumerate(whole)]
+    initial = functools.reduce(jnp.maximum, floors)
 
     def search(wanted: Results, x: Array, boxes: Boxes, runs: list[Run], initial: Array) -> Arrays:
         operands = {"x": lax.stop_gradient(x)[None]} | _operands(boxes, runs)

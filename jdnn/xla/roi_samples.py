@@ -120,18 +120,16 @@ class Bins:
 
         def one_chunk(state: tuple[Array, Array, Carry]) -> tuple[Array, Array, Carry]:
             first, done, total = state
-            # The running sum could overflow an int32. As a float it is exact as far as it matters.
             left = jnp.minimum(
                 lax.dynamic_slice(counts, [first], [chunk]).at[0].add(-done), chunk + 1
             )
-            ends = jnp.minimum(jnp.cumsum(left.astype(jnp.float32)), 2 * chunk + 2).astype(
-                jnp.int32
-            )
+            # The running sum could overflow an int32. As a float it is exact as far as it matters.
+            ends = jnp.cumsum(left.astype(jnp.float32))
+            ends = jnp.minimum(ends, 2 * chunk + 2).astype(jnp.int32)
             # The slot after the chunk's last is where the next chunk starts.
             slots = jnp.arange(chunk + 1, dtype=jnp.int32)
-            ahead = jnp.searchsorted(ends, slots, side="right", method=self.pace.search).astype(
-                jnp.int32
-            )
+            ahead = jnp.searchsorted(ends, slots, side="right", method=self.pace.search)
+            ahead = ahead.astype(jnp.int32)
             live = ahead < chunk
             starts = (ends - left).at[0].add(-done)
             index = jnp.where(live, slots - starts.at[ahead].get(mode="clip"), 0)

@@ -17,9 +17,10 @@ from jdnn.pallas.cpu.roi_bands import BANDS
 from jdnn.pallas.cpu.roi_launch import Launch, end_to_end
 from jdnn.pallas.cpu.roi_lines import LINES
 from jdnn.pallas.cpu.roi_pooling import DIRECT, SLAB
+from jdnn.pallas.cpu.roi_windows import WINDOWS
 from jdnn.typing import FUSED, Arrays, Kernels, Result, Results, Shaped
 
-SCHEDULES = DIRECT, SLAB, LINES, BANDS
+SCHEDULES = DIRECT, SLAB, LINES, BANDS, WINDOWS
 
 # Every thread has a slab or a group of lines of its own.
 _LARGEST_SCRATCH_BYTES = 16 << 20
@@ -36,6 +37,7 @@ def schedule_for(
         SLAB: height * width * vector_bytes <= _LARGEST_SCRATCH_BYTES,
         LINES: block <= lanes
         and max(width, bins[1]) * block * vector_bytes <= _LARGEST_SCRATCH_BYTES,
+        WINDOWS: blocks * block <= min(lanes, 4),
     }
     possible = [name for name in among if fits.get(name, True)]
     few_channels, narrow_blocks = 2 * blocks * block <= lanes, 4 * block <= lanes
@@ -49,6 +51,7 @@ def schedule_for(
         and out.shape[1] * reads >= images * height * width,
         # Lines read whole segments, which pays if the samples are dense or the lines fill a group.
         LINES: few_channels and (max_samples is None or blocks * bins[0] >= lanes // 2),
+        WINDOWS: few_channels,
     }
     return cpu.choose(next((name for name in possible if suits.get(name)), among[0]), possible)
 
@@ -91,7 +94,8 @@ def _sum_terms_gradient(
 
 
 def _max(cpu: Cpu, options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
-    schedule = schedule_for(cpu, arrays["x"], wanted["out"], options.max_samples, (DIRECT, SLAB))
+    among = (DIRECT, SLAB) if options.interpolated else (DIRECT, SLAB, WINDOWS)
+    schedule = schedule_for(cpu, arrays["x"], wanted["out"], options.max_samples, among)
     return roi_max.maximum(cpu, schedule, options, wanted, arrays)
 
 

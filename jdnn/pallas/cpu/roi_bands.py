@@ -1,8 +1,9 @@
 """The loops around a bin, for the gradients of x.
 
-A grid point owns a band of one image's rows, and adds to it each box that meets it, in order, so
-the bits do not depend on the bands. It lists and visits only the rows of bins that reach the band,
-and a band is several bins high however many threads there are, so little is done twice.
+A grid point owns a band of one image's rows, and adds to it each box that meets it. All take the
+boxes in one order, so the bits do not depend on the bands. It lists and visits only the rows of
+bins that reach the band, and a band is several bins high however many threads there are, so little
+is done twice.
 
 `roi_bands` has its lanes along the channels, and keeps a bin's cotangent in registers. A
 channels-last x is summed in place if there is a band for every thread. Otherwise, as for any other
@@ -22,7 +23,8 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.roi_bins import rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.roi_lists import Box, Lists
-from jdnn.pallas.cpu.roi_pooling import CACHE_BYTES, PER_BIN, Bin
+from jdnn.pallas.cpu.roi_order import CACHE_BYTES, visiting_order
+from jdnn.pallas.cpu.roi_pooling import PER_BIN, Bin
 from jdnn.pallas.cpu.roi_tiles import (
     Range,
     Tile,
@@ -49,10 +51,11 @@ def _span(runs: Array, size: int, interpolated: bool) -> tuple[Array, Array, Arr
     return low, high, count > 0
 
 
-def reaches(bins: Arrays, x: Shaped, *, interpolated: bool) -> Arrays:
+def band_plan(bins: Arrays, x: Shaped, *, interpolated: bool) -> Arrays:
     """The first and last row of x that each row of bins may read, and the same for whole boxes.
 
     A box's rows are counted from the top of the first image, so that they tell its image too.
+    With them comes the order in which boxes are added.
     """
     height, rows = x.shape[-3], rows_and_columns(x.shape)[0]
     top, bottom, reads = _span(bins["runs_y"], height, interpolated)
@@ -63,7 +66,8 @@ def reaches(bins: Arrays, x: Shaped, *, interpolated: bool) -> Arrays:
         reads = lax.collapse(deep & reads[:, :, None], 2)
     top, bottom = jnp.where(reads, top, rows), jnp.where(reads, bottom, -1)
     box_top, box_bottom = (bins["image"] * rows + edge for edge in (top.min(-1), bottom.max(-1)))
-    return {"top": top, "bottom": bottom, "box_top": box_top, "box_bottom": box_bottom}
+    edges = {"top": top, "bottom": bottom, "box_top": box_top, "box_bottom": box_bottom}
+    return edges | {"order": visiting_order(bins, x, bins["out"])}
 
 
 def each_box_in_band(
@@ -84,7 +88,9 @@ def each_box_in_band(
             low, high = fold(bins_y, widen, (jnp.int32(bins_y), jnp.int32(0)))
             pl.when(high > low)(lambda: body(box, (high - low, low)))
 
-    return lambda body: each(boxes)(lambda number: one_box(body, (image[0], number)))
+    return lambda body: each(boxes)(
+        lambda turn: one_box(body, (image[0], refs["order"][image[0], turn]))
+    )
 
 
 class Band(NamedTuple):
@@ -135,7 +141,7 @@ def spread_bins(
     arrays: Arrays,
     *lists: Lists,
 ) -> Array:
-    """Calls `spread(bin, band, *lists)` for every bin and tile, in each band that it `reaches`."""
+    """Calls `spread(bin, band, *lists)` for every bin and tile, in each band that it reaches."""
     (sets, images, blocks, *_, block), dtype = result.shape, accumulator_type(result)
     (height, width), bins = rows_and_columns(result.shape), rows_and_columns(arrays["out"].shape)
     tiling = Tiling(blocks, block, min(cpu.vector_block(dtype), max(64, 8 * block)))
@@ -180,8 +186,6 @@ def spread_bins(
         def add_bins(box: Box, positions: Range, tile: Tile) -> None:
             def one_bin(position: Index, given: Arrays) -> None:
                 i, j = unravel(unsigned(position), bins)
-                for name in per_bin:
-                    tile.prefetch(refs[name], box, position + 1)
                 spread(Bin(refs, box, i, j, tile, given), band_of(tile), *lists)
 
             each_position(tile, stages, box, positions, {k: refs[k] for k in per_bin}, {}, one_bin)

@@ -22,7 +22,7 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.roi_bins import empty_sum, rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.roi_bands import each_box_in_band, fewest_rows, reaches
+from jdnn.pallas.cpu.roi_bands import band_plan, each_box_in_band, fewest_rows
 from jdnn.pallas.cpu.roi_launch import Launch
 from jdnn.pallas.cpu.roi_lists import AxisLists, Box, Lists, covering, each_entry
 from jdnn.pallas.cpu.roi_tiles import Range, transposed
@@ -283,7 +283,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
             values = totals[k, row, segment].astype(x.dtype)
             simd.store(x.at[*image, k, band[1] + row], segment * length, values)
 
-    arrays = arrays | reaches(arrays, result, interpolated=True)
+    arrays = arrays | band_plan(arrays, result, interpolated=True)
     arrays["out"] = out_like.reshape(by_rows(out_like.shape))
     buffers = [
         scratch(dtype, blocks, rows, row_segments, length),

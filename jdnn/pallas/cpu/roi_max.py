@@ -15,8 +15,9 @@ from jdnn.geometry.options import RoiMaxOptions
 from jdnn.geometry.roi_bins import bilinear, has_slope
 from jdnn.geometry.roi_search import Search, Steps
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.roi_bands import Band, reaches, spread_bins
+from jdnn.pallas.cpu.roi_bands import Band, band_plan, spread_bins
 from jdnn.pallas.cpu.roi_pooling import Bin, Read, pool_bins
+from jdnn.pallas.cpu.roi_windows import WINDOWS, search_window
 from jdnn.pallas.loops import Carry, fold, within
 from jdnn.typing import Arrays, Result, Results, Shaped
 
@@ -53,13 +54,13 @@ def maximum(
         search = _search(bin_, arrays["x"], options)
 
         def compare(steps: Steps, state: list[Array]) -> list[Array]:
-            value = search.value(read, steps)
-            if "argmax" in wanted:
-                return search.advance(state, value, steps)
-            return [jnp.maximum(state[0], value)]
+            return search.advance(state, search.value(read, steps), steps)
 
         start = search.start(bin_.refs["initial"][*bin_.box, *bin_.numbers.values()])[: len(names)]
-        found = _fold_candidates(search, compare, [jnp.full(bin_.tile.size, v) for v in start])
+        if schedule == WINDOWS:
+            found = search_window(search, bin_, start, cpu.lanes(search.dtype))
+        else:
+            found = _fold_candidates(search, compare, [jnp.full(bin_.tile.size, v) for v in start])
         return dict(zip(names, found, strict=True))
 
     return cpu.run(*pool_bins(cpu, schedule, largest, wanted["out"].shape, wanted, arrays))
@@ -95,7 +96,7 @@ def pick_gradient(cpu: Cpu, options: RoiMaxOptions, x: Result, **arrays: Array) 
             return by_vectors()
         lax.cond(math.prod(run[2] for run in search.runs) <= break_even, by_vectors, by_scalars)
 
-    rows = reaches(arrays, x, interpolated=options.interpolated)
+    rows = band_plan(arrays, x, interpolated=options.interpolated)
     return spread_bins(cpu, scatter, x, arrays | rows)
 
 

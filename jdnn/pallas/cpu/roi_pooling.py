@@ -1,11 +1,12 @@
 """The loops around a bin, for kernels that read x with their lanes along the channels.
 
-`roi_direct`: a grid point owns a box, or some rows of its bins if boxes are few, and reads x where
-it lies. A bin's result for one tile of channels stays in registers, and fills half of them.
+`roi_direct`: a grid point owns some boxes that are near each other (see `roi_order`), or some rows
+of one's bins if boxes are few, and reads x where it lies. A bin's result for one tile of channels
+stays in registers, and fills half of them.
 
 `roi_slab`: a grid point owns one tile of one image, and a share of the boxes. It first copies that
 tile of every pixel into a channels-last slab, since planes would cost a load for every lane. The
-tile is as wide as lets the slab stay in the L2 cache, and at least one register.
+tile has up to four registers, which share the cost of finding each pixel.
 """
 
 import functools
@@ -13,7 +14,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
@@ -21,6 +22,7 @@ from jdnn.geometry.roi_bins import axis_names, rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.roi_launch import Launch
 from jdnn.pallas.cpu.roi_lists import Box, Lists, triple
+from jdnn.pallas.cpu.roi_order import visiting_order
 from jdnn.pallas.cpu.roi_tiles import (
     Range,
     Tile,
@@ -35,7 +37,8 @@ from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result, Results, Sh
 DIRECT, SLAB = "roi_direct", "roi_slab"
 # The operands and results that have a value for each bin and channel.
 PER_BIN = "out", "argmax"
-CACHE_BYTES = 1 << 20
+# Every thread has a slab. Neighbouring boxes come together, so only a part need be in the cache.
+_SLAB_BYTES = 8 << 20
 # A share of the boxes has at least so many bins to a pixel, which keeps copying under a tenth.
 _BINS_PER_COPIED_PIXEL = 4
 
@@ -71,9 +74,9 @@ Pool = Callable[..., Arrays | None]
 def tiling_for(cpu: Cpu, schedule: str, x: Shaped) -> Tiling:
     (_, _, blocks, *sizes, block), dtype = x.shape, accumulator_type(x)
     lanes, widest = cpu.lanes(dtype), cpu.vector_block(dtype)
-    if schedule == DIRECT:  # Each block is a load of its own, so many would bloat the code.
+    if schedule != SLAB:  # Each block is a load of its own, so many would bloat the code.
         return Tiling(blocks, block, min(widest, max(lanes, 8 * block)))
-    registers = max(CACHE_BYTES // (math.prod(sizes) * cpu.target.vector_bytes), 1)
+    registers = max(_SLAB_BYTES // (math.prod(sizes) * cpu.target.vector_bytes), 1)
     return Tiling(blocks, block, min(widest, lanes * registers, 4 * lanes * block))
 
 
@@ -108,21 +111,22 @@ class _Pooling(NamedTuple):
         each_position(tile, self.stages, box, positions, given, found, one_bin)
 
 
-def _direct(tiling: Tiling, height: int, ids: GridPoint, pooling: _Pooling) -> None:
-    x, box, rows = pooling.inputs["x"], (ids[0], ids[1]), chunk(ids[2], height, pooling.bins[0])
-    image, (count, first) = (
-        (box[0], pooling.inputs["image"][box]),
-        (n * pooling.bins[1] for n in rows),
-    )
+def _direct(tiling: Tiling, boxes: int, height: int, ids: GridPoint, pooling: _Pooling) -> None:
+    x, images = pooling.inputs["x"], pooling.inputs["image"]
+    rows, dtype = chunk(ids[2], height, pooling.bins[0]), accumulator_type(x)
 
-    def one_tile(positions: Range, tile: Tile) -> None:
-        dtype = accumulator_type(x)
-        pooling.run(box, positions, tile, lambda pixel: tile.load(x, image, pixel).astype(dtype))
+    @each(*chunk(ids[1], boxes, images.shape[1]))
+    def one_box(turn: Index) -> None:
+        box = ids[0], pooling.inputs["order"][ids[0], turn]
+        image, (count, first) = (ids[0], images[box]), (n * pooling.bins[1] for n in rows)
 
-    @pl.when(image[1] >= 0)
-    def pool_box() -> None:
-        pooling.start(box, rows)
-        tiling.walk((tiling.tiles, 0), (count, first), one_tile)
+        def one_tile(positions: Range, tile: Tile) -> None:
+            pooling.run(box, positions, tile, lambda p: tile.load(x, image, p).astype(dtype))
+
+        @pl.when(image[1] >= 0)
+        def pool_box() -> None:
+            pooling.start(box, rows)
+            tiling.walk((tiling.tiles, 0), (count, first), one_tile)
 
 
 def _from_slab(tiling: Tiling, shares: int, ids: GridPoint, pooling: _Pooling, slab: Ref) -> None:
@@ -136,10 +140,14 @@ def _from_slab(tiling: Tiling, shares: int, ids: GridPoint, pooling: _Pooling, s
 
         each_position(tile, pooling.stages, (set_, image), (slab.shape[0], 0), x, {}, copy)
 
-        # Shares are interleaved, since an image's boxes tend to come together.
-        @each(quotient(images.shape[1] - share + shares - 1, shares))
+        # Shares are interleaved, since an image's boxes come together. Tiles start at different
+        # boxes: threads that met at a fresh page of the result would each have it cleared.
+        count = quotient(images.shape[1] - share + shares - 1, shares)
+        head_start = number * (images.shape[1] // (shares * tiling.tiles))
+
+        @each(count, head_start)
         def one_box(k: Index) -> None:
-            box = set_, share + k * shares
+            box = set_, pooling.inputs["order"][set_, share + lax.rem(k, count) * shares]
 
             @pl.when(images[box] == image)
             def pool_box() -> None:
@@ -167,10 +175,11 @@ def pool_bins(
     (sets, images), sizes, dtype = x.shape[:2], rows_and_columns(x.shape), accumulator_type(x)
     tiling, pixels = tiling_for(cpu, schedule, x), math.prod(sizes)
     grid: Shape
-    if schedule == DIRECT:
+    if schedule != SLAB:
         height = cpu.chunk_size(bins[0], among=sets * boxes, per_thread=4)
-        grid, slab = (sets, boxes, cdiv(bins[0], height)), []
-        point = functools.partial(_direct, tiling, height)
+        together = cpu.chunk_size(boxes, among=sets, per_thread=8)
+        grid, slab = (sets, cdiv(boxes, together), cdiv(bins[0], height)), []
+        point = functools.partial(_direct, tiling, together, height)
     else:
         affordable = boxes * math.prod(bins) // (_BINS_PER_COPIED_PIXEL * images * pixels)
         shares = max(min(cdiv(2 * cpu.threads, sets * images * tiling.tiles), affordable), 1)
@@ -191,6 +200,7 @@ def pool_bins(
     inputs = {
         k: v.reshape(by_position(v.shape)) if k in ("x", *PER_BIN) else v for k, v in arrays.items()
     }
+    inputs["order"] = visiting_order(arrays, x, Result(out_shape, dtype))
     outputs = {
         k: Result(by_position(v.shape), v.dtype) if k in PER_BIN else v for k, v in wanted.items()
     }

@@ -8,7 +8,7 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.roi_bins import axis_names, empty_sum, has_slope, neighbours, unit_terms
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.roi_bands import Band, reaches, spread_bins
+from jdnn.pallas.cpu.roi_bands import Band, band_plan, spread_bins
 from jdnn.pallas.cpu.roi_launch import Launch
 from jdnn.pallas.cpu.roi_lists import Lists, each_entry, triple
 from jdnn.pallas.cpu.roi_pooling import Bin, Read, pool_bins, tiling_for
@@ -48,7 +48,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, x: Result, arrays: Arrays) 
             pl.when(within(row, *band.rows))(lambda: each_entry(lists.across, bin_.j)(add_pixel))
 
     lists = Lists.scratch(x, arrays["out"], options.max_samples)
-    return spread_bins(cpu, spread, x, arrays | reaches(arrays, x, interpolated=True), lists)
+    return spread_bins(cpu, spread, x, arrays | band_plan(arrays, x, interpolated=True), lists)
 
 
 def terms_gradient(

@@ -60,7 +60,7 @@ class Tile(NamedTuple):
         )
 
     def prefetch(self, ref: Ref, at: tuple[Index, Index], position: Index) -> None:
-        """Only for part of a wide block. The processor foresees the reads of narrow ones."""
+        """Only for part of a wide block. The processor foresees the accesses to narrow ones."""
         if self.blocks == 1 and self.lanes.size * ref.dtype.itemsize > _CACHE_LINE:
             pixel = ref.at[*at, self.first, unsigned(position)]
             for lane in range(0, self.lanes.size, _CACHE_LINE // ref.dtype.itemsize):
@@ -153,6 +153,8 @@ def each_position(
 
     @each(*positions)
     def one_position(position: Index) -> None:
+        for ref in (inputs | outputs).values():
+            tile.prefetch(ref, at, position + 1)
         found = body(position, {name: tile.load(ref, at, position) for name, ref in inputs.items()})
         for name, vector in (found or {}).items():
             tile.store(outputs[name], at, position, vector)
@@ -176,7 +178,7 @@ def _through_squares(
         stage[rows] = transposed(stage[rows].ravel()).reshape(side, side)
 
     def plane(ref: Ref, k: Index) -> Ref:
-        return ref.at[*at, unsigned(tile.first + k)]
+        return ref.at[*at, unsigned(tile.first) + unsigned(k)]
 
     def fetch(ref: Ref, stage: Ref, first: Index, square: Index) -> None:
         @each(*chunk(square, side, tile.blocks))
@@ -201,6 +203,13 @@ def _through_squares(
         @each(length)
         def one_position(slot: Index) -> None:
             rows = [unsigned(square * side + slot) for square in range(squares)]
+            # The processor cannot follow so many planes. Each slot prefetches for one in a square:
+            # the lines that this group will store, and those that the next will load.
+            for row in rows:
+                for ref in outputs.values():
+                    simd.prefetch(plane(ref, row), unsigned(first), ahead=(0, _CACHE_LINE))
+                for ref in inputs.values():
+                    simd.prefetch(plane(ref, row), unsigned(first + 2 * side - 1))
             given = {k: jnp.concatenate([stages[k][r] for r in rows])[: tile.size] for k in inputs}
             for name, vector in (body(first + slot, given) or {}).items():
                 stage, ends = stages[name], [*range(side, tile.size, side)]
