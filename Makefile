@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
-.PHONY: demo resnet test test-slow test-peers test-arm test-gpu-compile test-exhaustive test-large test-install \
+.PHONY: demo resnet mask-rcnn test test-slow test-peers test-arm test-gpu-compile test-exhaustive test-large test-install \
 	stress lint bench bench-memory notebooks docs
 
 demo: $(VENV)/has-demo
@@ -12,6 +12,9 @@ demo: $(VENV)/has-demo
 
 resnet: $(VENV)/has-resnet
 	$(BIN)/python examples/resnet.py $(IMAGE)
+
+mask-rcnn: $(VENV)/has-mask-rcnn
+	$(BIN)/python -m examples.mask_rcnn $(IMAGE) $(WEIGHTS) $(ARGS)
 
 test: $(VENV)/has-test
 	$(PYTEST) -m 'not (slow or exhaustive or large)'

@@ -10,6 +10,7 @@ from benchmarks.binary import binarize, binary_conv
 from benchmarks.convolution import conv, conv_transpose, deform_conv
 from benchmarks.detection import multiscale_roi_align, roi_align, roi_pool
 from benchmarks.instances import box_iou, nms, paste_masks
+from benchmarks.mask_rcnn import mask_rcnn
 from benchmarks.models import resnet50
 from benchmarks.resampling import photos, resample, resample_with_post_ops
 from benchmarks.sampling import PIXELS, deform_attention, flow, grid_sample, windows
@@ -295,6 +296,7 @@ LAYERS = [
     ),
     Layer("model: ResNet-50, batch 1", lambda: resnet50(1)),
     Layer("model: ResNet-50, batch 8", lambda: resnet50(8)),
+    Layer("model: Mask R-CNN R50-FPN, 800x1216", mask_rcnn, goal=1.8),
     Layer("nms: RPN 4,750 boxes on 5 levels, keeping 1,000", lambda: nms(4750, 1000), goal=3),
     Layer("nms: RPN 8,750 boxes on 5 levels, keeping 2,000", lambda: nms(8750, 2000), goal=3),
     Layer("box_iou: RPN matching, 20 boxes by 200,000", lambda: box_iou(20, 200_000)),

@@ -48,6 +48,7 @@ GATHER = Form(
     fused=("x", "scale", "coordinates"),
     options=options.GatherOptions,
     xla=gather.KERNELS,
+    accelerator=gather.ACCELERATOR_KERNELS,
     cpu=cpu_gather.KERNELS,
     gpu=gpu_gather.KERNELS,
 )
@@ -63,9 +64,8 @@ SHARED_GATHER = dataclasses.replace(
 # out[n, p, (h, o)] = sum_{k, i} sample[n, p, k, (h, i)] * filters[k, h, i, o]
 #
 # for kernel position k, and a channel c in offset group g (see `geometry.deformation`). The scale
-# may be left out. Activations are stored as [N, 1, pixels, C], or channels-first as
-# [N, C, pixels, 1]. The sums go through an epilogue, whose operands are `per_image` and `shared`.
-# The form is linear only without one.
+# may be left out. Activations are [N, blocks, pixels, block], with no padding lanes. The sums go
+# through an epilogue, whose operands are `per_image` and `shared`. The form is linear only without one.
 DEFORM_CONV = Form(
     name="deformable convolution",
     results={"out": "n.p"},
@@ -75,6 +75,7 @@ DEFORM_CONV = Form(
     fused=("x", "scale", "coordinates"),
     options=options.DeformConvOptions,
     xla=deform_conv.KERNELS,
+    accelerator=deform_conv.ACCELERATOR_KERNELS,
     cpu=cpu_deform_conv.KERNELS,
     gpu=gpu_deform_conv.KERNELS,
 )
@@ -95,6 +96,7 @@ ROI_SUM = Form(
     indices=_BINS,
     options=options.RoiSumOptions,
     xla=roi.SUM_KERNELS,
+    accelerator=roi.ACCELERATOR_SUM_KERNELS,
     cpu=cpu_roi.SUM_KERNELS,
     gpu=gpu_roi.SUM_KERNELS,
 )
@@ -108,6 +110,7 @@ ROI_PYRAMID = Form(
     lists=("levels",),
     options=options.RoiSumOptions,
     xla=roi.PYRAMID_KERNELS,
+    accelerator=roi.ACCELERATOR_PYRAMID_KERNELS,
     cpu=cpu_roi.PYRAMID_KERNELS,
 )
 
@@ -120,6 +123,7 @@ ROI_MAX = Form(
     fused=("out", "argmax"),
     options=options.RoiMaxOptions,
     xla=roi.MAX_KERNELS,
+    accelerator=roi.ACCELERATOR_MAX_KERNELS,
     cpu=cpu_roi.MAX_KERNELS,
     gpu=gpu_roi.MAX_KERNELS,
 )
@@ -178,6 +182,7 @@ CONV = Form(
     lists=("per_image", "shared"),
     options=options.ConvOptions,
     xla=conv.KERNELS,
+    accelerator=conv.ACCELERATOR_KERNELS,
     cpu=cpu_conv.KERNELS,
 )
 
@@ -194,6 +199,7 @@ RESAMPLE = Form(
     lists=("per_image", "shared"),
     options=options.ResampleOptions,
     xla=resample.KERNELS,
+    accelerator=resample.ACCELERATOR_KERNELS,
     cpu=cpu_resample.KERNELS,
     gpu=gpu_resample.KERNELS,
 )
@@ -233,5 +239,6 @@ BINARY_CONV = Form(
     indices={"x": "n", "filters": "", "rows": ""},
     options=options.BinaryConvOptions,
     xla=binary.CONV_KERNELS,
+    accelerator=binary.ACCELERATOR_CONV_KERNELS,
     cpu=cpu_binary.CONV_KERNELS,
 )
