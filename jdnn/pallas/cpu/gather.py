@@ -47,21 +47,23 @@ def scatter_for(call: Gather, result: Result) -> tuple[str, int]:
         possible.append("scatter_in_place")
     name = cpu.choose(possible[-1 if call.depth >= _MANY_CHANNELS else 0], possible)
     most = call.pixels // (call.options.reach or call.pixels)
-    # A sample on a border is visited twice, so a band is several samples high.
     if name == "scatter_in_place":
-        channels, owners, for_cache, limit = call.depth, call.images, 1, most // 2
+        channels, owners, for_cache = call.depth, call.images, 1
     else:
         own = gather_scatter.Slice.of(call)
         size = call.pixels * own.lanes * call.dtype.itemsize
         channels, owners = own.lanes, call.images * call.groups * math.prod(own.per_group)
         for_cache = cdiv(size, _BAND_BYTES) if size > _LARGE_BYTES else 1
-        limit = most // 6
     # The work must not grow with the threads, so few channels are sorted for any number or none.
     # Their bands stay high enough for most vectors of a smooth field to be sorted whole.
     many = channels >= _MANY_CHANNELS
-    enough, tasks = (min(cpu.threads, 8), 2 * cpu.threads) if many else (4, 16)
+    # Far fewer samples than pixels cost little to sort, beside clearing and storing the map.
+    is_sparse = call.points * call.positions <= call.pixels // 2
+    busy = cpu.threads if is_sparse else min(cpu.threads, 8)
+    enough, tasks = (busy, 2 * cpu.threads) if many else (4, 16)
     for_threads = cdiv(tasks, owners) if owners < enough and cpu.threads > 1 else 1
-    bands = min(max(for_cache, for_threads), limit, _MOST_BANDS)
+    # A sample on a border is visited twice, so a band is several samples high.
+    bands = min(max(for_cache, for_threads), most // 6, _MOST_BANDS)
     cuts = ["scatter_whole", "scatter_bands"] if most > 1 else ["scatter_whole"]
     if cpu.choose(cuts[bands > 1], cuts) == "scatter_whole":
         return name, 1

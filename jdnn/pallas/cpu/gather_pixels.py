@@ -30,6 +30,8 @@ from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Resu
 _TILE, _TILE_OF_PLANES = 128, 4096
 # Shorter tiles cost more, so their length does not follow the number of threads.
 _FEWEST_TILES = 32
+# A warp's points stray up and down, and some would be ahead of a nearer prefetch.
+_LINES_AHEAD = 4
 
 
 class _Runs:
@@ -67,13 +69,13 @@ class _Runs:
         """Notes where a vector's runs start, and prefetches from the first plane.
 
         In a long warp of one plane, the last line of points has brought most of the runs in, so
-        this fetches what lies below them for the next line.
+        this fetches what lies below them for the lines to come.
         """
         call = self.call
         for run, row in enumerate(rows):
             starts[vector, run] = row
         if call.blocks == 1 and call.points > _TILE:
-            below = (rows[-1][0] + (call.options.reach or 0)) * call.depth
+            below = (rows[-1][0] + _LINES_AHEAD * (call.options.reach or 0)) * call.depth
             prefetch(x, (image, 0, below), call.lanes * call.depth)
         else:
             self._prefetch(x, image, 0, starts, vector)
@@ -133,14 +135,14 @@ def forward(call: Gather, result: Result, x: Array) -> Array:
                     )
 
             def interpolate(block: Index, vector: Index) -> None:
-                terms = []
-                for k, pixel in enumerate(runs.read(x, image, block, starts, vector)):
-                    weight = weights[vector, k]
-                    live = weight != 0
-                    terms.append([lax.select(live, value, zeros) * weight for value in pixel])
-                sums = jnp.stack(
-                    [_add(list(channel)) for channel in zip(*terms, strict=True)], axis=1
-                )
+                first, *rest = runs.read(x, image, block, starts, vector)
+                weight = weights[vector, 0]
+                totals = [lax.select(weight != 0, value * weight, zeros) for value in first]
+                for k, pixel in enumerate(rest, 1):
+                    weight, pairs = weights[vector, k], zip(totals, pixel, strict=True)
+                    # One masked multiply-add each, on AVX-512.
+                    totals = [lax.select(weight != 0, t + v * weight, t) for t, v in pairs]
+                sums = jnp.stack(totals, axis=1)
                 out[image, block, runs.points(tile, vector)] = convert(sums, out.dtype)
 
             each(call.blocks)(lambda block: each(runs.vectors)(lambda v: interpolate(block, v)))
