@@ -65,7 +65,8 @@ SHARED_GATHER = dataclasses.replace(
 #
 # for kernel position k, and a channel c in offset group g (see `geometry.deformation`). The scale
 # may be left out. Activations are [N, blocks, pixels, block], with no padding lanes. The sums go
-# through an epilogue, whose operands are `per_image` and `shared`. The form is linear only without one.
+# through an epilogue, whose operands are `per_image` and `shared`. The form is linear only without
+# one.
 DEFORM_CONV = Form(
     name="deformable convolution",
     results={"out": "n.p"},

@@ -1,3 +1,6 @@
+import gc
+import math
+
 import hypothesis
 import jax
 import pytest
@@ -9,6 +12,8 @@ jax.config.update("jax_default_matmul_precision", "highest")
 # Most of the suite's time is XLA's code generation. This leaves its rewrites, and jdnn's kernels,
 # as they are. Tests that take the fixture `optimised` run with everything on.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+# Tracing makes millions of objects that live long, and Python's default would scan them often.
+gc.set_threshold(100_000, 20, 100)
 
 hypothesis.settings.register_profile("jdnn", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("jdnn")
@@ -35,3 +40,16 @@ def _drop_compiled_programs():
     """Thousands of live executables would exhaust the process's memory mappings."""
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _share_kernels(request, tmp_path_factory):
+    """Many tests call the same kernels, so one run's tests and workers share them on disk.
+
+    A test that patches a constant builds its own, since the cache's key cannot see that.
+    """
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)  # Kernels only.
+    jax.config.update("jax_compilation_cache_dir", str(shared / "cache"))
+    jax.config.update("jax_enable_compilation_cache", "monkeypatch" not in request.fixturenames)

@@ -37,5 +37,5 @@ def cache_key(call: Call, args: Sequence[Shaped], platform: str) -> str:
         (name, like.shape, like.dtype)
         for name, like in (*zip(names, args, strict=True), *call.wanted)
     ]
-    device = Cpu.host() if platform == "cpu" and call.route != "xla" else platform
-    return cache.key(call.form, options.getvalue(), call.route, arrays, device)
+    route = Cpu.host() if platform == "cpu" and call.route in (None, "pallas") else call.route
+    return cache.key(call.form, options.getvalue(), arrays, route, platform)

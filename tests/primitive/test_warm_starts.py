@@ -61,10 +61,9 @@ def test_a_second_process_builds_nothing_and_a_third_mends_the_damage(tmp_path):
 
 @pytest.fixture
 def folder(tmp_path):
-    """No program is compiled meanwhile, as JAX would keep using the folder."""
+    """conftest.py sets the cache anew for each test."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    yield tmp_path / "jdnn"
-    jax.config.update("jax_compilation_cache_dir", None)
+    return tmp_path / "jdnn"
 
 
 def remembered(name, content):
@@ -104,10 +103,7 @@ def test_a_folder_that_cannot_be_written_costs_only_time(folder):
 
 def test_nothing_is_written_with_the_cache_off(folder):
     jax.config.update("jax_enable_compilation_cache", False)
-    try:
-        assert remembered("name", b"content") == b"content"
-    finally:
-        jax.config.update("jax_enable_compilation_cache", True)
+    assert remembered("name", b"content") == b"content"
     assert not folder.exists()
 
 
