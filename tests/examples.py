@@ -13,7 +13,7 @@ import pytest
 
 import jdnn
 from tests import reference
-from tests.reference_instances import crowd
+from tests.reference import crowd
 from tests.roi_support import random_volume_boxes
 from tests.support import ROUTES, normal, random_boxes, route_marks
 

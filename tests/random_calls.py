@@ -250,6 +250,8 @@ def grid_sample(choose):
     options = {"method": choose(*("nearest", "linear", "cubic")[: 5 - rank])}
     options["padding_mode"] = choose("zeros", "border", "reflection")
     options["align_corners"] = choose(False, True)
+    options["coordinates"] = choose("normalized", "normalized", "pixels")
+    options["fill"] = choose(0.0, 0.0, -2.5)
 
     # Where a huge position is reflected to depends on its last bit, and so on whether the
     # processor fuses a multiply-add. Powers of two give the same position either way.

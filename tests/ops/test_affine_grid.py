@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jdnn import affine_grid
-from tests import reference_sampling
+from tests import reference
 from tests.shards import make_mesh
 from tests.support import assert_close, assert_matches_reference, cpu_only, normal
 
@@ -19,7 +19,7 @@ THETA = normal(4, 2, 3)
 @pytest.mark.parametrize("aligned", [False, True])
 @pytest.mark.parametrize("size", [(5, 4), (2, 1, 3)])
 def test_values_and_gradients(size, aligned):
-    functions = affine_grid, reference_sampling.affine_grid
+    functions = affine_grid, reference.affine_grid
     functions = (partial(f, size=size, align_corners=aligned) for f in functions)
     assert_matches_reference(*functions, [normal(2, len(size), len(size) + 1)], [0])
 
@@ -40,13 +40,13 @@ def test_the_grid_is_at_least_float32(dtype, x64):
     theta = (3 * THETA).astype(dtype)
     grid = affine_grid(theta, np.array([3, 300]))
     assert grid.dtype == ("float64" if dtype == "float64" else "float32")
-    assert_close(grid, reference_sampling.affine_grid(theta, (3, 300)))
+    assert_close(grid, reference.affine_grid(theta, (3, 300)))
 
 
 def test_one_size_and_any_batch():
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2, 3"), THETA.dtype)
     exported = jax.export.export(jax.jit(partial(affine_grid, size=5)))(batch)
-    assert_close(exported.call(THETA), reference_sampling.affine_grid(THETA, (5, 5)))
+    assert_close(exported.call(THETA), reference.affine_grid(THETA, (5, 5)))
     assert affine_grid(THETA[:0], 5).shape == (0, 5, 5, 2)
 
 
@@ -56,7 +56,7 @@ def test_the_grid_is_sharded_as_theta(mode):
     sharding = NamedSharding(make_mesh(mode), P("data"))
     grid = affine_grid(jax.device_put(THETA, sharding), (3, 5))
     assert grid.sharding.is_equivalent_to(sharding, 4)
-    assert_close(grid, reference_sampling.affine_grid(THETA, (3, 5)))
+    assert_close(grid, reference.affine_grid(THETA, (3, 5)))
 
 
 @pytest.mark.parametrize(

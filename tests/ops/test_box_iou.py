@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 import jdnn
 from jdnn.geometry.division import divide
 from jdnn.geometry.overlap import pairwise_overlap
-from tests import reference_instances as reference
-from tests.reference_instances import crowd
+from tests import reference
+from tests.reference import crowd
 from tests.shards import make_mesh
 from tests.support import assert_close, assert_matches_reference, cpu_only
 

@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 
 import jdnn
-from tests import reference_sampling
+from tests import reference
 from tests.examples import ATTENTION, attention_on
 from tests.support import all_routes, assert_matches_reference, step
 
@@ -26,7 +26,7 @@ def test_attention_keeps_levels_and_heads_apart(route):
 @all_routes
 def test_nearest_values_and_gradients(route):
     def expected(value, *rest):
-        return reference_sampling.nearest_attention(value, [(5, 4), (2, 3), (1, 2)], *rest)
+        return reference.nearest_attention(value, [(5, 4), (2, 3), (1, 2)], *rest)
 
     call = attention_on(jdnn, method="nearest", implementation=route)
     assert_matches_reference(call, expected, ATTENTION, range(3))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests import reference, reference_sampling
+from tests import reference
 from tests.support import all_routes, assert_close, assert_matches_reference, normal
 
 ROW = np.float32([10, 20, 40]).reshape(1, 1, 3, 1)
@@ -70,6 +70,6 @@ def test_export_with_symbolic_sizes(method, mode):
     n, h, w, oh, ow = jax.export.symbolic_shape("n, h, w, oh, ow")
     likes = (jax.ShapeDtypeStruct(shape, "f") for shape in [(n, h, w, 3), (n, oh, ow, 2)])
     export = jax.export.export(jax.jit(partial(jdnn.grid_sample, implementation="xla", **options)))
-    exported, expected = export(*likes), partial(reference_sampling.grid_sample, **options)
+    exported, expected = export(*likes), partial(reference.grid_sample, **options)
     for x, grid in [((2, 4, 5, 3), (2, 3, 2, 2)), ((1, 1, 7, 3), (1, 2, 5, 2))]:
         assert_matches_reference(exported.call, expected, [normal(*x), normal(*grid)], range(2))

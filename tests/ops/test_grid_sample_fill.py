@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests import reference_sampling
+from tests import reference
 from tests.support import all_routes, assert_close, assert_matches_reference, normal, step
 
 in_pixels = partial(jdnn.grid_sample, coordinates="pixels")
-expected_in_pixels = partial(reference_sampling.grid_sample, coordinates="pixels")
+expected_in_pixels = partial(reference.grid_sample, coordinates="pixels")
 X = normal(1, 5, 6, 2)
 # Every quarter of a pixel, from well before X to well after it.
 QUARTERS = np.stack(np.meshgrid(np.arange(-10, 31), np.arange(-10, 27)), -1)[None] / np.float32(4)
@@ -43,7 +43,7 @@ def test_values_and_gradients(rank, method, mode, coordinates):
     grid = normal(2, *(5, 4, 2)[:rank], rank)
     grid = 1 + 2 * grid if coordinates == "pixels" else grid
     arrays = [normal(2, *(4, 5, 2)[:rank], 3), grid, normal(3)]
-    assert_matches_reference(on(jdnn), on(reference_sampling), arrays, range(3))
+    assert_matches_reference(on(jdnn), on(reference), arrays, range(3))
 
 
 @all_routes
@@ -103,7 +103,7 @@ def test_hostile_grids():
 
 def test_a_fill_for_each_channel_in_every_layout():
     x, grid, fill = normal(2, 3, 4, 6), normal(2, 3, 5, 2), normal(6)
-    expected = reference_sampling.grid_sample(x, grid, fill=fill)
+    expected = reference.grid_sample(x, grid, fill=fill)
     first = jdnn.grid_sample(np.moveaxis(x, -1, 1), grid, fill=fill, layout="channels_first")
     assert_close(np.moveaxis(first, 1, -1), expected)
     blocked = jdnn.grid_sample(jdnn.to_blocked(x, "nChw4c"), grid, fill=fill)

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jdnn
-from tests import reference_sampling
+from tests import reference
 from tests.shards import MODES, check_sharded
 from tests.support import (
     all_routes,
@@ -28,7 +28,7 @@ def with_copies(x, grid):
 
 
 def test_a_small_grid():
-    assert_matches_reference(jdnn.grid_sample, reference_sampling.grid_sample, [X, SMALL], [0, 1])
+    assert_matches_reference(jdnn.grid_sample, reference.grid_sample, [X, SMALL], [0, 1])
 
 
 @all_routes

@@ -10,9 +10,9 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_array_equal
 
 import jdnn
-from tests import reference_instances as reference
+from tests import reference
 from tests.ops.instance_support import every_machine, xla_exhaustively
-from tests.reference_instances import crowd
+from tests.reference import crowd
 from tests.shards import make_mesh
 from tests.support import both_routes, cpu_only, normal
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests import reference_instances as reference
+from tests import reference
 from tests.ops.instance_support import every_machine
-from tests.reference_instances import crowd
+from tests.reference import crowd
 from tests.support import assert_close, assert_gradients_match, both_routes, normal, step
 
 SIZE = 23, 70

@@ -9,7 +9,7 @@ import pytest
 import jdnn
 from jdnn.pallas.cpu.resample import SCHEDULES
 from tests.examples import random_bytes
-from tests.image_reference import area_matrix
+from tests.reference import area_matrix
 from tests.support import HOST, GuardedCpu, assert_close, both_routes, cpu_only, normal
 
 area = partial(jdnn.resample, method="area")

@@ -9,7 +9,7 @@ import pytest
 
 from jdnn import resize_image
 from jdnn.pallas import llvm
-from tests import image_reference as reference
+from tests import reference
 from tests.examples import random_bytes
 from tests.support import (
     HOST,

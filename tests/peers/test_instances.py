@@ -7,7 +7,7 @@ from torchvision import ops
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import jdnn
-from tests.reference_instances import crowd
+from tests.reference import crowd
 from tests.support import assert_close, both_routes, normal, step
 
 # A fused product and sum would change a last bit, and only the optimiser fuses them.

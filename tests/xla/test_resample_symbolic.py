@@ -9,7 +9,7 @@ import pytest
 
 import jdnn
 from jdnn import post_ops, resize_image
-from tests import image_reference, reference
+from tests import reference
 from tests.examples import random_bytes
 from tests.support import assert_close, normal
 
@@ -24,7 +24,7 @@ def exported(function, dtype=np.float32):
 
 def matrix(size, output, method="linear", **options):
     if method == "area":
-        return image_reference.area_matrix(size, output)
+        return reference.area_matrix(size, output)
     return reference.resample(np.eye(size)[None], output, method=method, **options)[0]
 
 
@@ -96,7 +96,7 @@ def test_resize_image():
     for sizes in SIZES:
         x = random_bytes(2, *sizes, 2)
         np.testing.assert_array_equal(
-            for_bytes(x), image_reference.resize_image(x, (4, 9), method="linear")
+            for_bytes(x), reference.resize_image(x, (4, 9), method="linear")
         )
         matrices = map(partial(matrix, antialias=True, exclude_outside=True), sizes, (4, 9))
         check_step(for_floats, sizes, *matrices)

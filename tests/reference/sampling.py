@@ -1,10 +1,10 @@
-"""More of `tests.reference`: pixel coordinates, fills, affine grids and nearest attention."""
+"""Sampling at given points."""
 
 import math
 
 import numpy as np
 
-from tests.reference import cubic, each, f64
+from tests.reference.common import cubic, each, f64, sample
 
 
 def grid_sample(
@@ -55,6 +55,18 @@ def affine_grid(theta, size, *, align_corners=False):
     for n, *pixel in each(*grid.shape[:-1]):
         grid[n, *pixel] = f64(theta[n]) @ [*map(centre, pixel[::-1], size[::-1]), 1]
     return grid
+
+
+def deform_attention(value, spatial_shapes, locations, weights):
+    value, locations, weights = map(f64, (value, locations, weights))
+    levels = np.split(value, np.cumsum([h * w for h, w in spatial_shapes])[:-1], axis=1)
+    y = np.zeros((*weights.shape[:3], value.shape[-1]))
+    for n, q, head, level, k in each(*weights.shape):
+        shape = spatial_shapes[level]
+        p = locations[n, q, head, level, k, ::-1] * shape - 0.5
+        image = levels[level][n, :, head].reshape(*shape, -1)
+        y[n, q, head] += weights[n, q, head, level, k] * sample(image, p)
+    return y.reshape(*y.shape[:2], -1)
 
 
 def nearest_attention(value, spatial_shapes, locations, weights):

@@ -1,10 +1,51 @@
-"""Plain loops for `resize_image` and for `resample(method="area")`, in Python's own numbers."""
+"""`resample`, and `resize_image` in Python's own numbers."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 
+from tests.reference.common import cubic, f64, per_axis
+
 RADII = {"box": 0.5, "linear": 1, "cubic": 2, "lanczos": 3}
+
+
+def resample(x, size, *, scale=None, method="linear", coordinates="half_pixel", **options):
+    y, half = f64(x), Fraction(1, 2)
+    for axis, output in enumerate(per_axis(size, y.ndim - 2), 1):
+        n = y.shape[axis]
+        r = (
+            Fraction(output, n)
+            if scale is None
+            else Fraction(str(per_axis(scale, y.ndim - 2)[axis - 1]))
+        )
+        squeeze = min(r, 1) if options.get("antialias") else 1
+        matrix = np.zeros((output, n))
+        for o in range(output):
+            p = {
+                "half_pixel": (o + half) / r - half,
+                "pytorch_half_pixel": (o + half) / r - half if output > 1 else 0,
+                "half_pixel_symmetric": (o + half) / r - half + n * half * (1 - output / (n * r)),
+                "align_corners": Fraction(o * (n - 1), max(output - 1, 1)),
+                "asymmetric": o / r,
+            }[coordinates]
+            nearest = {
+                "half_up": math.floor(p + half),
+                "half_down": math.ceil(p - half),
+                "floor": math.floor(p),
+                "ceil": math.ceil(p),
+            }[options.get("rounding", "half_up")]
+            for j in range(math.floor(p - 2 / squeeze), math.ceil(p + 2 / squeeze) + 1):
+                u = float(abs(j - p) * squeeze)
+                weight = {
+                    "nearest": j == nearest,
+                    "linear": max(1 - u, 0),
+                    "cubic": cubic(u, options.get("cubic_a", -0.75)),
+                }[method]
+                if method == "nearest" or 0 <= j < n or not options.get("exclude_outside"):
+                    matrix[o, min(max(j, 0), n - 1)] += weight
+        y = np.moveaxis(np.tensordot(matrix / matrix.sum(1, keepdims=True), y, (1, axis)), 0, axis)
+    return y
 
 
 def area_matrix(size, output):

@@ -1,4 +1,4 @@
-"""`box_iou`, `nms` and `paste_masks` as plain float64 loops, and boxes to test them on."""
+"""Overlap, suppression and mask pasting."""
 
 import itertools
 import math
