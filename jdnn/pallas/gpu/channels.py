@@ -87,16 +87,29 @@ class Split:
         carry: Carry,
         group: Index = 0,
     ) -> Carry:
-        """Folds over one member's share of a group's channels: every `team`th chunk."""
-        turns = cdiv(self.chunks - member, team) if self.chunks % team else self.chunks // team
+        """Folds over one member's share of a group's channels, in every stack."""
 
         def one_stack(stack: Index, carry: Carry) -> Carry:
-            def one_turn(turn: Index, carry: Carry) -> Carry:
-                return step(self.channels(stack, turn * team + member, group), carry)
-
-            return fold(turns, one_turn, carry)
+            return self.fold_stack(stack, member, team, step, carry, group)
 
         return fold(self.stacks, one_stack, carry)
+
+    def fold_stack(
+        self,
+        stack: Index,
+        member: Index,
+        team: int,
+        step: Callable[[Channels, Carry], Carry],
+        carry: Carry,
+        group: Index = 0,
+    ) -> Carry:
+        """Folds over a member's share of a group's channels in one stack: every `team`th chunk."""
+        turns = cdiv(self.chunks - member, team) if self.chunks % team else self.chunks // team
+
+        def one_turn(turn: Index, carry: Carry) -> Carry:
+            return step(self.channels(stack, turn * team + member, group), carry)
+
+        return fold(turns, one_turn, carry)
 
 
 def _divisors(number: int, most: int) -> list[int]:

@@ -1,7 +1,38 @@
-"""`forms.ROI_SUM`, `forms.ROI_MAX` and `forms.ROI_PICK`."""
+"""The ROI forms on a GPU: the tables of kernels."""
 
-from jdnn.typing import Kernels
+import functools
+import math
 
-SUM_KERNELS: Kernels = {}
-MAX_KERNELS: Kernels = {}
-PICK_KERNELS: Kernels = {}
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.geometry.options import RoiSumOptions
+from jdnn.geometry.roi_search import with_terms_gradients
+from jdnn.pallas.gpu import roi_max, roi_sum
+from jdnn.pallas.gpu.device import Gpu
+from jdnn.typing import FUSED, Kernels, Result
+
+# The float32 channels of one sector, the 32 bytes that a GPU's cache adds to at once.
+_SECTOR = 8
+
+
+def _sum_input_gradient(gpu: Gpu, options: RoiSumOptions, x: Result, **arrays: Array) -> Array:
+    """Atomics on narrow blocks fill no sector. If they outnumber x, it is summed channels-last."""
+    sets, images, blocks, *sizes, block = x.shape
+    out = arrays["out"]
+    if block >= _SECTOR or out.size * 2 ** len(sizes) < math.prod(x.shape):
+        return roi_sum.input_gradient(gpu, options, x, **arrays)
+    merged = Result((sets, images, 1, *sizes, blocks * block), x.dtype)
+    arrays["out"] = lax.collapse(jnp.moveaxis(out, 2, -2), out.ndim - 2)[:, :, None]
+    total = roi_sum.input_gradient(gpu, options, merged, **arrays)
+    return jnp.moveaxis(total.reshape(sets, images, *sizes, blocks, block), -2, 2)
+
+
+SUM_KERNELS: Kernels = {
+    "out": roi_sum.forward,
+    "x": _sum_input_gradient,
+    **{f"terms_{axis}": functools.partial(roi_sum.terms_gradient, axis) for axis in "zyx"},
+}
+PYRAMID_KERNELS: Kernels = {"out": roi_sum.pyramid}
+MAX_KERNELS: Kernels = {FUSED: roi_max.maximum}
+PICK_KERNELS = with_terms_gradients(roi_max.pick, roi_max.pick_gradient)
