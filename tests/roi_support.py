@@ -1,10 +1,15 @@
 """What the tests of the ROI operators share."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jdnn
+
+exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def random_volume_boxes(count, images, sizes):

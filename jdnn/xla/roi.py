@@ -177,7 +177,8 @@ def _pick(name: str, options: RoiMaxOptions, result: Result, **arrays: Array) ->
 def _kernels(pace: Pace) -> list[Kernels]:
     sums = for_each(functools.partial(_sum, pace), "out", "x", "terms_z", "terms_y", "terms_x")
     pyramid, maximum = functools.partial(_pyramid, pace), functools.partial(_max, pace)
-    return list(map(on_channels_last, (sums, {"out": pyramid}, {FUSED: maximum})))
+    tables: list[Kernels] = [sums, {"out": pyramid}, {FUSED: maximum}]
+    return list(map(on_channels_last, tables))
 
 
 SUM_KERNELS, PYRAMID_KERNELS, MAX_KERNELS = _kernels(CPU_PACE)

@@ -7,7 +7,7 @@ import pytest
 import jdnn
 from jdnn import multiscale_roi_align
 from tests import reference
-from tests.roi_support import in_layout
+from tests.roi_support import exhaustive, in_layout
 from tests.support import (
     HOST,
     GuardedCpu,
@@ -46,33 +46,27 @@ def check(route, layout, channels, wrt, **options):
     assert_matches_reference(call, expected, [ROIS, *pyramid(channels)], wrt)
 
 
-@pytest.mark.parametrize(
-    ("route", "sampling_ratio"),
-    [
-        (None, 2),
-        ("xla", 2),
-        pytest.param(None, 0, marks=pytest.mark.exhaustive),
-        pytest.param("xla", 0, marks=pytest.mark.exhaustive),
-    ],
-)
-def test_values_and_gradients(route, sampling_ratio):
-    check(route, "channels_last", 19, range(4), sampling_ratio=sampling_ratio)
+@pytest.mark.exhaustive
+@both_routes
+def test_gradients_with_adaptive_sampling(route):
+    """tests/rules has fixed sampling."""
+    check(route, "channels_last", 19, range(4))
 
 
 @cpu_only
 @pytest.mark.parametrize(
     ("schedule", "layout", "channels"),
     [
-        ("roi_direct", "nChw8c", 11),
+        exhaustive("roi_direct", "nChw8c", 11),
         ("roi_slab", "channels_first", 19),
-        ("roi_lines", "channels_last", 3),
+        exhaustive("roi_lines", "channels_last", 3),
     ],
 )
 def test_schedules_between_guard_pages(schedule, layout, channels):
     check(GuardedCpu(HOST, 5, (schedule,)), layout, channels, (), aligned=True)
 
 
-@both_routes
+@pytest.mark.parametrize("route", [None, exhaustive("xla")])
 def test_hostile_boxes(route):
     rois = boxes(
         [0, np.nan, 0, 5, 5],

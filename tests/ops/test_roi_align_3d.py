@@ -7,7 +7,7 @@ import pytest
 
 import jdnn
 from tests import reference
-from tests.roi_support import in_layout, random_volume_boxes
+from tests.roi_support import exhaustive, in_layout, random_volume_boxes
 from tests.support import (
     HOST,
     Cpu,
@@ -26,14 +26,14 @@ MODES = {
     "max": {"sampling_ratio": 2, "reduce": "max"},
     "adaptive max": {"reduce": "max", "aligned": True},
 }
-# Several bands deep. One box runs backwards, and one has bins of many samples.
+# Several bands deep. One box runs backwards, and one has bins of many samples. No sample is on a
+# whole pixel, where it may take either slope.
 SIZES, BINS = (13, 7, 9), (3, 2, 4)
 GOOD = np.r_[
     random_volume_boxes(4, 2, SIZES),
-    boxes([1, 7.7, 6.2, 11.3, 1.4, 0.6, 2.2], [0, -2.2, -1.7, -3.1, 12.4, 9.3, 15.2]),
+    boxes([1, 7.7, 6.27, 11.3, 1.4, 0.6, 2.2], [0, -2.2, -1.7, -3.1, 12.4, 9.3, 15.2]),
 ]
 HOSTILE = boxes([2, 0, 0, 0, 5, 5, 5], [0, 0, 0, np.nan, 5, 5, 5], [1, 0, 0, 1e30, 5, 5, np.inf])
-exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def check(mode, route, layout, channels, wrt):
@@ -48,7 +48,7 @@ def check(mode, route, layout, channels, wrt):
 
 
 @pytest.mark.parametrize(
-    "mode", [exhaustive("mean"), "adaptive", "max", exhaustive("adaptive max")]
+    "mode", [exhaustive("mean"), exhaustive("adaptive"), "max", exhaustive("adaptive max")]
 )
 def test_the_xla_route(mode):
     check(mode, "xla", "channels_last", 3, [0, 1])
@@ -58,7 +58,7 @@ def test_the_xla_route(mode):
 @pytest.mark.parametrize(
     ("schedules", "mode", "layout", "channels", "wrt"),
     [
-        ("roi_direct roi_bands", "adaptive", "channels_last", 19, [0, 1]),
+        exhaustive("roi_direct roi_bands", "adaptive", "channels_last", 19, [0, 1]),
         ("roi_lines", "mean", "channels_first", 3, [0]),
         ("roi_direct", "adaptive max", "channels_last", 3, [0]),
         exhaustive("roi_slab roi_bands", "mean", "channels_first", 19, [0, 1]),

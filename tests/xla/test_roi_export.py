@@ -7,10 +7,8 @@ import pytest
 
 import jdnn
 from tests import reference
-from tests.roi_support import random_volume_boxes
+from tests.roi_support import exhaustive, random_volume_boxes
 from tests.support import assert_close, assert_gradients_match, normal, random_boxes
-
-exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def check(function, expected, shapes, draws):

@@ -12,7 +12,7 @@ backwards, into a band of rows (see `roi_bands`).
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -190,9 +190,11 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
                     values = sums.squares[sums.row(square, line)] + blank
                     simd.store(out.at[*box, k, i], square * side, values.astype(out.dtype))
 
-    def roi_lines_sum(ids: GridPoint, refs: Refs, outputs: Refs, *buffers: Any) -> None:
+    def roi_lines_sum(
+        ids: GridPoint, refs: Refs, outputs: Refs, lists: Lists, *buffers: Ref
+    ) -> None:
         pl.when(refs["image"][ids[0], ids[1]] >= 0)(
-            lambda: pool_box(ids, refs, outputs["out"], *buffers)
+            lambda: pool_box(ids, refs, outputs["out"], lists, *buffers)
         )
 
     arrays = arrays | {"x": x_like.reshape(by_rows(x_like.shape))}

@@ -22,7 +22,7 @@ from jdnn.geometry.roi_bins import axis_names, rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.roi_launch import Launch
 from jdnn.pallas.cpu.roi_lists import Box, Lists, triple
-from jdnn.pallas.cpu.roi_order import visiting_order
+from jdnn.pallas.cpu.roi_order import CACHE_BYTES, visiting_order
 from jdnn.pallas.cpu.roi_tiles import (
     Range,
     Tile,
@@ -56,9 +56,9 @@ class Bin(NamedTuple):
     @property
     def numbers(self) -> dict[str, Index]:
         """The bin's number along each axis."""
-        *outer, last = axis_names(2 + ("runs_z" in self.refs))
-        digits = unravel(self.i, [self.refs[f"runs_{axis}"].shape[2] for axis in outer])
-        return {**dict(zip(outer, digits, strict=True)), last: self.j}
+        axes = axis_names(2 + ("runs_z" in self.refs))
+        digits = unravel(self.i, [self.refs[f"runs_{axis}"].shape[2] for axis in axes[:-1]])
+        return dict(zip(axes, [*digits, self.j], strict=True))
 
     def triples(self, name: str) -> list[list[Array]]:
         """Its "runs" or its "terms" along each axis."""
@@ -71,12 +71,15 @@ Read = Callable[[Array, Array], Array]
 Pool = Callable[..., Arrays | None]
 
 
-def tiling_for(cpu: Cpu, schedule: str, x: Shaped) -> Tiling:
-    (_, _, blocks, *sizes, block), dtype = x.shape, accumulator_type(x)
+def tiling_for(cpu: Cpu, schedule: str, x: Shaped, threads: int = 1) -> Tiling:
+    """A slab passes the size of the cache only if that leaves a tile for each of the `threads`."""
+    (sets, images, blocks, *sizes, block), dtype = x.shape, accumulator_type(x)
     lanes, widest = cpu.lanes(dtype), cpu.vector_block(dtype)
     if schedule != SLAB:  # Each block is a load of its own, so many would bloat the code.
         return Tiling(blocks, block, min(widest, max(lanes, 8 * block)))
-    registers = max(_SLAB_BYTES // (math.prod(sizes) * cpu.target.vector_bytes), 1)
+    share = sets * images * blocks * block * math.prod(sizes) * dtype.itemsize // threads
+    slab_bytes = min(max(share, CACHE_BYTES), _SLAB_BYTES)
+    registers = max(slab_bytes // (math.prod(sizes) * cpu.target.vector_bytes), 1)
     return Tiling(blocks, block, min(widest, lanes * registers, 4 * lanes * block))
 
 
@@ -173,7 +176,9 @@ def pool_bins(
     """
     x, boxes, bins = arrays["x"], out_shape[1], rows_and_columns(out_shape)
     (sets, images), sizes, dtype = x.shape[:2], rows_and_columns(x.shape), accumulator_type(x)
-    tiling, pixels = tiling_for(cpu, schedule, x), math.prod(sizes)
+    # Any other result sums over a tile's channels, so the threads may not decide its width.
+    threads = cpu.threads if set(wanted) <= set(PER_BIN) else 1
+    tiling, pixels = tiling_for(cpu, schedule, x, threads), math.prod(sizes)
     grid: Shape
     if schedule != SLAB:
         height = cpu.chunk_size(bins[0], among=sets * boxes, per_thread=4)

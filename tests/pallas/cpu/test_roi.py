@@ -12,7 +12,7 @@ import pytest
 import jdnn
 from jdnn.pallas.cpu import roi
 from tests import reference
-from tests.roi_support import in_layout, stored
+from tests.roi_support import exhaustive, in_layout, stored
 from tests.support import (
     CPU_MACHINES,
     HOST,
@@ -87,7 +87,7 @@ def test_schedules_between_guard_pages(schedules, mode, layout, channels, wrt):
     [
         (HOST, "channels_first", 2),
         pytest.param(CPU_MACHINES["avx2"].target, "channels_last", 3, marks=pytest.mark.slow),
-        pytest.param(CPU_MACHINES["sse4.2"].target, "nChw4c", 3, marks=pytest.mark.exhaustive),
+        exhaustive(CPU_MACHINES["sse4.2"].target, "nChw4c", 3),
     ],
 )
 def test_lanes_along_a_row_find_the_first_maximum(target, layout, channels):
