@@ -113,6 +113,7 @@ ROI_PYRAMID = Form(
     xla=roi.PYRAMID_KERNELS,
     accelerator=roi.ACCELERATOR_PYRAMID_KERNELS,
     cpu=cpu_roi.PYRAMID_KERNELS,
+    gpu=gpu_roi.PYRAMID_KERNELS,
 )
 
 # out = the largest of `initial` [B, R, PH, PW] and a bin's pixels or samples.

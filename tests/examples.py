@@ -132,7 +132,6 @@ EXAMPLES = {
         [normal(4, 7, 9, 11), random_boxes(8, 4, 7, 9), normal(4, 4, 5, 11)],
         [MAP, BOXES, MAP],
         (0, 1, 2),
-        has_gpu_kernels=False,
         variant=True,
     ),
     "roi_align 3-D": _both(
