@@ -24,10 +24,10 @@ from jdnn.pallas.cpu import (
     conv_scatter,
     conv_winograd,
     conv_winograd_gradient,
+    conv_winograd_plan,
     conv_winograd_tiles,
 )
 from jdnn.pallas.cpu.conv_output import Output
-from jdnn.pallas.cpu.conv_winograd_tiles import FILTER_COST, GRADIENT_COST
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.typing import Kernels, Result, Shaped
 
@@ -37,49 +37,48 @@ class Schedule(NamedTuple):
 
     Attributes:
       fits: `(conv, source)`: whether this schedule can compute that convolution.
-      convolve: `(cpu, conv, source, filters, output)`, or None.
-      correlate: `(cpu, conv, source, cotangent)`, or None.
+      run: `(cpu, conv, source, filters, output)` to convolve, and `(cpu, conv, source, cotangent)`
+        to correlate.
     """
 
     fits: Callable[[Convolution, Shaped], bool]
-    convolve: Callable[[Cpu, Convolution, Array, Array, Output], Array] | None = None
-    correlate: Callable[[Cpu, Convolution, Array, Array], Array] | None = None
+    run: Callable[..., Array]
 
 
 _SCHEDULES = {
-    "direct": Schedule(
-        lambda conv, source: True, conv_direct.convolve, conv_direct_gradient.correlate
-    ),
-    "direct_bfloat16": Schedule(
-        conv_direct.fits_in_pairs, functools.partial(conv_direct.convolve, in_pairs=True)
-    ),
-    "overlap_add": Schedule(conv_scatter.fits, conv_scatter.convolve),
-    "depthwise": Schedule(
-        conv_depthwise_window.fits, conv_depthwise.convolve, conv_depthwise.correlate
-    ),
-    "winograd": Schedule(
-        conv_winograd_tiles.fits, conv_winograd.convolve, conv_winograd_gradient.correlate
-    ),
+    "convolve": {
+        "direct": Schedule(lambda conv, source: True, conv_direct.convolve),
+        "direct_bfloat16": Schedule(
+            conv_direct.fits_in_pairs, functools.partial(conv_direct.convolve, in_pairs=True)
+        ),
+        "overlap_add": Schedule(conv_scatter.fits, conv_scatter.convolve),
+        "depthwise": Schedule(conv_depthwise_window.fits, conv_depthwise.convolve),
+        "winograd": Schedule(
+            functools.partial(conv_winograd_tiles.fits, takes_short_phase=True),
+            conv_winograd.convolve,
+        ),
+    },
+    "correlate": {
+        "direct": Schedule(lambda conv, source: True, conv_direct_gradient.correlate),
+        "depthwise": Schedule(conv_depthwise_window.fits, conv_depthwise.correlate),
+        "winograd": Schedule(conv_winograd_tiles.fits, conv_winograd_gradient.correlate),
+    },
 }
-SCHEDULES = tuple(_SCHEDULES)
+SCHEDULES = tuple(_SCHEDULES["convolve"])
 
 
 def schedule_for(
     cpu: Cpu, conv: Convolution, source: Shaped, *, kind: str, is_exact: bool = False
 ) -> str:
     """The schedule for a pass of this `kind`. `is_exact` asks for the sums as they are defined."""
-    possible = [
-        name
-        for name, schedule in _SCHEDULES.items()
-        if getattr(schedule, kind) and schedule.fits(conv, source)
-    ]
+    possible = [name for name, schedule in _SCHEDULES[kind].items() if schedule.fits(conv, source)]
     if "depthwise" in possible and conv_depthwise_window.pays(conv):
         return cpu.choose("depthwise", possible)
     has_pairs = cpu.target.has("avx512bf16") or cpu.target.has("bf16")
     in_pairs = has_pairs and "direct_bfloat16" in possible
     may_transform = "winograd" in possible and not is_exact and not in_pairs
-    filter_cost = FILTER_COST if kind == "convolve" else GRADIENT_COST
-    if may_transform and conv_winograd_tiles.pays(conv, source.shape[0], filter_cost):
+    winograd_pays = conv_winograd_plan.pays if kind == "convolve" else conv_winograd_gradient.pays
+    if may_transform and winograd_pays(cpu, conv, source.shape[0]):
         return cpu.choose("winograd", possible)
     if "overlap_add" in possible and conv_scatter.pays(cpu, conv, source):
         return cpu.choose("overlap_add", possible)
@@ -90,9 +89,7 @@ def _convolve(
     cpu: Cpu, options: ConvOptions, conv: Convolution, source: Array, filters: Array, output: Output
 ) -> Array:
     name = schedule_for(cpu, conv, source, kind="convolve", is_exact=options.is_exact)
-    convolve = _SCHEDULES[name].convolve
-    assert convolve
-    return convolve(cpu, conv, source, filters, output)
+    return _SCHEDULES["convolve"][name].run(cpu, conv, source, filters, output)
 
 
 def _forward(
@@ -138,9 +135,7 @@ def _filter_gradient(
     conv, out = options.conv, options.epilogue.transpose(out, options.epilogue.merge(**lists))
     conv, source, cotangent = (conv.adjoint, out, x) if conv.transposed else (conv, x, out)
     name = schedule_for(cpu, conv, source, kind="correlate", is_exact=options.is_exact)
-    correlate = _SCHEDULES[name].correlate
-    assert correlate
-    return correlate(cpu, conv, source, cotangent)
+    return _SCHEDULES["correlate"][name].run(cpu, conv, source, cotangent)
 
 
 KERNELS: Kernels = {"out": _forward, "x": _input_gradient, "filters": _filter_gradient}

@@ -14,6 +14,7 @@ from jdnn.pallas.cpu.conv_direct_plan import Plan, plan_for
 from jdnn.pallas.cpu.conv_direct_target import Target, sums_buffer
 from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.conv_panels import Corner
+from jdnn.pallas.cpu.conv_threads import Apart
 from jdnn.pallas.cpu.conv_window import Place, Tables
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.micro.register_block import Prefetch, are_finite
@@ -167,7 +168,7 @@ def convolve(
     """
     in_pairs &= filters.dtype == source.dtype
     plan, filters = plan_for(cpu, conv, source, filters, in_pairs=in_pairs)
-    window, stages = plan.window, math.prod(plan.stages)
+    window, stages, order = plan.window, math.prod(plan.stages), Apart(plan.grid, cpu.threads)
 
     def conv_direct(
         ids: GridPoint,
@@ -177,22 +178,28 @@ def convolve(
         buffers: tuple[Ref, Ref, Ref],
     ) -> None:
         *copies, sums = buffers
-        refs, target = _Refs(*arrays, *copies), Target(plan, conv, output, ids, sums, operands, out)
+        refs = _Refs(*arrays, *copies)
 
-        @each(stages)
-        def run_stage(index: Index) -> None:
-            following = _Stage(plan, refs, target, jnp.minimum(index + 1, jnp.int32(stages - 1)))
-            _Stage(plan, refs, target, index).run(following)
+        @order.at(ids)
+        def compute_box(point: GridPoint) -> None:
+            target = Target(plan, conv, output, point, sums, operands, out)
 
-        if not target.by_block:
-            target.write_box()
+            @each(stages)
+            def run_stage(index: Index) -> None:
+                following = _Stage(
+                    plan, refs, target, jnp.minimum(index + 1, jnp.int32(stages - 1))
+                )
+                _Stage(plan, refs, target, index).run(following)
+
+            if not target.by_block:
+                target.write_box()
 
     sums = sums_buffer(plan, conv, output)
     arrays = window.arrange(source), filters, jnp.tile(output.bias, plan.fold), window.tables()
     return cpu.run(
         conv_direct,
         Result(row_shape(output.result.shape), output.result.dtype),
-        plan.grid,
+        order.grid,
         (arrays, [operand.reshape(row_shape(operand.shape)) for operand in output.operands]),
         [(window.buffer(), plan.panels.buffer(window.kernel.taps_per_phase), sums)],
     )

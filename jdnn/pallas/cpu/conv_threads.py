@@ -1,11 +1,13 @@
-"""Chooses among ways to cut a convolution into grid points, for a number of threads."""
+"""Shares a convolution among threads: the size of its grid points, and their order."""
 
 import math
-from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
-from jdnn.pallas.loops import cdiv
-from jdnn.typing import Shape
+from jax.experimental import pallas as pl
+
+from jdnn.pallas.loops import cdiv, unravel
+from jdnn.typing import GridPoint, Shape
 
 # Smaller grid points keep more threads busy, but may add only this much to the work of two threads.
 _MOST_WORK = 1.15
@@ -34,3 +36,25 @@ def soonest(plans: Sequence[Plan], threads: int) -> Plan:
     points, cycles, _ = min(costs, key=lambda cost: time(cost, 2))
     thrifty = [cost for cost in costs if cost[0] * cost[1] <= _MOST_WORK * points * cycles]
     return min(thrifty, key=lambda cost: time(cost, threads))[2]
+
+
+class Apart(NamedTuple):
+    """An order for the points of `plain` in which threads are at work in distant parts of it.
+
+    A large result is freshly mapped, and threads that fault on one huge page all clear it.
+    """
+
+    plain: Shape
+    threads: int
+
+    @property
+    def grid(self) -> Shape:
+        points = math.prod(self.plain)
+        length = cdiv(points, self.threads)
+        return length, cdiv(points, length)
+
+    def at(self, ids: GridPoint) -> Callable[[Callable[[GridPoint], None]], None]:
+        """Runs the decorated function on the point of `plain` that `ids` stands for, if any."""
+        index = ids[1] * self.grid[0] + ids[0]
+        exists = pl.when(index < math.prod(self.plain))
+        return lambda body: exists(lambda: body(tuple(unravel(index, self.plain))))

@@ -1,4 +1,4 @@
-"""The "winograd" schedule: 3x3 of stride 1, and 4x4 or 6x6 of stride 2, transposed or not.
+"""The "winograd" schedule: 3x3 of stride 1, and 3x3, 4x4 or 6x6 of stride 2.
 
 A grid point owns some strips of tiles in one row phase, and some slabs of one group's outputs. It
 transforms the tiles for all inputs. Then for each slab it transforms the filters, makes one GEMM
@@ -19,7 +19,7 @@ from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.conv_panels import in_cheapest_order
 from jdnn.pallas.cpu.conv_winograd_plan import Plan, plan_for
 from jdnn.pallas.cpu.conv_winograd_products import FilterBuffers, SlabFilters, multiply
-from jdnn.pallas.cpu.conv_winograd_tiles import FILTER_COST, FLOAT, Tiling, combine, each_vector
+from jdnn.pallas.cpu.conv_winograd_tiles import FLOAT, combine, each_vector
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.rows import each_index, is_finite, row_shape
 from jdnn.pallas.llvm import intrinsics as simd
@@ -62,9 +62,10 @@ def _sum_directly(
     @each_index(math.prod(plan.stages), tiling.taps, tiling.taps)
     def add_tap(stage: Index, a: Index, b: Index) -> None:
         source_phase, phase, part = unravel(stage, plan.stages)
-        weights = filters.copy(stage, a, b)
+        filters.copy(stage, a, b)
+        weights = filters.buffers.plain.at[a, b]
 
-        @each(tiling.size)
+        @each(jnp.where(filters.has_tap(stage, a, b), jnp.int32(tiling.size), 0))
         def add_row(row: Index) -> None:
             run = tiling.source_run(strip, filters.row_phase + source_phase, row + a)
             inputs.read(source, run, filters.group * inputs.per_group + part, pixels)
@@ -80,8 +81,8 @@ def _sum_directly(
 
 def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
     conv, filters = in_cheapest_order(conv, filters, len(source))
-    tiling, result = Tiling.cheapest(conv, len(source), FILTER_COST), output.result
-    plan = plan_for(cpu, tiling)
+    plan = plan_for(cpu, conv, len(source))
+    tiling, result = plan.tiling, output.result
     inputs, outputs, across = plan.inputs, plan.outputs, tiling.strip_tiles
 
     def winograd(

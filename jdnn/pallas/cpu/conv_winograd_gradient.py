@@ -9,8 +9,8 @@ from jax.experimental import pallas as pl
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv_winograd_tiles import (
     FLOAT,
-    GRADIENT_COST,
     Tiling,
+    beats_direct,
     combine,
     each_vector,
     output_slabs,
@@ -37,6 +37,14 @@ from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 _SLAB, _MOST_POINTS, _BATCH_TILES = 64, 36, 24
 # With fewer tiles, clearing a partial sum and transforming it back would take a tenth of the time.
 _FEWEST_TILES = 128
+# What it takes to clear one sum, transform it back and add it to others, in multiply-adds.
+_FILTER_COST = 80
+
+
+def pays(cpu: Cpu, conv: Convolution, images: int) -> bool:
+    return beats_direct(
+        conv, images, Tiling.cheapest(conv, images, _FILTER_COST).cost(_FILTER_COST)
+    )
 
 
 def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
@@ -46,7 +54,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     span of the strips. If that is not finite, it is summed again directly.
     """
     most_points = math.isqrt(_MOST_POINTS // conv.axes[0].stride)
-    tiling = Tiling.cheapest(conv, len(source), GRADIENT_COST, most_points)
+    tiling = Tiling.cheapest(conv, len(source), _FILTER_COST, most_points)
     phases, points, across = tiling.stride, tiling.points, tiling.strip_tiles
     width = round_up(even_chunk(conv.inputs, _SLAB), cpu.lanes(FLOAT))
     inputs = Slabs(cpu, conv.groups, conv.inputs, width)

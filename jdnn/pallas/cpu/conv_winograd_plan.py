@@ -1,16 +1,17 @@
 """How the "winograd" schedule cuts a convolution into grid points, chunks and register blocks."""
 
 import dataclasses
+import math
 
 from jdnn.geometry.boxes import chunk_of
+from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv_panels import Panels
 from jdnn.pallas.cpu.conv_threads import soonest
 from jdnn.pallas.cpu.conv_winograd_tiles import (
-    FILTER_COST,
     FLOAT,
-    MOST_TILES,
     TILE_COST,
     Tiling,
+    beats_direct,
     output_slabs,
     tile_buffer,
 )
@@ -23,6 +24,10 @@ from jdnn.typing import Ref, Shape
 # Inputs to a chunk. Products leave the registers once for so many steps, and the transformed
 # filters of one point stay in L1.
 _DEPTH = 64
+# What it takes to make one number of the transformed filters, in multiply-adds of a GEMM.
+_FILTER_COST = 16
+# To a grid point: enough to repay that.
+_MOST_TILES = 100
 # The most that a grid point's transformed tiles take, unless one strip needs more.
 _TILE_BYTES = 8 << 20
 
@@ -66,10 +71,12 @@ class Plan:
 
     @property
     def cycles(self) -> float:
-        """In proportion to a grid point's time, with its own transforms of tiles and filters."""
-        depth = self.tiling.source_step**2 * self.inputs.channels
-        outputs, rows = self.slabs * self.outputs.width, self.blocks * self.block.height
-        return depth * outputs * (rows + FILTER_COST) + TILE_COST * self.tiles * (depth + outputs)
+        """A grid point's time in multiply-adds, with its own transforms of tiles and filters."""
+        tiling, inputs, outputs = self.tiling, self.inputs.channels, self.slabs * self.outputs.width
+        per_gemm = inputs * outputs * (self.blocks * self.block.height + _FILTER_COST)
+        channels = tiling.source_step * tiling.stride * inputs + tiling.target_step * outputs
+        transforms = TILE_COST * self.tiles * tiling.points**2 * channels
+        return tiling.gemms / tiling.target_step * per_gemm + transforms
 
     def tile_buffer(self, *outer: int, width: int) -> Ref:
         """[outer..., point, tile, channel]"""
@@ -77,16 +84,24 @@ class Plan:
         return tile_buffer(*outer, self.tiling.points**2, tiles=rows, width=width)
 
 
-def plan_for(cpu: Cpu, tiling: Tiling) -> Plan:
+def pays(cpu: Cpu, conv: Convolution, images: int) -> bool:
+    """Judged by the plan for two threads, so that their number decides no result."""
+    plan = plan_for(dataclasses.replace(cpu, threads=2), conv, images)
+    pairs = conv.groups * conv.inputs * round_up(conv.outputs, cpu.lanes(FLOAT))
+    return beats_direct(conv, images, math.prod(plan.grid) * plan.cycles / pairs)
+
+
+def plan_for(cpu: Cpu, conv: Convolution, images: int) -> Plan:
     """Threads change the size of a grid point, but no sum's order."""
-    conv, across = tiling.conv, tiling.strip_tiles
+    tiling = Tiling.cheapest(conv, images, _FILTER_COST)
+    across = tiling.strip_tiles
     inputs = Slabs(cpu, conv.groups, conv.inputs, chunk_of(conv.inputs, _DEPTH))
     outputs, panel = output_slabs(cpu, conv)
     block = RegisterBlock.of_width(cpu, FLOAT, panel)
     tile_bytes = (
         tiling.source_step * tiling.stride * tiling.points**2 * conv.inputs * FLOAT.itemsize
     )
-    most = max(min(MOST_TILES, _TILE_BYTES // tile_bytes) // across, 1)
+    most = max(min(_MOST_TILES, _TILE_BYTES // tile_bytes) // across, 1)
 
     def shares(count: int, longest: int) -> list[int]:
         return sorted({even_chunk(count, k + 1) for k in range(longest)})

@@ -8,15 +8,16 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array, lax
 
 from jdnn.pallas.cpu.conv_panels import Corner
 from jdnn.pallas.cpu.conv_winograd_plan import Plan
 from jdnn.pallas.cpu.conv_winograd_tiles import FLOAT, combine, each_vector
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.micro.register_block import Prefetch, turns
-from jdnn.pallas.cpu.micro.rows import each_index
+from jdnn.pallas.cpu.micro.rows import clear_buffer, each_index
 from jdnn.pallas.cpu.micro.streams import prefetch_successor
-from jdnn.pallas.loops import cdiv, each, lanes_at, unravel, unsigned
+from jdnn.pallas.loops import cdiv, each, lanes_at, unravel, unsigned, within
 from jdnn.typing import Index, Lanes, Ref
 
 
@@ -50,11 +51,13 @@ class SlabFilters(NamedTuple):
         tap = plan.tiling.tap((self.row_phase + source_phase, column_phase), (a, b))
         return Corner(self.group, tap, chunk * plan.inputs.width, self.slab * plan.outputs.width)
 
-    def copy(self, stage: Index, a: Index, b: Index) -> Ref:
-        """Brings them into `buffers.plain`, and returns their place there."""
-        into = self.buffers.plain.at[a, b]
-        self.plan.panels.copy(self.filters, self.corner(stage, a, b), into)
-        return into
+    def has_tap(self, stage: Index, a: Index, b: Index) -> Array:
+        tiling, (row_phase, column_phase, _) = self.plan.tiling, unravel(stage, self.plan.stages)
+        rows, columns = (tiling.used(tiling.taps, phase) for phase in (row_phase, column_phase))
+        return within(a, rows, 0) & within(b, columns, 0)
+
+    def copy(self, stage: Index, a: Index, b: Index) -> None:
+        self.plan.panels.copy(self.filters, self.corner(stage, a, b), self.buffers.plain.at[a, b])
 
     def prefetches(self, stage: Index, point: Index, block: Index) -> list[Prefetch]:
         """Fetches the next stage's filters while this one multiplies, a tap to some points."""
@@ -80,18 +83,27 @@ def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, produc
 
     @each(math.prod(plan.stages))
     def run_stage(stage: Index) -> None:
+        row_phase, column_phase, _ = unravel(stage, plan.stages)
+
         @each_index(taps, taps)
         def copy_tap(a: Index, b: Index) -> None:
-            filters.copy(stage, a, b)
+            if not tiling.has_short_phase:
+                return filters.copy(stage, a, b)
+            exists = filters.has_tap(stage, a, b)
+            lax.cond(
+                exists, lambda: filters.copy(stage, a, b), lambda: clear_buffer(plain.at[a, b])
+            )
 
         # A transposed convolution's phases have products of their own. Others are summed.
         phase, summed = unravel(stage, (-1, math.prod(plan.stages) // tiling.target_step))
 
-        @each(points)
+        @each(tiling.used(points, row_phase))
         def multiply_row(row: Index) -> None:
             _transform_row(plan, matrix.at[row], plain, transformed)
 
-            @each_index(points, width // block.width, cdiv(count, block.height))
+            @each_index(
+                tiling.used(points, column_phase), width // block.width, cdiv(count, block.height)
+            )
             def multiply_block(column: Index, panel: Index, index: Index) -> None:
                 point = row * points + column
                 rows = lanes_at(unsigned(index * block.height), block.height)

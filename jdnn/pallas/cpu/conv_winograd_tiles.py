@@ -2,6 +2,9 @@
 
 A stride splits each axis into phases, and each phase is a convolution of stride 1 with `taps` 2
 or 3. A strided convolution sums its phases, and a transposed one interleaves them.
+
+In a 3x3 of stride 2 the second phase is short: its last tap counts as 0. So does the last point of
+its transformed filters, whose GEMMs are left out.
 """
 
 import dataclasses
@@ -26,28 +29,25 @@ FLOAT = np.dtype(np.float32)
 _STRIP_PIXELS = 32
 # Taps, stride and dilation.
 _KERNELS = {(3, 1, 1), (4, 2, 1), (6, 2, 1)}
+_SHORT_KERNEL = 3, 2, 1
 _FEWEST_CHANNELS = 16
 _OUTPUT_SLAB = 64
-# What it takes to make and store one transformed number, in multiply-adds of a GEMM. The filters'
-# gradient is cleared, transformed back and added to other partial sums, and so costs more.
-TILE_COST, FILTER_COST, GRADIENT_COST = 40, 16, 80
-# To a grid point: enough to repay its transform of the filters.
-MOST_TILES = 100
+# What it takes to make and store one number of a transformed tile, in multiply-adds of a GEMM.
+TILE_COST = 40
 
 
-def fits(conv: Convolution, source: Shaped) -> bool:
+def fits(conv: Convolution, source: Shaped, *, takes_short_phase: bool = False) -> bool:
     """Never in float64, which is asked for where accuracy matters."""
     kinds = {(axis.taps, axis.stride, axis.dilation) for axis in conv.axes}
-    is_square = len(conv.axes) == 2 and len(kinds) == 1 and kinds <= _KERNELS
+    known = _KERNELS | ({_SHORT_KERNEL} if takes_short_phase and not conv.transposed else set())
+    is_square = len(conv.axes) == 2 and len(kinds) == 1 and kinds <= known
     return is_square and source.dtype != np.float64 and math.prod(conv.filter_shape) < 2**31
 
 
-def pays(conv: Convolution, images: int, filter_cost: int) -> bool:
-    """Whether the estimated time is below that of the sums as they are defined."""
+def beats_direct(conv: Convolution, images: int, cost: float) -> bool:
+    """Whether a `Tiling.cost` is below that of the sums as they are defined."""
     pixels = images * math.prod(axis.input for axis in conv.axes)
-    is_wide = min(conv.inputs, conv.outputs) >= _FEWEST_CHANNELS
-    tiling = Tiling.cheapest(conv, images, filter_cost)
-    return is_wide and tiling.cost(filter_cost) < pixels * conv.taps
+    return min(conv.inputs, conv.outputs) >= _FEWEST_CHANNELS and cost < pixels * conv.taps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +67,14 @@ class Tiling:
         return min((cls(conv, images, size) for size in sizes), key=lambda t: t.cost(filter_cost))
 
     def cost(self, filter_cost: int) -> float:
-        """The time for one pair of an input and an output, in multiply-adds of a GEMM."""
+        """The time for one pair of an input and an output, in multiply-adds of a GEMM.
+
+        `filter_cost` is that of one number of the transformed filters.
+        """
         conv, tiles = self.conv, self.strips * self.strip_tiles
-        transforms = TILE_COST / conv.inputs + TILE_COST / conv.outputs
-        return (self.stride * self.points) ** 2 * (tiles * (1 + transforms) + filter_cost)
+        of_source = (self.stride * self.points) ** 2 / conv.outputs
+        of_products = (self.target_step * self.points) ** 2 / conv.inputs
+        return self.gemms * (tiles + filter_cost) + TILE_COST * tiles * (of_source + of_products)
 
     @property
     def stride(self) -> int:
@@ -86,7 +90,20 @@ class Tiling:
 
     @property
     def taps(self) -> int:
-        return self.conv.axes[0].taps // self.stride
+        return cdiv(self.conv.axes[0].taps, self.stride)
+
+    @property
+    def has_short_phase(self) -> bool:
+        return self.conv.axes[0].taps % self.stride > 0
+
+    @property
+    def gemms(self) -> int:
+        """For the points of all phases."""
+        return (self.stride * self.points - self.has_short_phase) ** 2
+
+    def used(self, count: int, phase: Index) -> Index:
+        """How many of a phase's `count` taps or points are not always 0. Those come first."""
+        return count - phase if self.has_short_phase else count
 
     @property
     def points(self) -> int:

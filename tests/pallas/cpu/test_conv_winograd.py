@@ -7,7 +7,7 @@ import pytest
 import jdnn
 from jdnn.geometry.winograd import transforms
 from tests import reference
-from tests.pallas.cpu.conv_support import check_epilogue, check_step, forcing
+from tests.pallas.cpu.conv_support import check_epilogue, check_step, exact_step, forcing
 from tests.support import CPU_MACHINES, assert_close, cpu_only, normal
 
 pytestmark = cpu_only
@@ -31,6 +31,16 @@ def test_4x4_transposed_channels_first():
     x, weight = normal(3, 9, 13, 19), normal(4, 4, 21, 19)
     options = {"layout": "channels_first", "stride": 2, "padding": (1, 2)}
     check_step(forcing("winograd"), jdnn.conv_transpose, x, weight, **options)
+
+
+def test_3x3_of_stride_2_leaves_out_the_tap_that_a_phase_lacks():
+    x, weight = normal(2, 17, 20, 24), normal(3, 3, 24, 20)
+    call = jax.jit(partial(jdnn.conv, stride=2, padding=1, implementation=forcing("winograd")))
+    spoilt_x, spoilt_weight = x.copy(), weight.copy()
+    spoilt_x[0, 4, 6, 0], spoilt_weight[1, 2, 0, 0] = np.nan, np.inf
+    for arrays in (x, weight), (spoilt_x, weight), (x, spoilt_weight):
+        y, *_ = exact_step(jdnn.conv, *arrays, np.zeros((2, 9, 10, 20)), stride=2, padding=1)
+        assert_close(call(*arrays), y)
 
 
 def test_6x6_of_stride_2_blocked_in_avx2():
@@ -59,7 +69,7 @@ def test_exact_sums_take_another_schedule(precision, dtype, is_taken):
 
 
 def test_blocked_filters_are_summed_over_chunks_with_no_temporary():
-    x, weight = normal(1, 14, 14, 192), normal(3, 3, 192, 80)
+    x, weight = normal(2, 14, 14, 192), normal(3, 3, 192, 120)
     blocked = jdnn.to_blocked(weight, "Ohwi64o")
     call = jax.jit(partial(jdnn.conv, padding=1, precision="default")).lower(x, blocked)
     assert "jdnn_winograd" in call.as_text()
