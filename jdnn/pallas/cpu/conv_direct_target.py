@@ -67,12 +67,8 @@ class Target:
     @property
     def _slabs(self) -> Slabs:
         block, conv = self.plan.block, self.conv
-        return Slabs(
-            block.cpu,
-            conv.groups,
-            conv.outputs,
-            block.width if self.plan.fold == 1 else conv.outputs,
-        )
+        width = block.width if self.plan.fold == 1 else conv.outputs
+        return Slabs(block.cpu, conv.groups, conv.outputs, width)
 
     def _slab(self, column: Index) -> Index:
         _, _, group, span = self.ids
@@ -110,10 +106,8 @@ class Target:
         block, (images, _, *sizes, channels) = self.plan.block, self.out.shape
         digits = zip(self._run(top, 0), pl.strides_from_shape((images, *sizes)), strict=False)
         pixel = sum(digit * stride for digit, stride in digits)
-        corner, shape = (
-            (pixel, self._slabs.span(self._slab(column))[0]),
-            (block.height, block.width),
-        )
+        channel, _ = self._slabs.span(self._slab(column))
+        corner, shape = (pixel, channel), (block.height, block.width)
         whole = [ref for ref in (self.out, *self.operands) if ref.shape == self.out.shape]
         matrices = [ref.reshape(images * math.prod(sizes), channels) for ref in whole]
         return [prefetch_rows(ref, corner, shape, turns(self.plan.panels.rows)) for ref in matrices]
@@ -124,9 +118,8 @@ class Target:
         (_, pixels), steps = plan.window.locate(self.ids[0]), plan.window.box[-1]
         length, columns, skipped = steps * plan.phases * plan.fold, plan.span, 0
         room = round_up(length, plan.block.cpu.lanes(sums.dtype))
-        if (
-            plan.fold > 1
-        ):  # Folded strides start with the kernel, so padding may cut into the first.
+        if plan.fold > 1:
+            # Folded strides start with the kernel, so padding may cut into the first.
             sums = sums.reshape(sums.shape[0] * plan.fold, width)
             columns, skipped = 1, conv.axes[-1].low % plan.fold
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.loops import cdiv, unravel
@@ -57,4 +58,6 @@ class Apart(NamedTuple):
         """Runs the decorated function on the point of `plain` that `ids` stands for, if any."""
         index = ids[1] * self.grid[0] + ids[0]
         exists = pl.when(index < math.prod(self.plain))
-        return lambda body: exists(lambda: body(tuple(unravel(index, self.plain))))
+        return lambda body: exists(
+            lambda: body(tuple(map(jnp.asarray, unravel(index, self.plain))))
+        )

@@ -5,6 +5,7 @@ time, just before they are used, so they never leave the cache.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -80,6 +81,7 @@ def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, produc
     tiling, block, depth, width = plan.tiling, plan.block, plan.inputs.width, plan.outputs.width
     points, taps = tiling.points, tiling.taps
     plain, transformed = filters.buffers
+    panels, blocks = width // block.width, cdiv(count, block.height)
 
     @each(math.prod(plan.stages))
     def run_stage(stage: Index) -> None:
@@ -89,10 +91,8 @@ def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, produc
         def copy_tap(a: Index, b: Index) -> None:
             if not tiling.has_short_phase:
                 return filters.copy(stage, a, b)
-            exists = filters.has_tap(stage, a, b)
-            lax.cond(
-                exists, lambda: filters.copy(stage, a, b), lambda: clear_buffer(plain.at[a, b])
-            )
+            copy, clear = partial(filters.copy, stage, a, b), partial(clear_buffer, plain.at[a, b])
+            lax.cond(filters.has_tap(stage, a, b), copy, clear)
 
         # A transposed convolution's phases have products of their own. Others are summed.
         phase, summed = unravel(stage, (-1, math.prod(plan.stages) // tiling.target_step))
@@ -101,9 +101,7 @@ def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, produc
         def multiply_row(row: Index) -> None:
             _transform_row(plan, matrix.at[row], plain, transformed)
 
-            @each_index(
-                tiling.used(points, column_phase), width // block.width, cdiv(count, block.height)
-            )
+            @each_index(tiling.used(points, column_phase), panels, blocks)
             def multiply_block(column: Index, panel: Index, index: Index) -> None:
                 point = row * points + column
                 rows = lanes_at(unsigned(index * block.height), block.height)
