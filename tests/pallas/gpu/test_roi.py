@@ -70,3 +70,17 @@ def test_a_map_of_more_than_2_to_the_31_elements(name):
     x[:, -4:, -4:] = corner
     y = getattr(jdnn, name)(x, boxes([0, 4196, 4196, 4199, 4199]), 2, implementation=GPU)
     assert_close(y, getattr(reference, name)(corner, boxes([0, 0, 0, 3, 3]), 2))
+
+
+@pytest.mark.parametrize("layout", ["channels_last", exhaustive("channels_first")])
+def test_a_pyramid(layout):
+    options = {"output_size": (2, 3), "spatial_scales": (1 / 2, 1 / 4), "canonical_size": 60}
+    align = in_layout(
+        partial(jdnn.multiscale_roi_align, implementation=GUARDED_GPU, **options), layout
+    )
+    assert_matches_reference(
+        lambda rois, *levels: align(levels, rois),
+        lambda rois, *levels: reference.multiscale_roi_align(levels, rois, **options),
+        [random_boxes(12, 2, 48, 36), normal(2, 24, 18, 8), normal(2, 12, 9, 8)],
+        (1, 2),
+    )
