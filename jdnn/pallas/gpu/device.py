@@ -21,7 +21,7 @@ class Gpu:
     # whole cache line, or add to a whole sector of one. More would repeat the work on taps.
     team: int = 8
     # A buffer between a kernel and a matrix product may be this large, however small the call.
-    slab_bytes: int = 16 << 20
+    slab_bytes: int = 2 << 20
 
     def team_for(self, chunks: int) -> int:
         """The threads that take turns at so many chunks of channels: a grid's last axis."""

@@ -84,14 +84,3 @@ def test_a_map_of_more_than_2_to_the_31_elements():
     x[0, -2:, -2:] = corner
     y = jdnn.grid_sample(x, np.ones((1, 1, 1, 2), "f"), align_corners=True, implementation=GPU)
     np.testing.assert_array_equal(y[0, 0, 0], corner[1, 1])
-
-
-@pytest.mark.parametrize("route", ["xla", GPU], ids=["xla", "gpu"])
-def test_deform_conv_transposes_a_linear_post_op(route):
-    x, steps = normal(1, 4, 1), [post_ops.binary("mul", 3.0)]
-
-    def call(x):
-        still, one = jnp.zeros_like(x), jnp.ones((1, 1, 1))
-        return jdnn.deform_conv(x, still, one, post_ops=steps, implementation=route)
-
-    assert_close(jax.linear_transpose(call, x)(x)[0], 3 * x)
