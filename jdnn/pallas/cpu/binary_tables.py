@@ -44,7 +44,8 @@ def by_filter_tables(
             padded = copy_taps(cpu, arrays, at, patches, i)
             compared[i] = bits * (positions - (0 if pad_value else padded))
 
-        differ = tables.count_differences(buffers, filters.at[group, :, block], patches, count)
+        nibbles = functools.partial(tables.nibbles_of, filters.at[group, :, :, block])
+        differ = tables.count_differences(buffers, nibbles, patches, count)
 
         def store(owned: Lanes, i: Index) -> None:
             at = unravel(first + i, (images, points))
@@ -107,7 +108,7 @@ def by_point_tables(
             padded[i] = copy_taps(cpu, arrays, at, patches, i)
 
         tables.arrange_rows(patches, nibbles)
-        differ = tables.count_differences(buffers, nibbles, keys.at[group], outputs)
+        differ = tables.count_differences(buffers, nibbles.__getitem__, keys.at[group], outputs)
 
         @each(cdiv(count, side))
         def store_points(run: Index) -> None:

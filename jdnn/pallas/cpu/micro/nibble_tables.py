@@ -7,7 +7,7 @@ work of an XOR and a popcount on a vector of words.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ from jax import Array
 from jdnn.geometry.bits import byte_count, used_bits
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, clear, each, each_block, lanes_at
+from jdnn.pallas.loops import cdiv, clear, each, each_block, lanes_at, unravel
 from jdnn.typing import Index, Lanes, Ref
 
 # Counts have 16 bits.
@@ -55,14 +55,18 @@ class Tables:
         return self.keys(used_bits(self.bits) * (pad_value == 1))
 
     def arrange(self, filters: Array) -> Array:
-        """[G, K, bytes, O] to [G, depth, blocks, entry], with two filters' nibbles in a byte."""
-        spare = self.blocks * self.width - self.outputs
-        nibbles = _nibbles(jnp.pad(filters, [(0, 0)] * 3 + [(0, spare)]), 2)
-        halves = nibbles.reshape(len(filters), self.depth, self.blocks, 2, self.entry)
-        return halves[..., 0, :] | halves[..., 1, :] << 4
+        """[G, K, bytes, O] to [G, K, bytes, blocks, 2, entry]."""
+        padded = jnp.pad(filters, [(0, 0)] * 3 + [(0, self.blocks * self.width - self.outputs)])
+        return padded.reshape(*filters.shape[:3], self.blocks, 2, self.entry)
+
+    def nibbles_of(self, block: Ref, k: Index) -> Array:
+        """The k-th nibble of each filter of an arranged block, with two filters in a byte."""
+        position, half, byte = unravel(k, (-1, 2, self.per_tap // 2))
+        low, high = block[position, byte, 0], block[position, byte, 1]
+        return jnp.where(half == 0, low & 15 | high << 4, low >> 4 | high & 0xF0)
 
     def arrange_rows(self, rows: Ref, arranged: Ref) -> None:
-        """The same in a kernel, from [width, bytes] to [depth, entry], for `keys` of whole rows."""
+        """From [width, bytes] to nibbles [depth, entry], for `keys` of whole rows."""
         size, side = rows.shape[1], simd.BLOCK_BYTES
         # Zips within each 16 lanes transpose several squares of bytes at once.
         zips = np.arange(2 * self.entry).reshape(2, -1, 2, side // 2).transpose(2, 1, 3, 0)
@@ -120,20 +124,20 @@ class Tables:
     def count_differences(
         self,
         buffers: Sequence[Ref],
-        filters: Ref,
+        nibbles: Callable[[Index], Array],
         patches: Ref,
         count: Index,
     ) -> Ref:
         """Returns scratch that holds, for each of `count` patches, its count for each filter.
 
-        `filters` is [depth, entry].
+        `nibbles(k)` gives the filters' k-th nibbles, two to a byte.
         """
         tables, counts = buffers
         each(count)(lambda i: clear(counts, (i,), self.width))
 
         @each_block(self.depth, _CHUNK)
         def add_chunk(chunk: Lanes) -> None:
-            each(chunk.size)(lambda k: self._build(tables, k, filters[chunk.start + k]))
+            each(chunk.size)(lambda k: self._build(tables, k, nibbles(chunk.start + k)))
 
             @each(count)
             def add_patch(i: Index) -> None:
