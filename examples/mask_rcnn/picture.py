@@ -29,6 +29,6 @@ def draw(photo: np.ndarray, found: Detections, texts: Sequence[str]) -> Image.Im
         colour = tuple(int(255 * v) for v in colorsys.hsv_to_rgb(k * GOLDEN_RATIO % 1, 0.7, 1))
         picture.paste(colour, mask=Image.fromarray(np.uint8(masks[k] > 0.5) * 128))
         pen.rectangle(boxes[k], outline=colour, width=line)
-        pen.rectangle(pen.textbbox(boxes[k][:2], text, font), fill=colour)
-        pen.text(boxes[k][:2], text, fill="black", font=font)
+        pen.rectangle(pen.textbbox(boxes[k][:2], text, font, "lt"), fill=colour)
+        pen.text(boxes[k][:2], text, fill="black", font=font, anchor="lt")
     return picture
