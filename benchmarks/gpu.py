@@ -1,13 +1,16 @@
-"""Runs the test suite on a GPU, then times every operator there beside PyTorch and the XLA route.
+"""Tests both routes on a GPU, then times every operator there beside PyTorch and torchvision.
 
-It installs nothing, and stops measuring when its eight minutes are up. With --rehearse it runs on
-a CPU instead, at small sizes, with the GPU kernels in Pallas's interpreter.
+It installs nothing, and stops when its eight minutes are up. With --rehearse it runs on a CPU
+instead, at small sizes, with the GPU's kernels and XLA forms compiled for that.
 """
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
+import itertools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -20,166 +23,196 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import binary, convolution, detection, resampling, sampling
-from benchmarks.contenders import JaxRunner, cotangent
+from benchmarks import binary, convolution, detection, instances, resampling, sampling
+from benchmarks.contenders import JaxRunner, checked_entries, cotangent
 from benchmarks.measure import alternate
 from benchmarks.peers import Runner, torch_runner
 from benchmarks.tables import milliseconds, progress, table
 from benchmarks.workload import PLAIN, Workload
+from jdnn.pallas import llvm
 from jdnn.pallas.gpu.device import Gpu
+from jdnn.primitive.form import Accelerator, Route
 
-LIMIT_SECONDS, TEST_SECONDS = 465, 240
-TILES = {
-    "default": {},
-    "small": {"gathered_points": 16, "channels": 32, "points": 32, "features": 64, "warps": 4},
-    "large": {"gathered_points": 32, "channels": 128, "points": 128, "depth": 64},
+HAVE_KERNELS = {
+    "deform_attention",
+    "deform_conv",
+    "grid_sample",
+    "multiscale_roi_align",
+    "resample",
+    "roi_align",
+    "roi_pool",
 }
+# No row starts after the limit, which leaves the last one half a minute.
+LIMIT_SECONDS, TEST_SECONDS = 450, 200
+# Those that matter most come first, in case time runs out.
+TESTS = [
+    "tests/pallas/gpu",
+    "tests/xla/test_accelerator.py",
+    *(f"tests/rules/test_{rule}.py" for rule in ("hostile_boxes", "types", "layouts")),
+    "tests/ops",
+]
+REHEARSED_TESTS = ["tests/pallas/gpu/test_values.py", "-k", "resample"]
+# Relative to the result's norm. TF32 and bfloat16 stay well within it.
+LARGEST_ERROR = 2e-2
 
 
-def workloads(full: bool) -> dict[str, tuple[Callable[[], Workload], bool]]:
-    """Each one's maker, and whether it has GPU kernels. Full sizes fill an H100 many times over."""
-    n, side, c, boxes = (16, 128, 256, 8192) if full else (1, 34, 4, 3)
+def workloads(full: bool) -> dict[str, Callable[[], Workload]]:
+    """A name starts with its operator. Full sizes exceed an H100's cache."""
+    n, side, c, boxes = (8, 128, 256, 4096) if full else (1, 34, 8, 4)
     maps, half = (n, side, side, c), (n, side // 2, side // 2, c)
     return {
-        "deform_conv": (partial(convolution.deform_conv, half, c), True),
-        "roi_align": (partial(detection.roi_align, maps, boxes), True),
-        "roi_align adaptive": (partial(detection.roi_align, maps, boxes, ratio=0), True),
-        "roi_pool max": (partial(detection.roi_pool, maps, boxes, "max"), True),
-        "roi_pool bilinear": (partial(detection.roi_pool, maps, boxes, "bilinear"), True),
-        "grid_sample": (partial(sampling.grid_sample, maps), True),
-        "deform_attention": (
-            partial(sampling.deform_attention, sampling.PIXELS if full else 2),
-            True,
+        "deform_conv": partial(convolution.deform_conv, half, c),
+        "roi_align": partial(detection.roi_align, maps, boxes),
+        "roi_align, adaptive": partial(detection.roi_align, maps, boxes, ratio=0),
+        "multiscale_roi_align": partial(detection.multiscale_roi_align, boxes),
+        "roi_pool": partial(detection.roi_pool, maps, boxes),
+        "grid_sample": partial(sampling.grid_sample, maps),
+        "grid_sample, RGB": partial(
+            sampling.grid_sample, (n, 8 * side, 8 * side, 3), sampling.flow
         ),
-        "conv_transpose": (partial(convolution.conv_transpose, half, c // 2, 4, 2, 1), False),
-        "resample": (partial(resampling.resample, half, (side, side)), False),
-        "binarize": (partial(binary.binarize, maps), False),
-        "binary_conv": (partial(binary.binary_conv, half, c), False),
+        "deform_attention": partial(sampling.deform_attention, sampling.PIXELS if full else 2),
+        "resample": partial(resampling.resample, half, (side, side)),
+        "resample, post-ops": partial(resampling.resample_with_post_ops, half, (side, side)),
+        "conv": partial(convolution.conv, half, c, 3, 1, 1),
+        "conv_transpose": partial(convolution.conv_transpose, half, c // 2, 4, 2, 1),
+        "nms": partial(instances.nms, 4750, 1000),
+        "paste_masks": partial(instances.paste_masks, 100 if full else 2),
+        "resize_image": partial(resampling.photos, 8 if full else 1, 224),
+        "binarize": partial(binary.binarize, maps),
+        "binary_conv": partial(binary.binary_conv, half, c),
     }
 
 
-def run_tests(rehearse: bool) -> str:
-    workers = str(min(os.cpu_count() or 1, 14))
-    spread = ["-n", workers] if importlib.util.find_spec("xdist") else []
-    chosen = ["-k", "test_values_and_gradients and gpu"] if rehearse else []
-    try:
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *spread, *chosen]
-        return "failed" if subprocess.run(command, timeout=TEST_SECONDS).returncode else "passed"
-    except subprocess.TimeoutExpired:
-        return f"did not finish in {TEST_SECONDS} s"
+def run_tests(chosen: list[str], workers: int) -> str:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", str(workers), *chosen]
+    with subprocess.Popen(command, start_new_session=True) as tests:
+        try:
+            return "FAILED" if tests.wait(TEST_SECONDS) else "passed"
+        except subprocess.TimeoutExpired:
+            tests.send_signal(signal.SIGINT)  # So that it reports on those that did run.
+            time.sleep(10)
+            return f"DID NOT FINISH in {TEST_SECONDS} s"
+        finally:
+            if tests.returncode is None:  # Its workers too, or they would disturb the timings.
+                os.killpg(tests.pid, signal.SIGKILL)
 
 
-def in_bfloat16(work: Workload, everything: bool) -> Workload:
+def in_half_type(work: Workload, dtype: Any, *, everything: bool = False) -> Workload:
     """jdnn keeps boxes and locations in float32. PyTorch needs one type for `everything`."""
+    data = [k for k, kind in enumerate(work.kinds) if kind != PLAIN] or [0]
 
     def cast(k: int, array: np.ndarray) -> np.ndarray:
-        kept = array.dtype != np.float32 or (k == 1 and work.kinds[k] == PLAIN and not everything)
-        return array if kept else array.astype(jnp.bfloat16)
+        is_cast = array.dtype == np.float32 and (everything or k in data)
+        return array.astype(dtype) if is_cast else array
 
     return dataclasses.replace(work, arrays=[cast(*pair) for pair in enumerate(work.arrays)])
 
 
-def torch_runners(work: Workload, step: bool, device: str) -> tuple[list[tuple[str, Runner]], str]:
-    """PyTorch in both memory formats, and its temporary MB. It lacks some types."""
+def torch_runners(work: Workload, step: bool, device: str) -> list[Runner]:
+    """PyTorch in each memory format, with the TF32 products and tuned cuDNN that JAX has."""
     if not work.torch or not importlib.util.find_spec("torchvision"):
-        return [], ""
+        return []
     import torch
 
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+    torch.cuda.empty_cache()
     backward = {"gradients": work.gradients, "cotangent": cotangent(work)} if step else {}
     make = partial(torch_runner, work.torch, work.arrays, device=device, **backward)
-    runners = [("PyTorch", make(channels_last=last)) for last in (False, True)]
-    if device == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    try:
-        results = runners[0][1]()
-    except RuntimeError as error:
-        progress(f"  PyTorch cannot run this: {str(error).splitlines()[0]}")
-        return [], ""
-    if device != "cuda":
-        return runners, ""
-    temporary = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del results
-    return runners, f"{temporary / 1e6:.0f}"
+    return [make(channels_last=last) for last in {False, work.torch_has_channels_last}]
+
+
+def worst_error(runners: list[Runner]) -> float:
+    """Of the others from the first."""
+    expected, *others = (checked_entries(runner, runner()) for runner in runners)
+    pairs = [pair for entries in others for pair in zip(entries, expected, strict=True)]
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs], initial=0))
 
 
 def compare(
-    work: Workload, half: bool, step: bool, routes: dict[str, Any], device: str
-) -> list[str]:
-    ours = in_bfloat16(work, everything=False) if half else work
-    first = JaxRunner(ours, partial(work.call, implementation="xla"), step)
-    runners = {"xla": first}
-    runners |= {k: first.calling(partial(work.call, implementation=v)) for k, v in routes.items()}
-    with ThreadPoolExecutor() as pool:
-        memory = dict(
-            zip(runners, pool.map(JaxRunner.temporary_bytes, runners.values()), strict=True)
-        )
+    work: Workload, half: bool, step: bool, routes: dict[str, Route], device: str
+) -> dict[str, str]:
+    """A row's cells, by heading."""
+    first = JaxRunner(in_half_type(work, jnp.bfloat16) if half else work, work.call, step)
+    ours = {k: first.calling(partial(work.call, implementation=v)) for k, v in routes.items()}
+    with ThreadPoolExecutor() as pool:  # They compile at once.
+        sizes = list(pool.map(JaxRunner.temporary_bytes, ours.values()))
+    # torchvision has no bfloat16 kernels. Its boxes in float16 are too coarse to compare results.
+    theirs = in_half_type(work, np.float16, everything=True) if half else work
+    peers = torch_runners(theirs, step, device)
+    error = worst_error([*ours.values(), *([] if half else peers[:1])])
+    timings = alternate([*ours.items(), *(("PyTorch", peer) for peer in peers)], turn_seconds=0.02)
+    cells = {name: milliseconds(timing.seconds) for name, timing in timings.items()}
+    if peers:
+        best = min(timings[name].seconds for name in ours)
+        cells["Best ratio"] = f"{timings['PyTorch'].seconds / best:.2f}x"
+    cells["Temporary MB"] = ", ".join(f"{size / 1e6:.0f}" for size in sizes)
+    return cells | {"Error": f"{error:.0e}" + ("" if error <= LARGEST_ERROR else " FAILED")}
 
-    def size(array: jax.Array) -> jax.Array:
-        return jnp.linalg.norm(array.astype(jnp.float32).ravel())
 
-    expected = first()
-    errors = [
-        size(a - b) / size(b) for r in runners.values() for a, b in zip(r(), expected, strict=True)
-    ]
-    worst = float(jnp.stack(errors).max())
-    peers, peer_memory = torch_runners(in_bfloat16(work, True) if half else work, step, device)
-    timings = alternate([*runners.items(), *peers], rounds=3, turn_seconds=0.02)
-    best = min(routes or runners, key=lambda name: timings[name].seconds)
-    return [
-        *(
-            milliseconds(timings[k].seconds) if k in timings else ""
-            for k in ("PyTorch", "xla", *TILES)
-        ),
-        f"{timings['PyTorch'].seconds / timings[best].seconds:.2f}x" if peers else "",
-        f"{memory[best] / 1e6:.0f}",
-        peer_memory,
-        f"{worst:.0e}" + ("" if worst < 2e-2 else " FAILED"),
-    ]
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("only", nargs="*", help="time the workloads whose names have any of these")
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--no-tests", action="store_true")
+    parser.add_argument(
+        "--teams",
+        nargs="+",
+        type=int,
+        choices=[1, 2, 4, 8, 16, 32],
+        default=[Gpu().team],
+        help="time the kernels with each of these numbers of threads to a pixel",
+    )
+    options = parser.parse_args()
+    if not options.rehearse and jax.default_backend() != "gpu":
+        parser.error("JAX sees no GPU; --rehearse runs without one")
+    if options.only and not any(part in name for part in options.only for name in workloads(True)):
+        parser.error(f"no workload is named so; there are: {'; '.join(workloads(True))}")
+    return options
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument(
-        "only", nargs="*", help="time the workloads whose names contain any of these"
-    )
-    parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--no-tests", action="store_true")
-    options, start = parser.parse_args(), time.monotonic()
+    start = time.monotonic()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share it.
-    machine, device = Gpu, "cuda"
+    options = read_options()
     if options.rehearse:
-        from tests.support import InterpretedGpu
+        jax.config.update("jax_disable_most_optimizations", True)
+        target, device, tests = llvm.host_target().as_gpu(), "cpu", (REHEARSED_TESTS, 1)
+    else:
+        target, device, tests = llvm.CUDA, "cuda", (TESTS, min(os.cpu_count() or 1, 14))
+    outcome = "skipped" if options.no_tests else run_tests(*tests)
 
-        machine, device = InterpretedGpu, "cpu"
-    elif jax.default_backend() != "gpu":
-        parser.error("JAX sees no GPU; --rehearse runs without one")
-
-    tests, rows = "skipped" if options.no_tests else run_tests(options.rehearse), []
-    for name, (make, has_kernels) in workloads(not options.rehearse).items():
-        if options.only and not any(part in name for part in options.only):
+    kernels = {f"Kernels, team {team}": Gpu(target, team) for team in options.teams}
+    chosen = {
+        name: functools.cache(make)
+        for name, make in workloads(not options.rehearse).items()
+        if not options.only or any(part in name for part in options.only)
+    }
+    rows = []
+    for half, name, step in itertools.product((False, True), chosen, (False, True)):
+        operator = name.split(",")[0]
+        if half and operator not in (*HAVE_KERNELS, "conv", "conv_transpose"):
             continue
-        work, tiles = make(), list(TILES)[: 1 if options.rehearse else None] if has_kernels else []
-        routes = {tile: machine(**TILES[tile]) for tile in tiles}
-        for half, step in np.ndindex(2, 1 + bool(work.gradients)):
-            row = [name, "bfloat16" if half else "float32", "step" if step else "forward"]
-            try:
-                late = time.monotonic() - start > LIMIT_SECONDS and not options.rehearse
-                row += (
-                    ["out of time"]
-                    if late
-                    else compare(work, bool(half), bool(step), routes, device)
-                )
-            except (RuntimeError, ValueError) as error:  # One failure must not cost the other rows.
-                row.append(f"FAILED: {str(error).splitlines()[0]}")
-            rows.append(row)
-            progress("; ".join(row))
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}. Tests {tests}. Times are in ms.")
-    headings = ["Workload | Type | Pass | PyTorch | XLA", *(f"Pallas, {tile}" for tile in TILES)]
-    table(
-        " | ".join([*headings, "Best ratio | Its temporary MB | PyTorch's | Error from XLA"]), rows
-    )
-    return int(tests not in ("passed", "skipped") or any("FAILED" in row[-1] for row in rows))
+        row = {"Workload": name, "Type": "bfloat16" if half else "float32"}
+        row["Pass"] = "step" if step else "forward"
+        routes = {"XLA": Accelerator()} | (kernels if operator in HAVE_KERNELS else {})
+        try:
+            if time.monotonic() - start > LIMIT_SECONDS and not options.rehearse:
+                row["Error"] = "out of time"
+            elif step and not chosen[name]().gradients:
+                continue
+            else:
+                row |= compare(chosen[name](), half, step, routes, device)
+        except (RuntimeError, ValueError) as error:  # One failure must not cost the other rows.
+            row["Error"] = f"FAILED: {str(error).splitlines()[0]}"
+        rows.append(row)
+        progress("; ".join(f"{heading}: {cell}" for heading, cell in row.items()))
+
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}. Tests {outcome}. Times in ms.")
+    headings = ["Workload", "Type", "Pass", "PyTorch", "XLA", *kernels]
+    headings += ["Best ratio", "Temporary MB", "Error"]
+    table(" | ".join(headings), [[row.get(heading, "") for heading in headings] for row in rows])
+    return int(outcome not in ("passed", "skipped") or any("FAILED" in r["Error"] for r in rows))
 
 
 if __name__ == "__main__":

@@ -121,3 +121,14 @@ def test_a_convolution_takes_the_default_precision(algorithm):
 
     lines = program(jax.value_and_grad(lambda *a: jnp.sum(jdnn.conv_transpose(*a)), (0, 1)))
     assert ["HIGHEST" in line for line in lines] == [algorithm == "highest"] * 3
+
+
+def test_a_gather_takes_symbolic_sizes():
+    def gradients(x, grid):
+        call = partial(jdnn.grid_sample, implementation=ROUTE)
+        return jax.value_and_grad(lambda *arrays: (call(*arrays) ** 2).sum(), (0, 1))(x, grid)
+
+    arrays = normal(2, 5, 6, 3), 0.7 * normal(2, 4, 3, 2)
+    likes = jax.export.symbolic_args_specs(arrays, ("n, h, w, 3", "n, rows, columns, 2"))
+    exported = jax.export.export(jax.jit(gradients))(*likes)
+    jax.tree.map(assert_close, exported.call(*arrays), jax.jit(gradients)(*arrays))
