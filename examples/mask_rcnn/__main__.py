@@ -5,7 +5,6 @@ https://download.pytorch.org/models/maskrcnn_resnet50_fpn_coco-bf2d0c1e.pth
 """
 
 import argparse
-import pickle
 from pathlib import Path
 
 import numpy as np
@@ -43,9 +42,12 @@ def main() -> None:
     try:
         with Image.open(options.photo) as file:
             photo = np.asarray(ImageOps.exif_transpose(file).convert("RGB"))
+    except OSError as error:
+        parser.error(f"cannot read the photo: {error}")
+    try:
         model = load(options.weights, options.eps)
-    except (OSError, ValueError, pickle.UnpicklingError) as error:
-        parser.error(str(error))
+    except Exception as error:  # Each format has its own errors for a damaged file.
+        parser.error(f"cannot read the weights in {options.weights}: {error}")
 
     classes = len(model.heads.box.classes.bias)
     if options.names:

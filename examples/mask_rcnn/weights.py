@@ -1,5 +1,6 @@
 """The model's parameters, and how a torchvision state dict becomes them."""
 
+import argparse
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -84,8 +85,9 @@ def load(path: str | Path, eps: float | None = None) -> MaskRcnn:
         return from_state_dict(load_file(path), eps)
     import torch
 
-    saved = torch.load(path, map_location="cpu", weights_only=True)
-    # torchvision's training script saves the model beside its optimiser.
+    # torchvision's training script saves the model beside its optimiser and its arguments.
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        saved = torch.load(path, map_location="cpu", weights_only=True)
     return from_state_dict(saved.get("model", saved), eps)
 
 

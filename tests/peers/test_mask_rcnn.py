@@ -3,6 +3,7 @@
 Each stage starts from torchvision's input to it, so that a failure names the stage.
 """
 
+import argparse
 import copy
 import re
 from types import SimpleNamespace
@@ -193,7 +194,7 @@ def test_the_final_detections(model, theirs):
 def test_the_command_lists_and_draws_the_detections(peer, theirs, tmp_path, monkeypatch, capsys):
     photo, weights, output = (str(tmp_path / name) for name in ("in.png", "model.pth", "out.png"))
     Image.fromarray(PHOTO).save(photo)
-    torch.save({"model": peer.state_dict(), "epoch": 3}, weights)
+    torch.save({"model": peer.state_dict(), "args": argparse.Namespace(epochs=26)}, weights)
     monkeypatch.setattr(command, "Config", lambda *_, **__: CONFIG)  # This one is compiled.
     names = "abcdef"
     monkeypatch.setattr("sys.argv", ["", photo, weights, "--output", output, "--names", *names])
@@ -203,6 +204,16 @@ def test_the_command_lists_and_draws_the_detections(peer, theirs, tmp_path, monk
     is_painted = (np.asarray(Image.open(output)) != PHOTO).any(-1)
     assert is_painted[(theirs.found["masks"] > 0.51).any(0)[0]].mean() > 0.99
     assert not is_painted.all()
+
+
+@pytest.mark.parametrize("name", ["model.pth", "model.safetensors"])
+def test_the_command_names_a_damaged_file(name, tmp_path, monkeypatch, capsys):
+    Image.fromarray(PHOTO).save(tmp_path / "in.png")
+    (tmp_path / name).write_bytes(b"PK\x03\x04 and no more")
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "in.png"), str(tmp_path / name)])
+    with pytest.raises(SystemExit):
+        command.main()
+    assert f"cannot read the weights in {tmp_path / name}" in capsys.readouterr().err
 
 
 def old_name(name):
