@@ -126,7 +126,8 @@ def worst_error(runners: list[Runner]) -> float:
     """Of the others from the first."""
     expected, *others = (checked_entries(runner, runner()) for runner in runners)
     pairs = [pair for entries in others for pair in zip(entries, expected, strict=True)]
-    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs], initial=0))
+    errors = [np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]
+    return float(np.max(errors, initial=0))
 
 
 def compare(
@@ -138,7 +139,8 @@ def compare(
     with ThreadPoolExecutor() as pool:  # They compile at once.
         sizes = list(pool.map(JaxRunner.temporary_bytes, ours.values()))
     # torchvision has no bfloat16 kernels. Its boxes in float16 are too coarse to compare results.
-    theirs = in_half_type(work, np.float16, everything=True) if half else work
+    # On a CPU, PyTorch 2.14 crashes in the float16 gradient of grid_sample.
+    theirs = in_half_type(work, np.float16, everything=True) if half and device == "cuda" else work
     peers = torch_runners(theirs, step, device)
     error = worst_error([*ours.values(), *([] if half else peers[:1])])
     timings = alternate([*ours.items(), *(("PyTorch", peer) for peer in peers)], turn_seconds=0.02)

@@ -85,7 +85,7 @@ def _filter_gradient(
 
 
 def _kernels(products: ModuleType) -> Kernels:
-    passes = {"out": _forward, "x": _input_gradient, "filters": _filter_gradient}
+    passes: Kernels = {"out": _forward, "x": _input_gradient, "filters": _filter_gradient}
     return {name: functools.partial(function, products) for name, function in passes.items()}
 
 

@@ -68,7 +68,7 @@ def _kernels(from_taps: Callable[..., Arrays], *names: str) -> Kernels:
 
 
 KERNELS = _kernels(_by_position, "out", "x", "scale", "coordinates", "filters")
-ACCELERATOR_KERNELS = {
+ACCELERATOR_KERNELS: Kernels = {
     **_kernels(by_slab, "out", "filters"),
     FUSED: functools.partial(_several, by_slab),
 }

@@ -105,7 +105,9 @@ class _DepthwiseProducts(_Products):
 def by_slab(options: DeformConvOptions, wanted: Results, *, rows: Array, **arrays: Array) -> Arrays:
     """Either out, or the gradient of the filters, or those of x and the taps' weights."""
     offset_groups = options.deformation.offset_groups
-    positions, groups, inputs, outputs = {**wanted, **arrays}["filters"].shape
+    positions, groups, inputs, outputs = (wanted if "filters" in wanted else arrays)[
+        "filters"
+    ].shape
     operands = arrays["filters" if "filters" in arrays else "x"].dtype
     kind = _DepthwiseProducts if inputs == 1 else _Products
     products = kind(offset_groups, groups, inputs, outputs, operands, options.precision)

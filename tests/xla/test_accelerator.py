@@ -132,3 +132,23 @@ def test_a_gather_takes_symbolic_sizes():
     likes = jax.export.symbolic_args_specs(arrays, ("n, h, w, 3", "n, rows, columns, 2"))
     exported = jax.export.export(jax.jit(gradients))(*likes)
     jax.tree.map(assert_close, exported.call(*arrays), jax.jit(gradients)(*arrays))
+
+
+@pytest.mark.exhaustive
+def test_second_derivatives_of_deform_conv_and_each_gradient_alone():
+    arrays = normal(1, 4, 2), normal(1, 3, 2), normal(2, 2, 3), normal(1, 3, 2, seed=1)
+
+    def derivatives(route):
+        def loss(x, offset, weight, mask):
+            return (jdnn.deform_conv(x, offset, weight, mask=mask, implementation=route) ** 2).sum()
+
+        alone = [jax.grad(loss, k)(*arrays) for k in range(4)]
+        return alone, jax.jvp(jax.grad(loss, range(4)), arrays, arrays)[1]
+
+    jax.tree.map(assert_close, *(jax.jit(partial(derivatives, r))() for r in (ROUTE, "xla")))
+
+
+def test_grid_sample_of_integers_with_a_fill_and_one_grid_for_all():
+    x, grid = np.random.default_rng(0).integers(0, 256, (2, 5, 6, 3), np.uint8), normal(1, 4, 3, 2)
+    call = partial(jdnn.grid_sample, x, grid, method="nearest", fill=7, dtype=np.uint8)
+    np.testing.assert_array_equal(call(implementation=ROUTE), call(), strict=True)
