@@ -29,7 +29,7 @@ test-arm: $(VENV)/has-test .arm/installed
 	$(PYTEST) tests/arm
 
 test-gpu-compile: $(VENV)/has-test $(VENV)/has-gpu-compile
-	$(PYTEST) tests/gpu_compile
+	JAX_PLATFORMS=cpu $(PYTEST) tests/gpu_compile
 
 test-exhaustive: $(VENV)/has-test $(VENV)/has-peers
 	$(PYTEST) -m exhaustive

@@ -200,6 +200,9 @@ EXAMPLES = {
     ).but(has_gpu_kernels=False),
 }
 
+# The first example of each operator.
+ONE_OF_EACH = {name.split()[0]: example for name, example in reversed(EXAMPLES.items())}
+
 
 def over_examples(keep=lambda name, example: True, *, costly=False):
     """A `costly` test takes the variants only exhaustively."""

@@ -28,6 +28,10 @@ x, rois, bits = (
 for call in [
     partial(jdnn.deform_conv, x, data(1, 4, 4, 18), data(3, 3, 11, 5)),
     partial(jdnn.roi_align, x, rois, 2),
+    partial(jdnn.multiscale_roi_align, [x, x[:, ::2, ::2]], rois, 2, spatial_scales=(1, 0.5)),
+    partial(jdnn.nms, data(9, 4).cumsum(1), data(9), 0.3, max_output=4),
+    partial(jdnn.paste_masks, data(1, 4, 4), rois[:, 1:], 8),
+    partial(jdnn.resize_image, bits, 4),
     partial(jdnn.roi_pool, x, rois, 2),
     partial(jdnn.conv, x, data(3, 2, 11, 5)),
     partial(jdnn.conv_transpose, x, data(3, 3, 5, 11), stride=2),

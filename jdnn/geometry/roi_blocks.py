@@ -13,11 +13,11 @@ from jdnn.typing import Arrays, Kernels, Result
 _MAPS = "x", "levels", "out", "argmax"
 
 
-def _merge(blocks: Array) -> Array:
+def merge_blocks(blocks: Array) -> Array:
     return lax.collapse(jnp.moveaxis(blocks, 2, -2), blocks.ndim - 2)
 
 
-def _split(merged: Array, like: Result) -> Array:
+def split_blocks(merged: Array, like: Result) -> Array:
     sets, count, blocks, *sizes, block = like.shape
     return jnp.moveaxis(merged.reshape(sets, count, *sizes, blocks, block), -2, 2)
 
@@ -26,11 +26,13 @@ def _call(
     name: str, kernel: Callable[..., Array | Arrays], *args: object, **arrays: Array
 ) -> Array | Arrays:
     *settings, wanted = args
-    arrays = arrays | {key: jax.tree.map(_merge, arrays[key]) for key in _MAPS if key in arrays}
+    arrays = arrays | {
+        key: jax.tree.map(merge_blocks, arrays[key]) for key in _MAPS if key in arrays
+    }
     if name.startswith("terms"):
         return kernel(*args, **arrays)
-    merged = jax.eval_shape(functools.partial(jax.tree.map, _merge), wanted)
-    return jax.tree.map(_split, kernel(*settings, merged, **arrays), wanted)
+    merged = jax.eval_shape(functools.partial(jax.tree.map, merge_blocks), wanted)
+    return jax.tree.map(split_blocks, kernel(*settings, merged, **arrays), wanted)
 
 
 def on_channels_last(kernels: Kernels) -> Kernels:

@@ -11,6 +11,9 @@ from jax.experimental import pallas as pl
 from jdnn.typing import Index, Lanes, Ref
 
 Carry = TypeVar("Carry")
+Item = TypeVar("Item")
+# A loop over some items, given its step and its first carry.
+Fold = Callable[[Callable[[Item, Carry], Carry], Carry], Carry]
 LaneLoop = Callable[[Callable[[Lanes], None]], None]
 
 
@@ -28,6 +31,19 @@ def fold(
     if count <= 1:
         return step(0, carry) if count else carry
     return lax.fori_loop(0, count, lambda k, c: step(k.astype(jnp.int32), c), carry, unroll=unroll)
+
+
+def fold_nested(
+    folds: Sequence[Fold[Item, Carry]], step: Callable[[list[Item], Carry], Carry], carry: Carry
+) -> Carry:
+    """Nests a loop for each axis. `step` takes an item of each."""
+
+    def nest(outer: list[Item], carry: Carry) -> Carry:
+        if len(outer) == len(folds):
+            return step(outer, carry)
+        return folds[len(outer)](lambda item, carry: nest([*outer, item], carry), carry)
+
+    return nest([], carry)
 
 
 def each(

@@ -10,11 +10,11 @@ import jax
 import llvmlite.binding as llvm
 import numpy as np
 
-from tests.examples import EXAMPLES
+from tests.examples import ONE_OF_EACH
 from tests.support import step
 
-# The first example of each operator. Under emulation, one takes about 20 s to trace and compile.
-OPERATORS = {name.split()[0]: example for name, example in reversed(EXAMPLES.items())}
+# Under emulation, one takes about 20 s to trace and compile. The pyramid runs roi_align's kernels.
+OPERATORS = {name: each for name, each in ONE_OF_EACH.items() if name != "multiscale_roi_align"}
 
 
 def results(example, route, passes):

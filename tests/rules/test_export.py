@@ -8,7 +8,7 @@ import pytest
 from jax.experimental.serialize_executable import serialize
 
 import jdnn
-from tests.examples import BATCHED, BOXES, EXAMPLES, MAP
+from tests.examples import BATCHED, BOXES, EXAMPLES, MAP, ONE_OF_EACH
 from tests.support import assert_close, assert_gradients_match, cpu_only, normal, run_python
 
 LOAD = """
@@ -27,21 +27,30 @@ assert "jdnn" not in sys.modules
 
 
 @cpu_only
-def test_values_and_gradients_with_symbolic_batch_and_box_counts(tmp_path, subtests):
+@pytest.mark.parametrize(
+    ("examples", "platforms"),
+    [
+        pytest.param(ONE_OF_EACH, ["cpu"], marks=pytest.mark.slow, id="cpu"),
+        pytest.param(EXAMPLES, ["cpu", "cuda", "tpu"], marks=pytest.mark.exhaustive, id="all"),
+    ],
+)
+def test_values_and_gradients_with_symbolic_batch_and_box_counts(
+    examples, platforms, tmp_path, subtests
+):
     batch, boxes = jax.export.symbolic_shape("batch, boxes")
     leading, cotangents = {MAP: batch, BATCHED: batch, BOXES: boxes}, {}
-    for name, example in EXAMPLES.items():
+    for name, example in examples.items():
         likes = [
             jax.ShapeDtypeStruct((leading.get(kind, len(a)), *a.shape[1:]), a.dtype)
             for a, kind in zip(example.arrays, example.kinds, strict=True)
         ]
-        export = jax.export.export(jax.jit(example.on("xla")), platforms=["cpu", "cuda", "tpu"])
+        export = jax.export.export(jax.jit(example.on("xla")), platforms=platforms)
         stored = export(*likes).serialize(vjp_order=1 if example.wrt else 0)
         (tmp_path / f"{name}.exported").write_bytes(stored)
         cotangents[name] = normal(*jax.eval_shape(example.call, *example.arrays).shape)
         np.savez(tmp_path / f"{name}.npz", cotangents[name], *example.arrays)
     run_python(LOAD, tmp_path)
-    for name, example in EXAMPLES.items():
+    for name, example in examples.items():
         with subtests.test(name):
             y, *gradients = np.load(tmp_path / f"{name}.results.npz").values()
             assert_close(y, example.reference(*example.arrays))

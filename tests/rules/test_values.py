@@ -20,5 +20,6 @@ def test_every_operator_has_an_example_and_random_calls():
         for name, function in functions.items()
         if callable(function) and "implementation" in inspect.signature(function).parameters
     }
+    operators.remove("default_implementation")
     assert operators == {name.split()[0] for name in EXAMPLES}
     assert operators == {maker.__name__ for maker in MAKERS}

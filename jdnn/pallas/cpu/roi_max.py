@@ -18,7 +18,7 @@ from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.roi_bands import Band, band_plan, spread_bins
 from jdnn.pallas.cpu.roi_pooling import Bin, Read, pool_bins
 from jdnn.pallas.cpu.roi_windows import WINDOWS, search_window
-from jdnn.pallas.loops import Carry, fold, within
+from jdnn.pallas.loops import Carry, fold, fold_nested, within
 from jdnn.typing import Arrays, Result, Results, Shaped
 
 # No candidate has this number, nor does an argmax that names none.
@@ -34,14 +34,8 @@ def _terms(bin_: Bin) -> list[list[Array]] | None:
 
 
 def _fold_candidates(search: Search, step: Callable[[Steps, Carry], Carry], carry: Carry) -> Carry:
-    counts = [run[2].astype(jnp.int32) for run in search.runs]
-
-    def nest(outer: Steps, carry: Carry) -> Carry:
-        if len(outer) == len(counts):
-            return step(outer, carry)
-        return fold(counts[len(outer)], lambda t, carry: nest([*outer, t], carry), carry)
-
-    return nest([], carry)
+    folds = [functools.partial(fold, run[2].astype(jnp.int32)) for run in search.runs]
+    return fold_nested(folds, step, carry)
 
 
 def maximum(

@@ -3,10 +3,10 @@
 import functools
 import math
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jdnn.geometry.options import RoiSumOptions
+from jdnn.geometry.roi_blocks import merge_blocks, split_blocks
 from jdnn.geometry.roi_search import with_terms_gradients
 from jdnn.pallas.gpu import roi_max, roi_sum
 from jdnn.pallas.gpu.device import Gpu
@@ -23,9 +23,8 @@ def _sum_input_gradient(gpu: Gpu, options: RoiSumOptions, x: Result, **arrays: A
     if block >= _SECTOR or out.size * 2 ** len(sizes) < math.prod(x.shape):
         return roi_sum.input_gradient(gpu, options, x, **arrays)
     merged = Result((sets, images, 1, *sizes, blocks * block), x.dtype)
-    arrays["out"] = lax.collapse(jnp.moveaxis(out, 2, -2), out.ndim - 2)[:, :, None]
-    total = roi_sum.input_gradient(gpu, options, merged, **arrays)
-    return jnp.moveaxis(total.reshape(sets, images, *sizes, blocks, block), -2, 2)
+    arrays["out"] = merge_blocks(out)[:, :, None]
+    return split_blocks(roi_sum.input_gradient(gpu, options, merged, **arrays), x)
 
 
 SUM_KERNELS: Kernels = {

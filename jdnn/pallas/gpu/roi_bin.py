@@ -1,8 +1,7 @@
 """What a thread of an ROI kernel knows of its bin, and its loops over the bin's samples."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +10,8 @@ from jax import Array
 from jdnn.geometry.roi_bins import axis_names, rows_and_columns
 from jdnn.geometry.roi_search import Steps
 from jdnn.pallas.gpu.channels import Channels, Split
-from jdnn.pallas.loops import Carry, fold, unsigned
+from jdnn.pallas.loops import Carry, fold, fold_nested, unsigned
 from jdnn.typing import GridPoint, Ref, Refs, Shape, Shaped
-
-Item = TypeVar("Item")
-Fold = Callable[[Callable[[Item, Carry], Carry], Carry], Carry]
 
 
 def split_for_loads(x: Shaped) -> Split:
@@ -26,19 +22,6 @@ def grid_of_bins(out: Shaped, stacks: int, threads: int) -> Shape:
     """For each stack of blocks, so many threads to a bin. They lie in the order of `out`."""
     sets, boxes, _, *bins, _ = out.shape
     return sets, boxes, stacks, *bins, threads
-
-
-def fold_nested(
-    folds: Sequence[Fold[Item, Carry]], step: Callable[[list[Item], Carry], Carry], carry: Carry
-) -> Carry:
-    """Nests a loop for each axis. `step` takes an item of each."""
-
-    def nest(outer: list[Item], carry: Carry) -> Carry:
-        if len(outer) == len(folds):
-            return step(outer, carry)
-        return folds[len(outer)](lambda item, carry: nest([*outer, item], carry), carry)
-
-    return nest([], carry)
 
 
 class Bin:

@@ -24,10 +24,10 @@ from jdnn.geometry.roi_search import Steps
 from jdnn.geometry.taps import Tap
 from jdnn.pallas.gpu.channels import Channels
 from jdnn.pallas.gpu.device import Gpu
-from jdnn.pallas.gpu.roi_bin import Bin, fold_nested, grid_of_bins, split_for_loads
+from jdnn.pallas.gpu.roi_bin import Bin, grid_of_bins, split_for_loads
 from jdnn.pallas.llvm import WARP
 from jdnn.pallas.llvm.intrinsics import warp_sum
-from jdnn.pallas.loops import Carry, fold
+from jdnn.pallas.loops import Carry, fold, fold_nested
 from jdnn.typing import GridPoint, Index, Ref, Refs, Result
 
 
