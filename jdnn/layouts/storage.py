@@ -74,7 +74,6 @@ def _zero_padding(blocks: Array, channels: int) -> Array:
     used = channels % blocks.shape[-1]
     if not used:
         return blocks
-    last = blocks[:, -1:]
-    lane = lax.broadcasted_iota(jnp.int32, last.shape, last.ndim - 1)
-    cleared = jnp.where(lane < used, last, jnp.zeros_like(last))
+    lane = jnp.expand_dims(jnp.arange(blocks.shape[-1]), range(blocks.ndim - 1))
+    cleared = jnp.where(lane < used, blocks[:, -1:], jnp.zeros((), blocks.dtype))
     return lax.dynamic_update_slice_in_dim(blocks, cleared, blocks.shape[1] - 1, axis=1)

@@ -46,5 +46,4 @@ def test_precision_reaches_the_xla_product(name):
             return EXAMPLES[name].call(*arrays)
 
     text = lower_for_cuda(inside_a_block, *EXAMPLES[name].arrays).as_text()
-    assert "precision = [HIGH, HIGH]" in text
-    assert "HIGHEST" not in text
+    assert set(re.findall(r"\b(?:DEFAULT|HIGH|HIGHEST)\b", text)) == {"HIGH"}

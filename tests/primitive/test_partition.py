@@ -44,8 +44,8 @@ def test_blocked_activations_and_post_ops(mode):
         return jdnn.sign_ste(jdnn.bias_add(y, bias)).data + y.data
 
     arrays = [normal(4, 3, 3, 6), normal(6, 5, 2, 2), normal(5), normal(5, seed=1)]
-    # The slope's gradient is summed as it is stored beside y: 5 channels in two blocks of 4.
-    check_sharded(decode, arrays, [P("data"), P(), P(), P()], range(4), mode, padding=3)
+    # The gradients of the slope and the bias are summed as y is stored: 5 channels in 8 lanes.
+    check_sharded(decode, arrays, [P("data"), P(), P(), P()], range(4), mode, padding=6)
 
 
 @pytest.mark.parametrize("axes", ["model", ("model", "data")])
