@@ -143,10 +143,10 @@ def _roi(choose, name, options, wrt, fractions=False, rank=2):
     )
 
 
-def roi_align(choose):
+def roi_align(choose, ranks=(2, 2, 3)):
     options = {"spatial_scale": choose(1.0, 0.5, 0.0625), "sampling_ratio": choose(-1, 0, 1, 2, 3)}
     options |= {"aligned": choose(False, True), "reduce": choose("mean", "mean", "max")}
-    return _roi(choose, "roi_align", options, (0, 1), rank=choose(2, 2, 3))
+    return _roi(choose, "roi_align", options, (0, 1), rank=choose(*ranks))
 
 
 def multiscale_roi_align(choose):
