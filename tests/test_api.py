@@ -36,6 +36,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_examples_in_the_manual(page, tmp_path):
     """A page's examples run in order, as a reader would run them. They hold assertions."""
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)

@@ -83,6 +83,7 @@ def test_no_input_channels_leave_the_bias():
 
 @both_routes
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(70, 37, 1), (5, 3, 2), (1, 1, 19)])
+@pytest.mark.slow
 def test_bfloat16_sums_in_float32_and_rounds_once(inputs, outputs, groups, route):
     shapes = (2, 5, 6, groups * inputs), (3, 4, outputs, groups * inputs), (groups * outputs,)
     options = {"stride": 2, "padding": 1, "groups": groups}

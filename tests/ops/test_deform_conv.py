@@ -201,6 +201,7 @@ def test_a_batch_whose_columns_would_pass_32_bits():
 
 @both_routes
 @pytest.mark.parametrize(("channels", "inputs", "outputs"), [(70, 70, 37), (19, 1, 19)])
+@pytest.mark.slow
 def test_bfloat16_sums_in_float32_and_rounds_once(channels, inputs, outputs, route):
     """Signs sampled at half pixels need few bits, so bfloat16 holds every sample exactly."""
     x, weight = np.sign(normal(1, 5, 6, channels)), np.sign(normal(3, 3, inputs, outputs))

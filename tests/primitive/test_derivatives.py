@@ -20,6 +20,7 @@ from tests.support import (
 
 
 @all_routes
+@pytest.mark.slow
 def test_hessian_of_a_box(route):
     """At one sample of x = row·column, the mixed derivative is 1 and the others are 0."""
     x = np.multiply.outer(np.arange(6.0), np.arange(6.0)).reshape(1, 6, 6, 1).astype(np.float32)

@@ -20,6 +20,7 @@ pytestmark = cpu_only
 
 @modes
 @pytest.mark.parametrize("operator", [jdnn.roi_align, jdnn.roi_pool])
+@pytest.mark.slow
 def test_boxes_held_per_image(operator, mode):
     x, rois = normal(4, 7, 9, 5), random_boxes(12, 1, 7, 9).reshape(4, 3, 5)
     per_image = jax.vmap(lambda image, boxes: operator(image[None], boxes, 2))
@@ -99,6 +100,7 @@ np.savez(path, *(g.addressable_data(0) for g in step(weights, x, offset)))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -12,6 +12,7 @@ from tests.support import assert_close, moving, normal
 
 
 @over_routes(lambda name, example: example.wrt, routes=("cpu",))
+@pytest.mark.slow
 def test_derivatives_to_second_order(example, route, x64):
     check_second_order(example, route)
 
@@ -64,6 +65,7 @@ def check_second_order(example, route):
 
 
 @over_examples(lambda name, example: example.wrt and not example.variant)
+@pytest.mark.slow
 def test_per_example_gradients_through_scan_and_checkpoint(example):
     def loss(x, *others):
         call = jax.checkpoint(lambda scale: jnp.sin(example.call(scale * x, *others)).sum())

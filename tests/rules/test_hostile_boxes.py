@@ -32,6 +32,7 @@ every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES.keys())
 
 @all_routes
 @every_mode
+@pytest.mark.slow
 def test_image_indices_and_hostile_boxes(mode, route):
     x = np.stack([np.full((6, 6, 3), value, np.float32) for value in (1, 2)])
     x[:, 5, 5] = np.nan  # No good box reaches it.
@@ -54,6 +55,7 @@ def test_image_indices_and_hostile_boxes(mode, route):
 
 @both_routes
 @every_mode
+@pytest.mark.slow
 def test_a_huge_box_among_good_ones(mode, route):
     """If its samples were all visited, this would never end."""
     x, good = normal(1, 9, 8, 2), random_boxes(3, 1, 2, 2, margin=0)

@@ -11,6 +11,7 @@ with_layout = over_examples(lambda name, example: example.has_layout)
 
 
 @with_layout
+@pytest.mark.slow
 def test_channels_first_and_blocked(example):
     expected = channels_first(example.reference(*example.arrays), MAP)
     arrays = list(map(channels_first, example.arrays, example.kinds))

@@ -23,6 +23,7 @@ def seeds(count, first=0, keep=lambda name: True):
 
 
 @seeds(2)
+@pytest.mark.slow
 def test_values_and_gradients_against_the_reference(seed):
     call = random_call(seed)
     assert_matches_reference(call.on(jdnn), call.on(reference), call.draw(Data(seed)), call.wrt)

@@ -22,6 +22,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("example", "mode"), CASES)
+@pytest.mark.slow
 def test_sharded_batch_or_boxes(example, mode):
     cut = (BOXES,) if BOXES in example.kinds else (MAP, BATCHED)
     specs = [P("data") if kind in cut else P() for kind in example.kinds]

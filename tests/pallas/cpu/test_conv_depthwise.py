@@ -35,6 +35,7 @@ def test_a_channel_multiplier_blocked_in_bfloat16_and_avx2():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("machine", "dtype"), [("interpreter", "f4"), ("sse4.2", "f8")])
+@pytest.mark.slow
 def test_other_machines(machine, dtype):
     x, weight = normal(1, 4, 5, 6, dtype=dtype), normal(2, 2, 2, 6, dtype=dtype)
     cpu = forcing("depthwise", CPU_MACHINES[machine])

@@ -51,6 +51,7 @@ def test_6x6_of_stride_2_blocked_in_avx2():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", ["interpreter", "sse4.2"])
+@pytest.mark.slow
 def test_other_machines(machine):
     x, weight = normal(1, 5, 6, 5), normal(3, 3, 5, 6)
     check_step(forcing("winograd", CPU_MACHINES[machine]), jdnn.conv, x, weight, hostile=False)

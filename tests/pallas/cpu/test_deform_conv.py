@@ -84,6 +84,7 @@ def spoil(arrays):
         ),
     ],
 )
+@pytest.mark.slow
 def test_schedules_with_tame_and_hostile_values(schedule, layout, shape):
     arrays, cpu = layer(*shape), GuardedCpu(HOST, threads=6, forced=(schedule,))
     call = jax.jit(partial(convolve, route=cpu, layout=layout))

@@ -110,6 +110,7 @@ def test_many_odd_channels(schedule):
 
 
 @every_schedule
+@pytest.mark.slow
 def test_in_the_interpreter(schedule):
     check_step(InterpretedCpu(HOST, 2, forced=(schedule,)), (1, 3, 9, 2), (5, 14))
 

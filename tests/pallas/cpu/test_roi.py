@@ -77,6 +77,7 @@ def check(mode, layout, machine, x, wrt):
         ("roi_lines", "mean", "channels_first", 7, [0]),
     ],
 )
+@pytest.mark.slow
 def test_schedules_between_guard_pages(schedules, mode, layout, channels, wrt):
     machine = GuardedCpu(HOST, threads=5, forced=tuple(schedules.split()))
     check(mode, layout, machine, normal(2, HEIGHT, WIDTH, channels), wrt)
@@ -110,6 +111,7 @@ def test_lanes_along_a_row_find_the_first_maximum(target, layout, channels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedules", ["roi_slab roi_bands", "roi_lines"])
+@pytest.mark.slow
 def test_schedules_in_the_interpreter_with_other_tiles(schedules):
     machine = InterpretedCpu(CPU_MACHINES["sse4.2"].target, 3, tuple(schedules.split()))
     check("mean", "channels_first", machine, normal(2, HEIGHT, WIDTH, 5), [0])

@@ -79,6 +79,7 @@ print(hashlib.sha256(b"".join(np.asarray(g).tobytes() for g in gradients)).hexdi
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="pins a process to a core")
+@pytest.mark.slow
 def test_the_same_bits_from_the_persistent_cache_and_on_one_core(tmp_path):
     cache = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

@@ -37,6 +37,7 @@ def assemblies(example, target):
 
 
 @every_example
+@pytest.mark.slow
 def test_kernels_compile_for_aarch64(example):
     texts = assemblies(example, ARM)
     assert texts
