@@ -17,6 +17,7 @@ import jdnn
 LAYERS = {
     "ResNet 3x3, 64 channels": (jdnn.conv, (2, 56, 56, 64), (3, 3, 64, 64), 1),
     "FPN 3x3, 256 channels": (jdnn.conv, (1, 40, 48, 256), (3, 3, 256, 256), 1),
+    "ResNet 3x3, stride 2": (jdnn.conv, (8, 56, 56, 128), (3, 3, 128, 128), 2),
     "Decoder 4x4 transposed": (jdnn.conv_transpose, (2, 32, 32, 256), (4, 4, 128, 256), 2),
 }
 

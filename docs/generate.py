@@ -68,7 +68,7 @@ def draw_ratios() -> None:
     ):
         if workloads.setdefault(operator, name) == name:
             ratios[kind][operator] = float(ratio)
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    figure = Figure(figsize=(8, 6.4), layout="constrained")
     axes = figure.subplots()
     for shift, (kind, label) in zip(
         (-0.2, 0.2), (("forward", "forward"), ("step", "forward and backward")), strict=True
