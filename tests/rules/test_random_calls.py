@@ -7,12 +7,11 @@ import sys
 import pytest
 
 import jdnn
-from tests import reference, stress
-from tests.examples import EXAMPLES
+from tests import reference
 from tests.random_calls import MAKERS, Data, random_call
+from tests.stress.check import check_program
+from tests.stress.programs import GUARDED_CPU, WITH_GPU_KERNELS
 from tests.support import GUARDED_GPU, assert_matches_reference, cpu_only
-
-WITH_GPU_KERNELS = {name.split()[0] for name in EXAMPLES if EXAMPLES[name].has_gpu_kernels}
 
 
 def seeds(count, first=0, keep=lambda name: True):
@@ -40,13 +39,13 @@ def test_further_values_against_the_reference(seed):
 @cpu_only
 @seeds(1, first=900)
 def test_hostile_data_against_guard_pages(seed):
-    stress.check_program(seed, draws=10, machine=stress.MACHINES[0])
+    check_program(seed, draws=10, route=GUARDED_CPU)
 
 
 @pytest.mark.slow
 @seeds(1, keep=lambda name: name in WITH_GPU_KERNELS)
 def test_hostile_data_on_the_gpu_kernels(seed):
-    stress.check_program(seed, draws=6, machine=GUARDED_GPU)
+    check_program(seed, draws=6, route=GUARDED_GPU)
 
 
 @pytest.mark.parametrize(("at_end", "offset"), [(True, 12), (False, -1)])

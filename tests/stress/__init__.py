@@ -1,0 +1,1 @@
+"""Compares each route with the XLA route, on random calls with hostile data."""

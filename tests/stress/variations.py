@@ -1,0 +1,126 @@
+"""What a random call may also be asked for. The peers, which share those calls, have none of it."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jdnn
+from jdnn import post_ops
+from tests.examples import MAP, PLAIN
+from tests.random_calls import Data, RandomCall
+
+# None of these shrinks the largest value, against which errors are measured.
+SMOOTH_STEPS = [
+    lambda other: [post_ops.sum(other, 0.5)],
+    lambda other: [post_ops.binary("mul", 3.0), post_ops.binary("sub", other)],
+    lambda other: [post_ops.binary("add", other), post_ops.eltwise("square")],
+]
+# A value within rounding of 0 may take either slope, so these are only for the forward pass.
+KINKED_STEPS = [
+    lambda other: [post_ops.sum(other), post_ops.eltwise("relu", 0.5)],
+    lambda other: [post_ops.eltwise("abs"), post_ops.binary("add", other)],
+]
+
+
+@dataclasses.dataclass
+class CallWithPostOps(RandomCall):
+    """The last array is the operand of `steps`."""
+
+    steps: Callable
+
+    def on(self, module, **more):
+        def function(*arrays):
+            plain = RandomCall.on(self, module, post_ops=self.steps(arrays[-1]), **more)
+            return plain(*arrays[:-1])
+
+        return function
+
+
+def _with_options(call, **options):
+    return dataclasses.replace(call, options=call.options | options)
+
+
+def forward_only(call, choose):
+    """Only then do kernels apply post-ops and convert the result themselves."""
+    return dataclasses.replace(call, wrt=())
+
+
+def area(call, choose):
+    return _with_options(call, method="area", antialias=False)
+
+
+def nearest(call, choose):
+    return _with_options(call, method="nearest")
+
+
+def shared_grid(call, choose):
+    def draw(data):
+        x, grid = call.draw(data)
+        return [x, grid[:1]]
+
+    return dataclasses.replace(call, draw=draw)
+
+
+def whole_ratio(call, choose):
+    """A picture that shrinks to the means of its pixels, as a video frame does."""
+    size, ratios = choose.between(1, 40, 2), (choose(2, 4), choose(2, 4))
+    shape = choose.between(1, 2), *np.multiply(size, ratios), choose.between(1, 4)
+    options = {"size": size, "method": choose("area", "linear")}
+    call = dataclasses.replace(call, options=options, draw=lambda data: [data.values(*shape)])
+    return on_pictures(call, choose)
+
+
+def on_pictures(call, choose):
+    """The same call on uint8, which has no gradient. Pixels may tie, so nor has a maximum."""
+
+    def draw(data):
+        x, *others = call.draw(data)
+        return [data.bytes(*x.shape), *others]
+
+    wrt = () if call.options.get("reduce") == "max" else tuple(k for k in call.wrt if k)
+    varied = dataclasses.replace(call, draw=draw, wrt=wrt)
+    if call.name == "resample":
+        return _with_options(varied, dtype=choose(np.float32, np.uint8))
+    return varied
+
+
+def converted(call, choose):
+    return _with_options(call, dtype=choose(np.float32, jnp.bfloat16, np.float16))
+
+
+def with_post_ops(call, choose):
+    result = jax.eval_shape(call.on(jdnn, implementation="xla"), *call.draw(Data(0))).shape
+    shape = choose((), result[-1:], result, (1, *result[1:-1], 1))
+
+    def draw(data):
+        return [*call.draw(data), data.finite(*shape)]
+
+    kinds = [*call.kinds, MAP if len(shape) > 1 else PLAIN]
+    wrt = call.wrt and (*call.wrt, len(call.kinds))
+    steps = choose(*SMOOTH_STEPS, *([] if wrt else KINKED_STEPS))
+    return CallWithPostOps(call.name, call.options, draw, kinds, wrt, steps)
+
+
+_WITH_EPILOGUE = "conv", "conv_transpose", "deform_conv", "resample"
+_SAMPLERS = "resample", "resize_image", "grid_sample", "roi_align", "roi_pool"
+# Each, in order, with its chance and the operators that it suits.
+_VARIATIONS = [
+    (forward_only, 0.3, _WITH_EPILOGUE),
+    (area, 0.15, ["resample"]),
+    (nearest, 0.2, ["deform_attention"]),
+    (shared_grid, 0.2, ["grid_sample"]),
+    (converted, 0.2, [*_WITH_EPILOGUE, "grid_sample"]),
+    (whole_ratio, 0.1, ["resample"]),
+    (on_pictures, 0.2, _SAMPLERS),
+    (with_post_ops, 0.4, _WITH_EPILOGUE),
+]
+
+
+def vary(call, choose):
+    for variation, chance, names in _VARIATIONS:
+        if call.name in names and choose.rng.random() < chance:
+            call = variation(call, choose)
+    return call
