@@ -17,9 +17,9 @@ def main(first=0, programs=500, draws=50):
         with mock.patch.object(origin, "note_schedule") as noted:
             try:
                 check_program(seed, draws)
-            except AssertionError as error:
+            except Exception as error:
                 failures += 1
-                print(error, error.__cause__, flush=True)
+                print(f"Seed {seed}: {error!r}", error.__cause__ or "", flush=True)
         taken.update({str(call.args[0]) for call in noted.call_args_list})
         done = seed + 1 - first
         if done % 25 == 0 or done == programs:

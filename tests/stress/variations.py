@@ -49,7 +49,7 @@ def forward_only(call, choose):
 
 
 def area(call, choose):
-    return _with_options(call, method="area", antialias=False)
+    return dataclasses.replace(call, options={"size": call.options["size"], "method": "area"})
 
 
 def nearest(call, choose):
