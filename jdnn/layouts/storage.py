@@ -7,6 +7,7 @@ block of all the channels, channels-first a block for each, and "nChw8c" blocks 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jdnn import checks
@@ -71,9 +72,13 @@ def _blocks_only_channels(tag: str) -> bool:
 
 def _zero_padding(blocks: Array, channels: int) -> Array:
     """Writes only the last block, which XLA does in place."""
-    used = channels % blocks.shape[-1]
-    if not used:
+    count, block = blocks.shape[1], blocks.shape[-1]
+    if not channels % block:
         return blocks
-    lane = jnp.expand_dims(jnp.arange(blocks.shape[-1]), range(blocks.ndim - 1))
-    cleared = jnp.where(lane < used, blocks[:, -1:], jnp.zeros((), blocks.dtype))
-    return lax.dynamic_update_slice_in_dim(blocks, cleared, blocks.shape[1] - 1, axis=1)
+    # Of two blocks, write both. Where the second holds one channel, JAX 0.10 can miscompile an
+    # update of it that is fused with a change of layout, and read the neighbouring pixel.
+    first = count - 1 if count > 2 else 0
+    channel = np.arange(first * block, count * block).reshape(-1, block)
+    is_used = np.expand_dims(channel < channels, (0, *range(2, blocks.ndim - 1)))
+    cleared = jnp.where(is_used, blocks[:, first:], jnp.zeros((), blocks.dtype))
+    return lax.dynamic_update_slice_in_dim(blocks, cleared, first, axis=1)

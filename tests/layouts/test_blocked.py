@@ -2,6 +2,7 @@ import math
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -93,6 +94,22 @@ def test_padding_lanes_stay_zero_after_post_ops():
     x = jdnn.to_blocked(np.zeros((1, 2, 3), np.float32), "nCw8c")
     steps = [jdnn.post_ops.eltwise("linear", 1, 5), jdnn.post_ops.sum(x)]
     assert jdnn.resample(x, 2, post_ops=steps).data[0, 0, 0].tolist() == [5, 5, 5, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("tag", "shape"),
+    [("nChw4c", (2, 5, 5, 1)), ("nCw8c", (2, 9, 3)), ("nChw16c", (2, 17, 1, 3))],
+)
+def test_a_lone_channel_in_the_second_block_stays_in_its_place(optimised, tag, shape):
+    def function(x):
+        blocked = jdnn.to_blocked(x, tag, layout="channels_first")
+        steps = [jdnn.post_ops.eltwise("linear", 2, 1)]
+        y = jdnn.resample(blocked, shape[2:], post_ops=steps, implementation="xla")
+        return jdnn.from_blocked(y, layout="channels_first")
+
+    x = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
+    np.testing.assert_array_equal(jax.jit(function)(x), 2 * x + 1)
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda v: jnp.vdot(function(v), x)))(x), 2 * x)
 
 
 def test_blocked_arrays_take_a_symbolic_batch():
