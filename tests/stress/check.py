@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jdnn.primitive.form import Accelerator
 from tests.examples import FILTERS
 from tests.random_calls import Data
 from tests.stress.programs import Program
@@ -65,7 +66,7 @@ def check_program(seed, draws, route=None):
             if call.name in CONVOLUTIONS and isinstance(call, CallWithPostOps) and call.wrt:
                 # Post-ops can put a NaN in the cotangent, which XLA spreads through padding.
                 expected[2] = np.where(np.isfinite(expected[2]), expected[2], got[2])
-            elif call.name == "conv_transpose" and call.wrt:
+            elif call.name == "conv_transpose" and call.wrt and program.route != Accelerator():
                 # By docs/rules.md, on the XLA route a NaN in x also reaches the weight gradient
                 # of taps that padding cuts off. The kernel's is there as if x were finite.
                 kept, cut = (
