@@ -66,7 +66,7 @@ def check_program(seed, draws, route=None):
             if call.name in CONVOLUTIONS and isinstance(call, CallWithPostOps) and call.wrt:
                 # Post-ops can put a NaN in the cotangent, which XLA spreads through padding.
                 expected[2] = np.where(np.isfinite(expected[2]), expected[2], got[2])
-            elif call.name == "conv_transpose" and call.wrt and program.route != Accelerator():
+            elif call.name == "conv_transpose" and call.wrt:
                 # By docs/rules.md, on the XLA route a NaN in x also reaches the weight gradient
                 # of taps that padding cuts off. The kernel's is there as if x were finite.
                 kept, cut = (
@@ -77,6 +77,11 @@ def check_program(seed, draws, route=None):
                 finite = np.where(np.isfinite(arrays[0]), arrays[0], dtype.type(0))
                 unharmed = plain([finite, *arrays[1:]], cotangent)[2]
                 expected[2] = np.where(cut & ~kept, unharmed, expected[2])
+            is_lax_conv = call.name in CONVOLUTIONS and program.route == Accelerator()
+            if is_lax_conv and not all(np.isfinite(array).all() for array in arrays):
+                # By the same rules, it may spread a NaN further, though never drop one.
+                pairs = zip(got, expected, strict=True)
+                expected = [np.where(np.isfinite(ours), theirs, ours) for ours, theirs in pairs]
             for k, pair in enumerate(zip(got, expected, strict=True)):
                 try:
                     assert_same(*pair, tolerance_of(program, expected[0], expected[k]))
