@@ -64,6 +64,7 @@ def test_hostile_grids(method, route):
         for case in itertools.product(["nearest", "linear", "cubic"], MODES)
     ],
 )
+@pytest.mark.slow
 def test_export_with_symbolic_sizes(method, mode):
     options = {"method": method, "padding_mode": mode, "align_corners": mode != "border"}
     options["fill"] = 2.0 * (mode == "zeros")

@@ -50,6 +50,7 @@ def start(folder):
     return hits, built > 0
 
 
+@pytest.mark.slow
 def test_a_second_process_builds_nothing_and_a_third_mends_the_damage(tmp_path):
     assert start(tmp_path) == (0, True)
     assert start(tmp_path) == (3, False)

@@ -1,11 +1,13 @@
 import jax
 import numpy as np
+import pytest
 
 from tests.examples import over_examples
 from tests.support import assert_close, moving
 
 
 @over_examples(costly=True)
+@pytest.mark.slow
 def test_vmap_of_each_argument_and_of_all(example):
     """The rule is the same on every route: it only reshapes a contraction's operands."""
     count = len(example.arrays)

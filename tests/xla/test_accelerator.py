@@ -37,6 +37,7 @@ IN_CI = "conv", "conv_transpose", "deform_conv", "deform_attention", "resample",
 @pytest.mark.parametrize(
     "name", [name if name in (*IN_CI, "roi_align") else exhaustive(name) for name in EXAMPLES]
 )
+@pytest.mark.slow
 def test_values_and_gradients(name):
     example = EXAMPLES[name]
     assert_matches_reference(example.on(ROUTE), example.reference, example.arrays, example.wrt)
@@ -105,6 +106,7 @@ def test_a_long_axis_is_resampled_as_on_a_cpu(size, options):
 
 
 @pytest.mark.parametrize("reduce", ["mean", exhaustive("max")])
+@pytest.mark.slow
 def test_more_samples_than_a_cpu_takes_in_one_step(reduce):
     x, rois = normal(2, 90, 80, 64), random_boxes(120, 2, 90, 80)
     call = partial(jdnn.roi_align, output_size=7, reduce=reduce)

@@ -36,6 +36,7 @@ def check(function, expected, shapes, draws):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_images(options):
     options = options | {"output_size": (2, 3), "aligned": True}
     draws = [

@@ -33,7 +33,6 @@ def test_a_channel_multiplier_blocked_in_bfloat16_and_avx2():
     check_step(cpu, jdnn.conv, x, weight, layout="nChw8c", groups=10, dilation=(2, 1))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("machine", "dtype"), [("interpreter", "f4"), ("sse4.2", "f8")])
 @pytest.mark.slow
 def test_other_machines(machine, dtype):

@@ -27,6 +27,7 @@ def test_3x3_in_ragged_groups_and_strips():
     check_step(forcing("winograd"), jdnn.conv, x, weight, padding=(1, 2), groups=2)
 
 
+@pytest.mark.slow
 def test_4x4_transposed_channels_first():
     x, weight = normal(3, 9, 13, 19), normal(4, 4, 21, 19)
     options = {"layout": "channels_first", "stride": 2, "padding": (1, 2)}
@@ -43,13 +44,13 @@ def test_3x3_of_stride_2_leaves_out_the_tap_that_a_phase_lacks():
         assert_close(call(*arrays), y)
 
 
+@pytest.mark.slow
 def test_6x6_of_stride_2_blocked_in_avx2():
     x, weight = normal(1, 13, 10, 12), normal(6, 6, 12, 20)
     cpu = forcing("winograd", CPU_MACHINES["avx2"])
     check_step(cpu, jdnn.conv, x, weight, layout="nChw8c", stride=2, padding=2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("machine", ["interpreter", "sse4.2"])
 @pytest.mark.slow
 def test_other_machines(machine):

@@ -112,6 +112,7 @@ def test_blocks_are_read_and_written_in_place_with_the_epilogue(route):
     assert route == "xla" or not re.search(r",(7|28|42)\b\S* transpose\(", program.as_text())
 
 
+@pytest.mark.slow
 def test_the_bfloat16_dot_product_with_odd_depths():
     """Signs sampled at half pixels need few bits, so rounding the samples changes nothing."""
     x, offset, weight, mask = layer((7, 21), 9, 9, 19, 3)
