@@ -8,7 +8,7 @@ from tests.random_calls import MAKERS
 from tests.support import assert_matches_reference
 
 
-@over_routes(routes=("xla", "cpu"))
+@over_routes(routes=("xla", "cpu"), slow=("xla",))
 def test_values_and_gradients(example, route, optimised):
     assert_matches_reference(example.on(route), example.reference, example.arrays, example.wrt)
 

@@ -41,6 +41,7 @@ DIRECT = {
 
 
 @pytest.mark.parametrize(("operator", "x", "weight", "options"), DIRECT.values(), ids=DIRECT)
+@pytest.mark.slow
 def test_direct(operator, x, weight, options):
     check(forcing("direct"), operator, x, weight, **options)
 

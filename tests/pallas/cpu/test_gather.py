@@ -61,6 +61,7 @@ def sampler(layout, **options):
         (cpu(CHANNELS, "avx2"), "nChw8c", (2, 7, 4, 37), (2, 9), "linear", "zeros"),
     ],
 )
+@pytest.mark.slow
 def test_schedules_match_the_reference(machine, layout, shape, points, method, mode):
     options = {"method": method, "padding_mode": mode}
     arrays = [normal(*shape), 0.8 * normal(shape[0], *points, len(points))]

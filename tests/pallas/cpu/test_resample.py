@@ -98,6 +98,7 @@ def test_several_segments_and_a_nan(schedule, monkeypatch):
 
 
 @every_schedule
+@pytest.mark.slow
 def test_a_volume_of_one_channel(schedule):
     target = TARGETS[(SCHEDULES.index(schedule) + 1) % 3]
     options = {"method": "cubic", "antialias": True, "exclude_outside": True}
@@ -125,6 +126,7 @@ def test_nearest_copies_any_type(schedule):
 
 
 @every_schedule
+@pytest.mark.slow
 def test_the_epilogue_reads_operands_of_every_shape(schedule):
     x = (128 + 40 * normal(2, 4, 21, 3)).astype(np.uint8)
     old, per_channel = normal(2, 7, 50, 3, dtype=jnp.bfloat16), normal(3)
