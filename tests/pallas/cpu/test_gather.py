@@ -164,3 +164,11 @@ def test_attention_never_stores_the_samples():
     # Nor its taps, which would take 32 bytes a sample.
     forward = jax.jit(attention_on(jdnn)).lower(*ATTENTION).compile()
     assert forward.memory_analysis().temp_size_in_bytes < ATTENTION[2].size
+
+
+@pytest.mark.parametrize("points", [6, 12, 14])
+def test_fewer_points_than_a_vector_has_lanes(points):
+    x, grid = normal(1, 7, 3, 33), normal(1, points, 1, 2)
+    options = {"method": "nearest", "padding_mode": "reflection", "align_corners": True}
+    got = jdnn.grid_sample(jdnn.to_blocked(x, "nChw4c"), grid, **options)
+    np.testing.assert_array_equal(jdnn.from_blocked(got), reference.grid_sample(x, grid, **options))
