@@ -71,7 +71,7 @@ def _blocks_only_channels(tag: str) -> bool:
 
 
 def _zero_padding(blocks: Array, channels: int) -> Array:
-    """Writes only the last block, which XLA does in place."""
+    """Of three or more blocks, writes only the last, which XLA does in place."""
     count, block = blocks.shape[1], blocks.shape[-1]
     if not channels % block:
         return blocks
