@@ -84,9 +84,7 @@ class Gather:
         self.images, self.blocks, self.pixels, block = likes["x"].shape
         _, self.points, self.groups, self.positions, rank = likes["coordinates"].shape
         self.depth, self.sums = block // self.groups, self.points * self.groups
-        # A power of 2: on AVX-512, LLVM can miscompile a gather whose indices are a masked load.
-        filled = 2 ** ((self.points * self.positions).bit_length() - 1)
-        self.lanes = min(cpu.lanes(self.dtype), filled)
+        self.lanes = min(cpu.lanes(self.dtype), self.points * self.positions)
         coordinates, *along = (lax.collapse(a, 1, 4) for a in (arrays["coordinates"], *tangents))
         scale = lax.collapse(arrays["scale"], 1) if "scale" in arrays else None
         self.samples = Samples(coordinates, along, scale)  # type: ignore[arg-type]

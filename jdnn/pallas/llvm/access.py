@@ -189,14 +189,15 @@ def _gather_words(builder: Builder, span: Span, indices: ir.Value, word: ir.Type
 def _scalars(builder: Builder, indices: ir.Value) -> Iterator[ir.Value]:
     """Each lane as an int64. Extraction is what limits a gather, so it takes two lanes at once."""
     count = indices.type.count
-    if count == 1 or indices.type.element == I64:
+    if count == 1 or indices.type.element == I64 or builder.target.is_cuda:
         yield from (
             builder.zext(builder.extract_element(indices, I32(k)), I64) for k in range(count)
         )
         return
-    # Without the freezes, LLVM would go back to extracting each lane.
-    pairs = builder.freeze(builder.bitcast(indices, ir.VectorType(I64, count // 2)))
+    pairs = builder.bitcast(indices, ir.VectorType(I64, count // 2))
     for k in range(count // 2):
-        pair = builder.freeze(builder.extract_element(pairs, I32(k)))
+        # Seeing into a pair, LLVM may go back to extracting each lane. And if LLVM 22 knows that
+        # the indices are small and even, its x86 addresses can lose the mask of the low half.
+        pair = builder.opaque(builder.extract_element(pairs, I32(k)))
         yield builder.and_(pair, I64(2**32 - 1))
         yield builder.lshr(pair, I64(32))

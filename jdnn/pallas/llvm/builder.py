@@ -109,6 +109,11 @@ class Builder(ir.IRBuilder):
         self._insert(instruction)
         return instruction
 
+    def opaque(self, word: ir.Value) -> ir.Value:
+        """The same integer in a CPU's register, with all that LLVM knows of its bits forgotten."""
+        nothing = ir.InlineAsm(ir.FunctionType(word.type, [word.type]), "", "=r,0")
+        return self.call(nothing, [word], attrs=("nounwind", "readnone"))
+
     def spans(self, lanes: int) -> list[range]:
         """The lanes in each part, with padding. Types share them, so conversions move no lane."""
         tail = lanes % (self.target.vector_bytes // 4)

@@ -11,6 +11,7 @@ import pytest
 import jdnn
 from tests import reference
 from tests.examples import ATTENTION, attention_on
+from tests.pallas.llvm.harness import every_tuning
 from tests.support import (
     CPU_MACHINES,
     HOST,
@@ -166,9 +167,10 @@ def test_attention_never_stores_the_samples():
     assert forward.memory_analysis().temp_size_in_bytes < ATTENTION[2].size
 
 
-@pytest.mark.parametrize("points", [6, 12, 14])
-def test_fewer_points_than_a_vector_has_lanes(points):
+@every_tuning
+@pytest.mark.parametrize("points", [8, 12])
+def test_few_points_of_a_small_blocked_map(points, target):
     x, grid = normal(1, 7, 3, 33), normal(1, points, 1, 2)
     options = {"method": "nearest", "padding_mode": "reflection", "align_corners": True}
-    got = jdnn.grid_sample(jdnn.to_blocked(x, "nChw4c"), grid, **options)
-    np.testing.assert_array_equal(jdnn.from_blocked(got), reference.grid_sample(x, grid, **options))
+    got = sampler("nChw4c", **options, implementation=GuardedCpu(target, threads=3))(x, grid)
+    np.testing.assert_array_equal(got, reference.grid_sample(x, grid, **options))

@@ -41,8 +41,14 @@ _GATHERING = {
     for name, target in _TARGETS.items()
     for way in (("loads", "gathers") if target.has("avx2") else ("loads",))
 }
+# A processor's name changes the code that LLVM prefers, and its features say what can run here.
+_TUNED = {
+    cpu: dataclasses.replace(HOST, cpu=cpu, gathers=False)
+    for cpu in (("icelake-server", "znver3") if HOST.is_x86 else (HOST.cpu,))
+}
 every_target = pytest.mark.parametrize("target", _TARGETS.values(), ids=_TARGETS)
 every_way_to_gather = pytest.mark.parametrize("target", _GATHERING.values(), ids=_GATHERING)
+every_tuning = pytest.mark.parametrize("target", _TUNED.values(), ids=_TUNED)
 
 
 def compiled(kernel, result, grid=(1,), target=HOST):

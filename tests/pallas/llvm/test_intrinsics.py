@@ -18,6 +18,7 @@ from tests.pallas.llvm.harness import (
     check,
     check_rows,
     every_target,
+    every_tuning,
     every_way_to_gather,
 )
 
@@ -96,6 +97,22 @@ def test_gathers_clamp(dtype, size, counts, target):
         for k in range(count)
     ]
     check(kernel, [x, starts], expected, target, (2,))
+
+
+@every_tuning
+@pytest.mark.parametrize(("lanes", "step", "count"), [(4, 2, 1), (8, 4, 4), (12, 4, 4), (16, 2, 4)])
+def test_a_loop_gathers_at_the_same_small_multiples_from_each_row(lanes, step, count, target):
+    # LLVM knows both the high and the low bits of such indices, and hoists their arithmetic.
+    def kernel(x, pixels, out):
+        starts = pixels[...] * step
+
+        @pl.loop(0, x.shape[0])
+        def _(row):
+            for k, vector in enumerate(simd.gather_runs(x.at[row], starts, count)):
+                out[row, k] = vector
+
+    x, pixels = random(np.float32, 9, 20 * step + count), np.arange(20, 20 - lanes, -1, np.int32)
+    check(kernel, [x, pixels], [x[:, pixels * step + np.arange(count)[:, None]]], target)
 
 
 @every_way_to_gather
