@@ -154,7 +154,7 @@ def main() -> None:
     if "growth" in options.tables:
         limits.growth(options.growth, options.passes, options.runs)
     if "long-axis" in options.tables and options.long_axis:
-        limits.long_axis()
+        limits.long_axis(options.runs)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pathlib
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -81,12 +81,16 @@ def growth(makers: Mapping[str, Callable[[int], Workload]], passes: list[str], r
     table("Grown 10x | Pass | Time | Memory | Limit", rows)
 
 
-def long_axis(routes: Sequence[str] = ("pallas", "xla")) -> None:
-    """Each route runs in a new process, whose peak memory is then its own. It needs Linux."""
+def long_axis(runs: int) -> None:
+    """Each run is a new process, whose peak memory is then its own. It needs Linux."""
     rows = []
-    for route in routes:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows.append(process.submit(_resample_audio, route).result())
+    for route in ("pallas", "xla"):
+        spawn = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as processes:
+            measures = zip(*processes.map(_resample_audio, [route] * runs), strict=True)
+        short, long, call, peak, ratio = map(statistics.median, measures)
+        figures = f"{short:.2f}", f"{long:.2f}", milliseconds(call), f"{peak / 1e6:.0f}"
+        rows.append([route, *figures, *at_most(ratio, 4)])
         progress(f"long axis on {'; '.join(rows[-1])}")
     table(
         f"Route | Compiling {LONG_AXIS // 100:,} samples, s | Compiling {LONG_AXIS:,}, s | Call, ms"
@@ -95,7 +99,7 @@ def long_axis(routes: Sequence[str] = ("pallas", "xla")) -> None:
     )
 
 
-def _resample_audio(route: str) -> list[str]:
+def _resample_audio(route: str) -> list[float]:
     """From 44.1 to 48 kHz. The shortest axis only warms the compilers up."""
     compile_seconds = []
     for length in (LONG_AXIS // 1000, LONG_AXIS // 100, LONG_AXIS):
@@ -107,13 +111,7 @@ def _resample_audio(route: str) -> list[str]:
         compile_seconds.append(time.perf_counter() - start)
         timing, (y,) = once(lambda f=compiled, x=x: [f(x).block_until_ready()])
     peak = _memory("VmHWM") - resident
-    return [
-        route,
-        *(f"{seconds:.2f}" for seconds in compile_seconds[1:]),
-        milliseconds(timing.seconds),
-        f"{peak / 1e6:.0f}",
-        *at_most(peak / (x.nbytes + y.nbytes), 4),
-    ]
+    return [*compile_seconds[1:], timing.seconds, peak, peak / (x.nbytes + y.nbytes)]
 
 
 def _memory(field: str) -> int:
