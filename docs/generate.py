@@ -78,7 +78,7 @@ def draw_ratios() -> None:
         axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
-        xscale="log", xlim=(0.7, 130), xlabel="speed relative to the fastest peer, on two CPU cores"
+        xscale="log", xlim=(0.7, 170), xlabel="speed relative to the fastest peer, on two CPU cores"
     )
     axes.set_xticks([1, 2, 5, 10, 20, 50], [f"{n}x" for n in (1, 2, 5, 10, 20, 50)])
     axes.set_yticks(range(len(workloads)), list(workloads))
