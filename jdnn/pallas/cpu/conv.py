@@ -29,7 +29,6 @@ from jdnn.pallas.cpu import (
 )
 from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.micro import bfloat16_gemm
 from jdnn.typing import Kernels, Result, Shaped
 
 
@@ -75,7 +74,7 @@ def schedule_for(
     possible = [name for name, schedule in _SCHEDULES[kind].items() if schedule.fits(conv, source)]
     if "depthwise" in possible and conv_depthwise_window.pays(conv):
         return cpu.choose("depthwise", possible)
-    in_pairs = bfloat16_gemm.is_native(cpu) and "direct_bfloat16" in possible
+    in_pairs = cpu.target.gains_from_bfloat16_dot and "direct_bfloat16" in possible
     may_transform = "winograd" in possible and not is_exact and not in_pairs
     winograd_pays = conv_winograd_plan.pays if kind == "convolve" else conv_winograd_gradient.pays
     if may_transform and winograd_pays(cpu, conv, source.shape[0]):

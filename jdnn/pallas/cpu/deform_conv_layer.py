@@ -12,7 +12,6 @@ from jdnn.pallas.cpu.deform_conv_planes import by_pixel, is_planar, matrix
 from jdnn.pallas.cpu.deform_conv_products import Bfloat16Gemm, Block, Depthwise, Gemm, Samples
 from jdnn.pallas.cpu.deform_conv_taps import Moves, Pixels, Planner, TapLists, Tile, interpolate
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.micro import bfloat16_gemm
 from jdnn.pallas.loops import cdiv, chunk
 from jdnn.typing import Index, Lanes, Ref, Results, Shaped
 
@@ -35,7 +34,7 @@ def schedule_for(cpu: Cpu, filters: Shaped, precision: lax.PrecisionLike) -> str
     if is_depthwise:
         return cpu.choose(DEPTHWISE, possible)
     # Rounding a sample costs about as much as the dot product saves on one vector of outputs.
-    pays = bfloat16_gemm.is_native(cpu) and filters.shape[3] > cpu.lanes(jnp.float32)
+    pays = cpu.target.gains_from_bfloat16_dot and filters.shape[3] > cpu.lanes(jnp.float32)
     return cpu.choose(BFLOAT16_GEMM if may_round and pays else GEMM, possible)
 
 

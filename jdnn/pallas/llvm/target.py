@@ -16,6 +16,8 @@ WARP = 32
 _PAST_AVX2 = ("avx512", "avx10", "amx", "evex")
 _PAST_SSE = (*_PAST_AVX2, "avx", "fma", "f16c", "xop", "vaes", "vpclmulqdq", "sha512", "sm3", "sm4")
 _REMOVED_BY_CAP = {"sse4.2": _PAST_SSE, "avx2": _PAST_AVX2, "avx512": ()}
+# The feature that tells the two makers apart.
+_AMD_ONLY = "sse4a"
 
 # The ARM64 extensions that kernels gain from, each with its entry and bit in Linux's auxiliary
 # vector. SVE is not among them: kernels are scheduled for NEON's 128 bits.
@@ -65,6 +67,11 @@ class Target:
         return self.triple.startswith("nvptx")
 
     @property
+    def gains_from_bfloat16_dot(self) -> bool:
+        """Whether that instruction is present, and beats widening to float32. Intel's does not."""
+        return self.has("avx512bf16", _AMD_ONLY) or self.has("bf16")
+
+    @property
     def has_mask_registers(self) -> bool:
         """Whether a masked load or store of any type costs no more than a plain one."""
         return self.has("avx512bw", "avx512vl")
@@ -94,9 +101,9 @@ def x86_target(triple: str, cpu: str, present: Iterable[str], absent: Iterable[s
     """An x86-64 processor. `absent` turns off features that the name `cpu` would imply."""
     present = sorted(present)
     features = ",".join([*(f"+{name}" for name in present), *(f"-{n}" for n in sorted(absent))])
-    # Gathers are microcoded on AMD, which alone has SSE4a. Intel's were slowed by the microcode
-    # that mends Downfall, up to the generation that brought AVX-VNNI.
-    gathers = "avxvnni" in present and "sse4a" not in present
+    # Gathers are microcoded on AMD. Intel's were slowed by the microcode that mends Downfall, up to
+    # the generation that brought AVX-VNNI.
+    gathers = "avxvnni" in present and _AMD_ONLY not in present
     if "avx512f" in present:
         features, counts_bits = features + ",-prefer-256-bit", "avx512vpopcntdq" in present
         return Target(triple, cpu, features, 64, 32, True, counts_bits, gathers)

@@ -1,6 +1,7 @@
 """The direct and overlap-add schedules of the convolution, forward and backward."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,10 @@ import pytest
 import jdnn
 from jdnn import post_ops
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.llvm import origin
 from tests import reference
 from tests.pallas.cpu.conv_support import check_epilogue, check_step, forcing
+from tests.pallas.llvm.harness import SAPPHIRE_RAPIDS, ZEN4
 from tests.support import HOST, assert_close, cpu_only, normal
 
 pytestmark = cpu_only
@@ -61,6 +64,17 @@ def test_overlap_add(operator, x, weight, options):
 def test_bfloat16_in_pairs():
     shapes = (2, 5, 6, 40), (3, 2, 40, 22)
     check(forcing("direct_bfloat16"), PLAIN, *shapes, dtype=jnp.bfloat16, padding=1)
+
+
+@pytest.mark.parametrize(
+    ("target", "schedule"), [(ZEN4, "direct_bfloat16"), (SAPPHIRE_RAPIDS, "direct")]
+)
+def test_bfloat16_goes_in_pairs_only_where_that_is_fast(target, schedule):
+    x, weight = normal(1, 3, 3, 32, dtype=jnp.bfloat16), normal(1, 1, 32, 32, dtype=jnp.bfloat16)
+    call = jax.jit(lambda x, weight: jdnn.conv(x, weight, implementation=Cpu(target, 1)))
+    with mock.patch.object(origin, "note_schedule") as noted:
+        call.lower(x, weight)
+    noted.assert_called_once_with(schedule)
 
 
 @pytest.mark.parametrize("tag", [None, "nChw8c"], ids=["channels-first", "blocked"])

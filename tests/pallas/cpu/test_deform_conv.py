@@ -1,6 +1,5 @@
 """Each schedule of the deformable convolution, between guard pages."""
 
-import dataclasses
 import re
 from functools import partial
 
@@ -13,8 +12,8 @@ import pytest
 import jdnn
 from jdnn.pallas.cpu.deform_conv_layer import BFLOAT16_GEMM, DEPTHWISE, GEMM, schedule_for
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.llvm.target import arm_target, x86_target
 from tests import reference
+from tests.pallas.llvm.harness import ARM, ARM_V86, ICE_LAKE, SAPPHIRE_RAPIDS, ZEN4
 from tests.support import (
     CPU_MACHINES,
     HOST,
@@ -147,12 +146,12 @@ def test_xla_moves_no_channels_first_activation():
     assert not re.search(r"= f32\[7,.* (transpose|copy|fusion)\(", text)
 
 
-def test_the_dot_product_is_taken_only_where_it_is_an_instruction():
+def test_the_dot_product_is_taken_only_where_it_is_a_fast_instruction():
     def chosen(target, shape=(9, 1, 64, 64), dtype=jnp.bfloat16, precision=None):
         return schedule_for(Cpu(target, 1), jax.ShapeDtypeStruct(shape, dtype), precision)
 
-    zen = x86_target("x86_64-unknown-linux-gnu", "znver4", ["avx512f", "avx512bf16"])
-    assert chosen(zen) == chosen(arm_target("aarch64-unknown-linux-gnu", ["bf16"])) == BFLOAT16_GEMM
-    assert chosen(dataclasses.replace(zen, features="+avx512f")) == GEMM
-    assert chosen(zen, dtype=np.float16) == chosen(zen, precision=jax.lax.Precision.HIGHEST) == GEMM
-    assert chosen(zen, shape=(9, 64, 1, 1)) == DEPTHWISE
+    assert chosen(ZEN4) == chosen(ARM_V86) == BFLOAT16_GEMM
+    assert chosen(ICE_LAKE) == chosen(SAPPHIRE_RAPIDS) == chosen(ARM) == GEMM
+    assert chosen(ZEN4, dtype=np.float16) == GEMM
+    assert chosen(ZEN4, precision=jax.lax.Precision.HIGHEST) == GEMM
+    assert chosen(ZEN4, shape=(9, 64, 1, 1)) == DEPTHWISE

@@ -19,10 +19,6 @@ from jdnn.pallas.loops import cdiv, each, each_block, quotient
 from jdnn.typing import Index, Lanes, Ref
 
 
-def is_native(cpu: Cpu) -> bool:
-    return cpu.target.has("avx512bf16") or cpu.target.has("bf16")
-
-
 def _pairs(first: Array, second: Array) -> Array:
     low, high = (
         lax.bitcast_convert_type(half.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
