@@ -75,9 +75,12 @@ def schedule_for(
     if "depthwise" in possible and conv_depthwise_window.pays(conv):
         return cpu.choose("depthwise", possible)
     in_pairs = cpu.target.gains_from_bfloat16_dot and "direct_bfloat16" in possible
-    may_transform = "winograd" in possible and not is_exact and not in_pairs
-    winograd_pays = conv_winograd_plan.pays if kind == "convolve" else conv_winograd_gradient.pays
-    if may_transform and winograd_pays(cpu, conv, source.shape[0]):
+    winograd_pays = (
+        functools.partial(conv_winograd_plan.pays, against_pairs=in_pairs)
+        if kind == "convolve"
+        else conv_winograd_gradient.pays
+    )
+    if "winograd" in possible and not is_exact and winograd_pays(cpu, conv, source.shape[0]):
         return cpu.choose("winograd", possible)
     if "overlap_add" in possible and conv_scatter.pays(cpu, conv, source):
         return cpu.choose("overlap_add", possible)

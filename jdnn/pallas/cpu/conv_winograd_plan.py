@@ -30,6 +30,8 @@ _FILTER_COST = 16
 _MOST_TILES = 100
 # The most that a grid point's transformed tiles take, unless one strip needs more.
 _TILE_BYTES = 8 << 20
+# The modelled gain over float32 sums at which these tiles tie with the bfloat16 dot product.
+_GAIN_OF_PAIRS = 1.3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +86,12 @@ class Plan:
         return tile_buffer(*outer, self.tiling.points**2, tiles=rows, width=width)
 
 
-def pays(cpu: Cpu, conv: Convolution, images: int) -> bool:
+def pays(cpu: Cpu, conv: Convolution, images: int, *, against_pairs: bool) -> bool:
     """Judged by the plan for two threads, so that their number decides no result."""
     plan = plan_for(dataclasses.replace(cpu, threads=2), conv, images)
     pairs = conv.groups * conv.inputs * round_up(conv.outputs, cpu.lanes(FLOAT))
-    return beats_direct(conv, images, math.prod(plan.grid) * plan.cycles / pairs)
+    cost = math.prod(plan.grid) * plan.cycles / pairs
+    return beats_direct(conv, images, cost * _GAIN_OF_PAIRS if against_pairs else cost)
 
 
 def plan_for(cpu: Cpu, conv: Convolution, images: int) -> Plan:

@@ -67,11 +67,20 @@ def test_bfloat16_in_pairs():
 
 
 @pytest.mark.parametrize(
-    ("target", "schedule"), [(ZEN4, "direct_bfloat16"), (SAPPHIRE_RAPIDS, "direct")]
+    ("target", "size", "stride", "schedule"),
+    [
+        (ZEN4, 1, 1, "direct_bfloat16"),
+        (SAPPHIRE_RAPIDS, 1, 1, "direct"),
+        (ZEN4, 3, 2, "direct_bfloat16"),
+        (SAPPHIRE_RAPIDS, 3, 2, "winograd"),
+        (ZEN4, 3, 1, "winograd"),
+    ],
 )
-def test_bfloat16_goes_in_pairs_only_where_that_is_fast(target, schedule):
-    x, weight = normal(1, 3, 3, 32, dtype=jnp.bfloat16), normal(1, 1, 32, 32, dtype=jnp.bfloat16)
-    call = jax.jit(lambda x, weight: jdnn.conv(x, weight, implementation=Cpu(target, 1)))
+def test_bfloat16_goes_in_pairs_only_where_that_is_fast(target, size, stride, schedule):
+    x = jax.ShapeDtypeStruct((8, 56, 56, 128), jnp.bfloat16)
+    weight = jax.ShapeDtypeStruct((size, size, 128, 128), jnp.bfloat16)
+    options = {"stride": stride, "padding": size // 2, "precision": "default"}
+    call = jax.jit(lambda *arrays: jdnn.conv(*arrays, **options, implementation=Cpu(target, 1)))
     with mock.patch.object(origin, "note_schedule") as noted:
         call.lower(x, weight)
     noted.assert_called_once_with(schedule)
