@@ -75,8 +75,9 @@ def deform_conv(
         the CPU's kernel, unless a derivative is taken.
       dtype: The result's type; by default the one that x and weight share. Integers are rounded,
         halves to even, and saturated.
-      precision: That of the matrix product. A CPU has full precision, except that one with a
-        bfloat16 dot product rounds the samples of bfloat16 data for it, unless this is "highest".
+      precision: That of the matrix product. A CPU has full precision, except that an AMD or ARM
+        one with a bfloat16 dot product rounds the samples of bfloat16 data for it, unless this is
+        "highest".
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
