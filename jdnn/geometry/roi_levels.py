@@ -32,7 +32,7 @@ def choose_levels(
 
 
 def _least_area(number: int, size: float, level: int, dtype: np.dtype) -> np.floating:
-    """The first area that reaches a level, when each step is rounded to `dtype` as torchvision's.
+    """The first area that reaches a level, when each step is correctly rounded to `dtype`.
 
     Floats that are not negative are in the order of their bits, which is what is searched.
     """

@@ -45,9 +45,11 @@ def multiscale_roi_align(
 
         floor(canonical_level + log2(sqrt(area) / canonical_size) + 1e-6)
 
-    or else from the nearest that there is. Every route picks the level that torchvision picks on
-    a CPU. As there, a box whose area is negative or NaN has none, and gives 0, unless there is
-    only one level. Gradients reach every level and the corners.
+    or else from the nearest that there is. Every route rounds each step of this correctly.
+    PyTorch's square root errs in its last bit on some processors, so torchvision may pick the
+    other level for an area within a part in 10⁶ of a boundary. As in torchvision, a box whose area
+    is negative or NaN has no level, and gives 0, unless there is only one. Gradients reach every
+    level and the corners.
 
     Args:
       levels: A list of `[N, H, W, C]`, finest first, with the same N and C.

@@ -13,18 +13,31 @@ from jdnn.geometry.roi_levels import choose_levels
 from tests.support import assert_close, normal, step
 
 
+def correctly_rounded(function, x):
+    return torch.from_numpy(function(x.double().numpy())).to(x.dtype)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("size", "level"), [(224, 4), (100, 2), (57, 6)])
-def test_every_area_near_a_boundary_gets_torchvisions_level(size, level, dtype):
+def test_every_area_near_a_boundary_gets_torchvisions_level(size, level, dtype, monkeypatch):
     numbers, bits = range(9), f"i{np.dtype(dtype).itemsize}"
     edges = dtype([(size * 2.0 ** (k - level - 1e-6)) ** 2 for k in numbers])
     areas = (edges.view(bits)[:, None] + np.arange(-200, 200, dtype=bits)).view(dtype).ravel()
     corners = np.zeros((len(areas), 4), dtype)
     corners[:, 2], corners[:, 3] = areas, 1
-    expected = LevelMapper(0, 8, size, level)([torch.from_numpy(corners)])
     with jax.enable_x64(dtype == np.float64):
         got, _ = jax.jit(lambda c: choose_levels(c, numbers, size, level))(corners)
-    np.testing.assert_array_equal(np.ravel(got), expected)
+    got, mapper = np.ravel(got), LevelMapper(0, 8, size, level)
+    boxes = [torch.from_numpy(corners)]
+
+    # PyTorch's last bit depends on the processor: on Zen 5, one float32 root in six is off.
+    boundaries = areas[1:][np.diff(got) > 0]
+    for area in areas[got != mapper(boxes).numpy()]:
+        assert np.abs(area / boundaries - 1).min() < 1e-6
+
+    monkeypatch.setattr(torch, "sqrt", partial(correctly_rounded, np.sqrt))
+    monkeypatch.setattr(torch, "log2", partial(correctly_rounded, np.log2))
+    np.testing.assert_array_equal(got, mapper(boxes))
 
 
 @pytest.mark.parametrize("sampling_ratio", [2, pytest.param(0, marks=pytest.mark.exhaustive)])
