@@ -8,7 +8,8 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_default_matmul_precision", "highest")
+if jax.default_backend() == "gpu":  # Its default is TF32, which no float32 tolerance allows.
+    jax.config.update("jax_default_matmul_precision", "highest")
 # Most of the suite's time is XLA's code generation. This leaves its rewrites, and jdnn's kernels,
 # as they are. Tests that take the fixture `optimised` run with everything on.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
