@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jdnn.dtypes import FLOATS
+from jdnn.precision import precision_level
 from jdnn.typing import Layout, Shaped
 
 LAYOUTS = get_args(Layout)
@@ -158,13 +159,12 @@ def result_type(dtype: DTypeLike | None, default: np.dtype) -> np.dtype:
     return parsed
 
 
-def precision(value: lax.PrecisionLike) -> lax.PrecisionLike:
+def precision(value: lax.PrecisionLike) -> lax.Precision:
     """Settles the default now: a `default_matmul_precision` block may end before lowering."""
-    if value is None:
-        return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     try:
-        return lax.Precision(value)
-    except ValueError:
+        return precision_level(jax.default_matmul_precision.value if value is None else value)
+    except (TypeError, ValueError):
         raise ValueError(
-            f"precision is {value!r}, but must be None, a jax.lax.Precision or the name of one"
+            f"precision is {value!r}, but must be None, a jax.lax.Precision or DotAlgorithmPreset, "
+            "the name of one, a pair of precisions, or a DotAlgorithm"
         ) from None

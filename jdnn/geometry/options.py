@@ -29,7 +29,7 @@ class GatherOptions:
 @dataclasses.dataclass(frozen=True)
 class DeformConvOptions:
     deformation: Deformation
-    precision: lax.PrecisionLike
+    precision: lax.Precision
     epilogue: Epilogue
 
 
@@ -47,14 +47,14 @@ class RoiMaxOptions:
 @dataclasses.dataclass(frozen=True)
 class ConvOptions:
     conv: Convolution
-    precision: lax.PrecisionLike
+    precision: lax.Precision
     epilogue: Epilogue
     has_bias: bool = True  # If not, the bias operand is zeros.
 
     @property
     def is_exact(self) -> bool:
         """Whether the sums must be taken as they are defined, not through a transform."""
-        return self.precision in (lax.Precision.HIGHEST, "highest", "float32")
+        return self.precision == lax.Precision.HIGHEST
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, ParamSpec, Protocol, cast, overload
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jdnn import checks
@@ -96,6 +96,8 @@ def _static(name: str, value: object) -> Hashable:
     """Makes an option hashable. Arrays of any library become Python's numbers."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced, but must be static: name it in jit's static_argnames")
+    if isinstance(value, lax.DotAlgorithm):  # A tuple, whose type is its meaning.
+        return value
     if hasattr(value, "tolist") and not isinstance(value, type):  # np.int32 has it too.
         value = value.tolist()
     if isinstance(value, list | tuple):
