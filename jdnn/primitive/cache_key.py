@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.llvm import cache
 from jdnn.primitive.form import Call
 from jdnn.typing import Shaped
@@ -27,7 +26,8 @@ class _Describer(pickle.Pickler):
         return tuple, ((place, captured, value.__defaults__, value.__kwdefaults__),)
 
 
-def cache_key(call: Call, args: Sequence[Shaped], platform: str) -> str:
+def cache_key(call: Call, args: Sequence[Shaped], platform: str, x64: bool) -> str:
+    """On a CPU, the call's route must already be the device that its kernels are built for."""
     options = io.BytesIO()
     describer = _Describer(options)
     describer.fast = True  # No memo, so equal options give equal bytes whichever parts they share.
@@ -37,5 +37,4 @@ def cache_key(call: Call, args: Sequence[Shaped], platform: str) -> str:
         (name, like.shape, like.dtype)
         for name, like in (*zip(names, args, strict=True), *call.wanted)
     ]
-    route = Cpu.host() if platform == "cpu" and call.route in (None, "pallas") else call.route
-    return cache.key(call.form, options.getvalue(), arrays, route, platform)
+    return cache.key(call.form, options.getvalue(), arrays, call.route, platform, x64)

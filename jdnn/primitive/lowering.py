@@ -68,7 +68,7 @@ def _compute(*args: Array, call: Call, platform: str, key: str) -> list[Array]:
         return kernels[name](call.options, wanted[name], **needed)
 
     shard = [arg.shape for arg in args], [like.shape for like in wanted.values()]
-    with origin.building_for(call.title, key, (shard, jax.config.values["jax_enable_x64"])):
+    with origin.building_for(call.title, key, shard):
         if FUSED in kernels and wanted.keys() <= set(form.fused):
             results = kernels[FUSED](call.options, wanted, **operands)
         else:
@@ -93,24 +93,39 @@ def _check_exportable(call: Call, platform: str) -> None:
         )
 
 
+def _with_host(call: Call, platform: str) -> Call:
+    """Names the processor once, for the key and for every shard's kernels.
+
+    Each thread has its own affinity, and so XLA's may count other cores than this one does.
+    """
+    if platform == "cpu" and call.route in (None, "pallas") and llvm.why_unavailable() is None:
+        return dataclasses.replace(call, route=Cpu.host())
+    return call
+
+
 def lower(
     ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, call: Call, platform: str
 ) -> Sequence[Any]:
     def compute(shapes: Sequence[Shape], *args: Array) -> list[Array]:
-        return _compute(*args, call=call.resized(shapes), platform=platform, key=key)
+        with jax.enable_x64(x64), jax.disable_jit(False):
+            return _compute(*args, call=call.resized(shapes), platform=platform, key=key)
 
+    call = _with_host(call, platform)
     if ctx.module_context.lowering_parameters.for_export:
         _check_exportable(call, platform)
     # What varies over which mesh axes has been checked by now, and need not trouble a kernel.
     avals: Any = ctx.avals_in
+    results = [like for _, like in call.wanted]
     ctx = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals])
-    shapes, key = [like.shape for _, like in call.wanted], cache_key(call, avals, platform)
+    # The `enable_x64` block in which the call was traced may have ended.
+    x64 = jax.enable_x64.value or any(aval.dtype.itemsize == 8 for aval in (*avals, *results))
+    shapes, key = [like.shape for like in results], cache_key(call, avals, platform, x64)
     if call.route != "xla" and (sharded := partition.with_devices(ctx, platform)):
         operands = list(zip(call.argument_subscripts, (a.shape for a in avals), strict=True))
-        results = list(zip(call.result_subscripts, shapes, strict=True))
+        returned = list(zip(call.result_subscripts, shapes, strict=True))
         if platform == "cpu" and llvm.why_unavailable() is None:
             # A program from JAX's cache is not partitioned again, yet calls the shards' kernels.
             jit.register_group(key)
-        function = partition.partitioned(sharded, compute, operands, results, key)
+        function = partition.partitioned(sharded, compute, operands, returned, key)
         return mlir.lower_fun(function)(sharded, *args)
     return mlir.lower_fun(functools.partial(compute, shapes))(ctx, *args)

@@ -5,6 +5,7 @@ one shape, which is known only once XLA has chosen the shardings. `custom_partit
 both, given a form's subscripts.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,8 +16,9 @@ from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jdnn.primitive.settings import Settings
 from jdnn.typing import Shape
 
 # For each axis of an array, the letter along which it can be cut, if any.
@@ -66,6 +68,7 @@ def partitioned(
     ]
     # A result that lacks a letter is a sum along it, and each shard holds a part of that sum.
     summed = [[letter for letter in cuttable if letter not in each] for each in letters[count:]]
+    settings, dtypes = Settings.of_this_thread(), [aval.dtype for aval in ctx.avals_out]
 
     def partition(_: Mesh, proposed: Sequence[Any], returned: Sequence[Any]) -> tuple[object, ...]:
         mesh, axes = _recover_mesh(devices, [*proposed, *returned], letters)
@@ -74,11 +77,11 @@ def partitioned(
         sums = [sum((axes.get(letter, ()) for letter in each), ()) for each in summed]
 
         def on_shard(*args: Array) -> list[Array]:
-            # The caller's mesh may still be set, and would put sharding constraints in the shard.
-            with use_abstract_mesh(AbstractMesh((), ())):
-                return list(map(lax.psum, compute(shards, *args), sums))
+            return list(map(lax.psum, compute(shards, *args), sums))
 
-        return mesh, on_shard, shardings[count:], tuple(shardings[:count])
+        avals = list(map(jax.core.ShapedArray, shards, dtypes))
+        settled = functools.partial(settings.call, on_shard, avals)
+        return mesh, settled, shardings[count:], tuple(shardings[:count])
 
     terms = [
         " ".join(letter or f"whole{n}_{k}" for k, letter in enumerate(each))

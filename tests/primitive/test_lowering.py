@@ -1,11 +1,12 @@
 import re
 
 import jax
+import numpy as np
 import pytest
 
 from tests.examples import EXAMPLES
 from tests.pallas.gpu.cuda import kernels_of, lower_for_cuda
-from tests.support import assert_close, cpu_only
+from tests.support import assert_close, both_routes, cpu_only
 
 
 @cpu_only
@@ -30,6 +31,18 @@ def test_with_jit_disabled():
     example = EXAMPLES["resample"]
     with jax.disable_jit():
         assert_close(example.call(*example.arrays), example.reference(*example.arrays))
+
+
+@both_routes
+def test_float64_in_a_block_that_ends_before_lowering(route):
+    example = EXAMPLES["grid_sample"]
+
+    def error(*arrays):
+        with jax.enable_x64():
+            wide = example.on(route)(*(array.astype(np.float64) for array in arrays))
+            return (wide - example.reference(*example.arrays)).astype(np.float32)
+
+    assert np.abs(jax.jit(error)(*example.arrays)).max() < 1e-13
 
 
 def test_the_route_is_chosen_when_lowering():

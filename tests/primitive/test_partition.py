@@ -10,10 +10,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jdnn
+from jdnn.pallas.cpu.device import Cpu
 from tests import reference
 from tests.examples import EXAMPLES
 from tests.shards import check_sharded, make_mesh, modes
-from tests.support import assert_close, cpu_only, normal, random_boxes, run_python
+from tests.support import HOST, assert_close, cpu_only, normal, random_boxes, run_python
 
 pytestmark = cpu_only
 
@@ -71,6 +72,41 @@ def test_a_batch_that_xla_cuts_unevenly():
     cut = NamedSharding(mesh, P("data"))
     run = jax.jit(lambda x: example.call(jax.lax.with_sharding_constraint(x, cut)))
     assert_close(run(x), example.reference(x))
+
+
+@pytest.mark.parametrize("name", ["resample", "grid_sample", "roi_align"])
+def test_float64_in_a_block_that_xlas_threads_do_not_see(name):
+    example, mesh = EXAMPLES[name], make_mesh("automatic")
+    arrays = [np.float64(array) for array in example.arrays]
+    with jax.enable_x64():
+        sharded = jax.device_put(arrays, NamedSharding(mesh, P("data")))
+        lowered = jax.jit(example.call).lower(*sharded)
+    compiled = lowered.compile()
+    with jax.enable_x64():
+        assert_close(compiled(*sharded), example.reference(*arrays), np.float64)
+
+
+def test_a_shard_is_traced_with_the_settings_of_its_program():
+    seen = []
+
+    class Watched(Cpu):
+        def compile(self, *launch):
+            promotions = jax.numpy_dtype_promotion.value, jax.numpy_rank_promotion.value
+            seen.append((jax.enable_x64.value, *promotions, jax.default_matmul_precision.value))
+            return super().compile(*launch)
+
+    example = EXAMPLES["resample"]
+    x = jax.device_put(example.arrays[0], NamedSharding(make_mesh("automatic"), P("data")))
+    with (
+        jax.enable_x64(),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("warn"),
+        jax.default_matmul_precision("high"),
+    ):
+        lowered = jax.jit(example.on(Watched(HOST, 2))).lower(x)
+    whole, seen[:] = set(seen), []
+    lowered.compile()
+    assert set(seen) == whole == {(True, "standard", "warn", "high")}
 
 
 TRAIN = """

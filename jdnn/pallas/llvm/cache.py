@@ -8,7 +8,9 @@ import contextlib
 import hashlib
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 
 import jax
@@ -19,12 +21,22 @@ import numpy as np
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
+
+def _modules(package: Traversable) -> Iterator[tuple[str, str]]:
+    """The name and digest of each file that Python could import, from a folder or an archive."""
+    for entry in sorted(package.iterdir(), key=lambda entry: entry.name):
+        stem, _, suffix = entry.name.partition(".")
+        if entry.is_dir():
+            yield from _modules(entry)
+        elif stem.isidentifier() and suffix in ("py", "pyc") and entry.is_file():
+            yield entry.name, hashlib.sha256(entry.read_bytes()).hexdigest()
+
+
 # jdnn's source stands for its version, which a checkout does not raise with every change. It is
 # read on import, so that it is the source that runs.
+_SOURCE = list(_modules(resources.files("jdnn")))
 _TOOLCHAIN = (
-    hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
-    ).hexdigest(),
+    hashlib.sha256(repr(_SOURCE).encode()).hexdigest(),
     [library.__version__ for library in (jax, jaxlib, llvmlite, np)],
     llvm.llvm_version_info,
 )
@@ -55,8 +67,12 @@ def entries(group: str) -> list[bytes]:
 
 def _folder(group: str) -> Path | None:
     settings = jax.config.values
-    root = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
-    return Path(root, "jdnn", group) if root and "://" not in str(root) else None
+    is_on = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_max_size"]
+    root = settings["jax_compilation_cache_dir"]
+    # A frozen application has no source to tell its versions apart by.
+    if not (is_on and root and _SOURCE) or "://" in str(root):
+        return None
+    return Path(root, "jdnn", group)
 
 
 def _checksum(path: Path, content: bytes) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from llvmlite import ir
 
-from jdnn.pallas.llvm import cuda, jit
+from jdnn.pallas.llvm import cuda, jit, origin
 from jdnn.pallas.llvm.builder import I1, I64, POINTER, VOID, Builder, Value, scalar
 from jdnn.pallas.llvm.grid import emit_point, trace
 from jdnn.pallas.llvm.rules.control import loop
@@ -38,6 +38,8 @@ def compiled_call(
 
     def call(*args: jax.Array) -> Any:
         shapes, tree = jax.tree.flatten(out_shape)
+        buffers = [[(like.shape, like.dtype) for like in side] for side in (args, shapes)]
+        origin.note_launch(target, grid, buffers, tuple(updated))
         # A flat array has only one layout. Around any other, XLA may move an axis of length 1 in
         # a reshape's layout, and then copy the whole array to move it back.
         flat = [jax.ShapeDtypeStruct((like.size,), like.dtype) for like in shapes]

@@ -15,6 +15,7 @@ class _Origin:
     variant: object
     schedule: str = ""
     kernels: int = 0
+    launch: object = None
 
 
 _current = contextvars.ContextVar[_Origin | None]("origin", default=None)
@@ -38,6 +39,15 @@ def note_schedule(schedule: str) -> None:
         origin.schedule = schedule
 
 
+def note_launch(*launch: object) -> None:
+    """Starts the call's next kernel. These facts join its name on disk.
+
+    So even if the promise is broken, no stored kernel meets buffers that it was not built for.
+    """
+    if origin := _current.get():
+        origin.kernels, origin.launch = origin.kernels + 1, launch
+
+
 def label(name: str) -> str:
     """What a profile calls a kernel: its call's title, the last schedule chosen, and its name."""
     if (origin := _current.get()) is None:
@@ -46,8 +56,8 @@ def label(name: str) -> str:
 
 
 def remembered(name: str, build: Callable[[], bytes]) -> bytes:
-    """The code of the call's next kernel."""
+    """The code of the kernel whose launch was last noted."""
     if (origin := _current.get()) is None:
         return build()
-    origin.kernels += 1
-    return cache.remembered(origin.group, cache.key(origin.variant, origin.kernels, name), build)
+    entry = cache.key(origin.variant, origin.kernels, origin.schedule, origin.launch, name)
+    return cache.remembered(origin.group, entry, build)
