@@ -50,6 +50,7 @@ class ConvOptions:
     precision: lax.Precision
     epilogue: Epilogue
     has_bias: bool = True  # If not, the bias operand is zeros.
+    is_integral: bool = False  # Whether x and the filters hold integers, whose sums are exact.
 
     @property
     def is_exact(self) -> bool:
