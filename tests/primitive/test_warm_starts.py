@@ -66,6 +66,9 @@ def test_a_second_process_builds_nothing_and_a_third_mends_the_damage(tmp_path):
 # Only the main thread is pinned, once XLA's have started, as OpenMP does it.
 PINNED = """
 import os, sys, jax, numpy as np, jdnn
+from jdnn.pallas.cpu.device import Cpu
+threads, compile = set(), Cpu.compile
+Cpu.compile = lambda cpu, *launch: threads.add(cpu.threads) or compile(cpu, *launch)
 jax.config.update("jax_num_cpu_devices", 2)
 pin = lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 if sys.argv[1] == "process":
@@ -77,6 +80,7 @@ grid = np.random.default_rng(0).uniform(-0.9, 0.9, (2, 64, 64, 2)).astype("f")
 (x + 1).block_until_ready()
 pin()
 gradient = jax.jit(jax.grad(lambda x, grid: jdnn.grid_sample(x, grid).sum()))(x, shard(grid))
+assert threads == {1}  # A corrupt heap does not always show.
 # Each point's weights add up to 1, and their centre is the point.
 columns = np.asarray(gradient, np.float64).sum(1)
 np.testing.assert_allclose(columns.sum(1), 64 * 64, rtol=1e-6)
