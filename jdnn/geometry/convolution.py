@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jdnn.geometry.margins import Margins, PaddingMode
 from jdnn.geometry.polyphase import Axis, Sweep
 from jdnn.typing import Shape
 
@@ -22,6 +23,8 @@ class Convolution:
       outputs: The target's channels in one group.
       order: A letter for each axis of the filters as they lie: group, kernel tap, input and
         output. As in oneDNN's tags, a capital counts blocks of `block` channels.
+      padding_mode: What a tap meets outside the `output` of the axes. Unless it is zeros, a plain
+        convolution reads one of the map's pixels there, and a transposed one adds to that pixel.
     """
 
     axes: tuple[Axis, ...]
@@ -31,6 +34,7 @@ class Convolution:
     outputs: int
     order: str
     block: int = 1
+    padding_mode: PaddingMode = "zeros"
 
     @property
     def adjoint(self) -> "Convolution":
@@ -51,6 +55,18 @@ class Convolution:
             for a in self.axes
         )
         return dataclasses.replace(self, axes=axes, transposed=not self.transposed)
+
+    @property
+    def margins(self) -> Margins:
+        """The padding that the taps reach."""
+        return tuple((axis.low, max(axis.high, 0)) for axis in self.axes)
+
+    @property
+    def unpadded(self) -> "Convolution":
+        """The same products, on a map that includes the margins."""
+        pairs = zip(self.axes, self.margins, strict=True)
+        axes = tuple(a._replace(output=a.output + sum(pair), low=0) for a, pair in pairs)
+        return dataclasses.replace(self, axes=axes, padding_mode="zeros")
 
     @property
     def in_3d(self) -> "Convolution":

@@ -20,6 +20,16 @@ class Axis(NamedTuple):
     dilation: int
     low: int
 
+    @property
+    def extent(self) -> int:
+        """The output pixels from the first tap to the last."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def high(self) -> int:
+        """How far the taps reach past the output. It is negative if they stop short of its end."""
+        return (self.input - 1) * self.stride + self.extent - self.low - self.output
+
 
 class Sweep(NamedTuple):
     """How a target reads its source along one axis. At step q, through tap k,

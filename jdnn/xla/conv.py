@@ -8,14 +8,23 @@ import functools
 from collections.abc import Sequence
 from types import ModuleType
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution, to_blocks
+from jdnn.geometry.margins import pad
 from jdnn.geometry.options import ConvOptions
 from jdnn.typing import Kernels, Result
 from jdnn.xla import conv_lax, conv_slabs
+
+
+def _with_margins(conv: Convolution, source: Array) -> tuple[Convolution, Array]:
+    """A plain convolution as one with zeros or no padding, and the source that this reads."""
+    if conv.padding_mode == "zeros":
+        return conv, source
+    return conv.unpadded, pad(source, conv.padding_mode, conv.margins)
 
 
 def _apply(
@@ -26,10 +35,18 @@ def _apply(
     precision: lax.PrecisionLike,
 ) -> Array:
     """From blocks to channels-last sums."""
-    maps = conv.read_source(source)
-    if conv.transposed:
-        return products.convolve_transposed(maps, conv.read_filters(filters), conv.axes, precision)
-    return products.convolve(maps, conv.adjoint.read_filters(filters), conv.axes, precision)
+    if not conv.transposed:
+        conv, source = _with_margins(conv, source)
+        maps, filters = conv.read_source(source), conv.adjoint.read_filters(filters)
+        return products.convolve(maps, filters, conv.axes, precision)
+    if conv.padding_mode == "zeros":
+        maps, filters = conv.read_source(source), conv.read_filters(filters)
+        return products.convolve_transposed(maps, filters, conv.axes, precision)
+    wide = filters.astype(accumulator_type(filters))  # The margins are added before any rounding.
+    sums = _apply(products, conv.unpadded, source, wide, precision)[:, None]
+    like = Result((sums.shape[0], 1, *conv.target, sums.shape[-1]), sums.dtype)
+    add_margins = jax.linear_transpose(lambda y: pad(y, conv.padding_mode, conv.margins), like)
+    return add_margins(sums)[0][:, 0]
 
 
 def _forward(
@@ -42,6 +59,8 @@ def _forward(
     bias: Array,
     **lists: Sequence[Array],
 ) -> Array:
+    if options.is_integral:  # cuDNN may take a Winograd or Fourier transform at any precision.
+        products = conv_slabs
     # cuDNN rounds its sums to the filters' type, which will do only if they are the result.
     if options.has_bias or options.epilogue.chain or result.dtype != filters.dtype:
         filters = filters.astype(accumulator_type(x, filters))
@@ -78,7 +97,9 @@ def _filter_gradient(
     **lists: Sequence[Array],
 ) -> Array:
     conv, out = options.conv, options.epilogue.transpose(out, options.epilogue.merge(**lists))
-    conv, coarse, fine = (conv, x, out) if conv.transposed else (conv.adjoint, out, x)
+    plain, coarse, fine = (conv.adjoint, x, out) if conv.transposed else (conv, out, x)
+    plain, fine = _with_margins(plain, fine)
+    conv = plain.adjoint
     coarse, fine = conv.read_source(coarse), conv.read_target(fine)
     like = Result((conv.taps, conv.groups, conv.inputs, conv.outputs), result.dtype)
     return conv.write_filters(products.correlate(coarse, fine, like, conv.axes, options.precision))

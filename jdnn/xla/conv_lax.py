@@ -16,9 +16,7 @@ from jdnn.typing import Result
 
 def _padding(axis: Axis) -> tuple[int, int]:
     """cuDNN pads both ends alike. Pixels past the last window are free to help with that."""
-    reach = (axis.input - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
-    least = reach - axis.output - axis.low
-    return axis.low, min(max(axis.low, least), least + axis.stride - 1)
+    return axis.low, min(max(axis.low, axis.high), axis.high + axis.stride - 1)
 
 
 def convolve(

@@ -12,6 +12,7 @@ from jdnn.pallas.cpu.conv_panels import Panels, in_cheapest_order
 from jdnn.pallas.cpu.conv_threads import soonest
 from jdnn.pallas.cpu.conv_window import SHORT_RUN, Window
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.micro.padded import Padded
 from jdnn.pallas.cpu.micro.register_block import RegisterBlock
 from jdnn.pallas.cpu.micro.rows import Slabs
 from jdnn.pallas.loops import cdiv
@@ -98,7 +99,7 @@ def plan_for(
     depth = chunk_of(conv.inputs, max(rows // kernel.taps_per_phase, least), 1 + in_pairs)
     chunks = Slabs(cpu, conv.groups, conv.inputs, depth)
     panels = Panels(cpu, conv, depth, block.width, dtype)
-    is_plain = source.shape[1] == 1 and source.dtype == dtype
+    is_plain = source.shape[1] == 1 and source.dtype == dtype and not isinstance(source, Padded)
     in_place = is_plain and depth >= SHORT_RUN and not kernel.is_padded
 
     count = cdiv(conv.outputs, block.width)

@@ -19,6 +19,7 @@ from jdnn.geometry.polyphase import Axis
 from jdnn.geometry.window import extent
 from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro.padded import Padded
 from jdnn.pallas.cpu.micro.register_block import RegisterBlock
 from jdnn.pallas.cpu.micro.rows import Run, Slabs, each_index, even_chunk, round_up, row_shape
 from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, unsigned, within
@@ -126,7 +127,8 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
     pixels, length = min(tile.box[-1] + halos[-1], last.input), tile.run * outputs
     block = RegisterBlock.for_columns(cpu, dtype, conv.taps * outputs).for_rows(pixels)
     inputs, targets = (Slabs(cpu, 1, size, size) for size in (conv.inputs, outputs))
-    in_place = source.shape[1] == 1 < source.shape[-1] and source.dtype == dtype
+    is_plain = source.shape[1] == 1 < source.shape[-1] and source.dtype == dtype
+    in_place = is_plain and not isinstance(source, Padded)
 
     by_tap = conv.read_filters(filters).astype(dtype)[:: 1 if conv.transposed else -1, 0]
     matrix = by_tap.swapaxes(0, 1).reshape(conv.inputs, -1)

@@ -18,7 +18,8 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.boxes import KernelParts
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.micro.rows import Run, Slabs, round_up, row_shape
+from jdnn.pallas.cpu.micro.padded import Padded
+from jdnn.pallas.cpu.micro.rows import Run, Slabs, read_padded, round_up, row_shape
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, lanes_at, unravel, unsigned, within
 from jdnn.typing import Index, Ref, Shape
@@ -185,12 +186,20 @@ class Place(NamedTuple):
             )
             run = Run(image, depth, row, start, self.window.spans[-1].length)
             if len(self.source.shape) == 4:
-                return self._read_flat(run, self.buffer.at[k])
+                return self._read_flat(self.source, run, self.buffer.at[k])
             self.window.chunks.read(self.source, run, self.chunk, self.buffer.at[k])
 
-    def _read_flat(self, run: Run, buffer: Ref) -> None:
+    def _read_flat(self, source: Ref | Padded, run: Run, buffer: Ref) -> None:
         """A vector holds several pixels."""
-        source, channels = self.source, buffer.shape[-1]
+        channels = buffer.shape[-1]
+
+        def read_pixel(data: Ref, run: Run, place: Index) -> None:
+            pixel = data[run.image, run.depth, run.row, lanes_at(run.start * channels, channels)]
+            buffer[place] = pixel.astype(buffer.dtype)
+
+        if isinstance(source, Padded):
+            read_run = functools.partial(self._read_flat, buffer=buffer)
+            return read_padded(source, run, read_run, read_pixel)
         line, pixels = (
             source.at[run.image, run.depth, run.row],
             self.window.chunks.cpu.lanes(buffer.dtype),

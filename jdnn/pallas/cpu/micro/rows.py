@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.epilogue import Epilogue
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.micro.padded import Padded
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, fold, lanes_at, quotient, unravel, unsigned, within
 from jdnn.typing import Index, Ref, Shape
@@ -84,6 +85,26 @@ class Run(NamedTuple):
     start: Index
     length: int
 
+    def in_data_of(self, padded: Padded) -> "Run":
+        return Run(self.image, *padded.locate(self.depth, self.row, self.start), self.length)
+
+
+def read_padded(
+    padded: Padded,
+    run: Run,
+    read_run: Callable[[Ref, Run], None],
+    read_pixel: Callable[[Ref, Run, Index], None],
+) -> None:
+    """Reads the run as if its margins were zeros, and then each pixel in them to its place."""
+    own = run.in_data_of(padded)
+    read_run(padded.data, own)
+
+    @pl.when(within(own.depth, padded.sizes[0], 0) & within(own.row, padded.sizes[1], 0))
+    def read_margins() -> None:
+        @padded.each_in_margins(run.start, run.length)
+        def read_margin(place: Index, column: Index) -> None:
+            read_pixel(padded.data, own._replace(start=column, length=1), unsigned(place))
+
 
 @dataclasses.dataclass(frozen=True)
 class Slabs:
@@ -118,20 +139,34 @@ class Slabs:
         vectors = cdiv(self.width, lanes) + 1 | 1
         return scratch(dtype, *rows, round_up(pixels, lanes), vectors * lanes)
 
-    def read(self, array: Ref, run: Run, slab: Index, buffer: Ref) -> None:
+    def read(self, array: Ref | Padded, run: Run, slab: Index, buffer: Ref) -> None:
         """Pixels outside the array are 0. Lanes past the slab's channels hold anything."""
+        if isinstance(array, Padded):
+            return read_padded(
+                array,
+                run,
+                lambda data, run: self.read(data, run, slab, buffer),
+                lambda data, run, place: self._read_pixel(data, run, slab, buffer, place),
+            )
         first, _ = self.span(slab)
         inside = within(run.depth, array.shape[2], 0) & within(run.row, array.shape[3], 0)
         if len(array.shape) == 5:
             return self._read_planes(array, run, first, inside, buffer)
         low = jnp.where(inside, jnp.clip(-run.start, 0, run.length), run.length)
         high = jnp.clip(array.shape[4] - run.start, low, run.length)
-        piece = self._piece(array)
 
         @each(run.length - (high - low))
         def pad_pixel(i: Index) -> None:
             pixel = jnp.where(i < low, i, i + high - low)
             buffer[pixel, : self.width] = jnp.zeros(self.width, buffer.dtype)
+
+        self._read_inside(array, run, first, (high - low, low), buffer)
+
+    def _read_inside(
+        self, array: Ref, run: Run, first: Index, pixels: tuple[Index, Index], buffer: Ref
+    ) -> None:
+        """Copies channels from `first`, for the count and start of some of the run's `pixels`."""
+        piece = self._piece(array)
 
         @each(self.width // piece)
         def read_piece(k: Index) -> None:
@@ -139,11 +174,22 @@ class Slabs:
             row = array.at[run.image, block, run.depth, run.row]
             may_overhang = self.is_ragged and array.shape[1] == 1
 
-            @each(high - low, low)
+            @each(*pixels)
             def read_pixel(i: Index) -> None:
                 pixel = row.at[unsigned(run.start + i)]
                 vector = load_lanes(pixel, lane, piece, may_overhang=may_overhang)
                 buffer[unsigned(i), lanes_at(k * piece, piece)] = vector.astype(buffer.dtype)
+
+    def _read_pixel(self, array: Ref, run: Run, slab: Index, buffer: Ref, place: Index) -> None:
+        """Copies the run's first pixel, which is inside, to one place of the buffer."""
+        first, count = self.span(slab)
+        if len(array.shape) == 6:
+            return self._read_inside(array, run, first, (1, 0), buffer.at[lanes_at(place, 1)])
+
+        @each(count)
+        def read_plane(c: Index) -> None:
+            value = array[run.image, unsigned(first + c), run.depth, run.row, run.start]
+            buffer[place, c] = value.astype(buffer.dtype)
 
     def _read_planes(self, array: Ref, run: Run, first: Index, inside: Array, buffer: Ref) -> None:
         side = self.cpu.lanes(buffer.dtype)
@@ -164,8 +210,10 @@ class Slabs:
 
             pl.run_scoped(transpose, scratch(buffer.dtype, side, side))
 
-    def prefetch(self, array: Ref, run: Run, channel: Index) -> None:
+    def prefetch(self, array: Ref | Padded, run: Run, channel: Index) -> None:
         """Fetches the cache lines that hold a vector of channels, if channels are in lanes."""
+        if isinstance(array, Padded):
+            return self.prefetch(array.data, run.in_data_of(array), channel)
         if len(array.shape) == 6 and run.length <= _LONGEST_PREFETCH:
             block, lane = unravel(channel, (-1, array.shape[-1]))
             length = min(run.length, array.shape[4])
