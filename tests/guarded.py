@@ -1,7 +1,13 @@
-"""A CPU and a GPU on which every buffer of a kernel, scratch too, touches a forbidden page."""
+"""A CPU and a GPU on which every buffer of a kernel, scratch too, touches a forbidden page.
+
+Their kernels trap where they would clamp an index, so that no stray access is hidden from those.
+"""
 
 import ctypes
+import dataclasses
 import mmap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import llvmlite.binding as llvm
@@ -9,7 +15,7 @@ import numpy as np
 
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.gpu.device import Gpu
-from jdnn.pallas.llvm import jit
+from jdnn.pallas.llvm import bounds, jit
 from jdnn.pallas.llvm.call import kernel_ir
 from jdnn.pallas.llvm.intrinsics import reinterpret
 
@@ -45,6 +51,17 @@ POINTER = ctypes.c_void_p
 mprotect = ctypes.CDLL(None).mprotect
 mprotect.argtypes = POINTER, ctypes.c_size_t, ctypes.c_int
 
+_trapped = threading.local()
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+def _note_trap(lines):
+    """Unlike the runtime's, this returns, so that one run finds every access that traps."""
+    _trapped.accesses.add(lines.decode())
+
+
+llvm.add_symbol(bounds.TRAP, ctypes.cast(_note_trap, POINTER).value)
+
 
 def guarded(content, at_end, writable=True):
     """A copy whose last or first byte is next to a guard page."""
@@ -79,8 +96,12 @@ def run_guarded(handler, arrays, results, at_end):
     handler(frame.ctypes.data)
     point = ctypes.CFUNCTYPE(None, POINTER, POINTER, ctypes.c_int64)(int(frame[0]))
     scratch = guarded(garbage(int(frame[2])), at_end)
+    _trapped.accesses = set()
     for index in range(int(frame[1]))[:: 1 if at_end else -1]:
         point(frame.ctypes.data, scratch.ctypes.data, index)
+    if _trapped.accesses:
+        accesses = "\n\n".join(sorted(_trapped.accesses))
+        raise IndexError(f"an index is out of range, and not `clamped`, at\n{accesses}")
     return [np.array(output) for output in outputs]
 
 
@@ -110,9 +131,16 @@ def guarded_call(kernel, results, grid, target, args, updated=()):
 class _Guarded:
     """Runs every kernel through `guarded_call`."""
 
+    traps = False
+
     def compile(self, kernel, results, grid, name, updated=()):
         def call(*args):
-            on_host = guarded_call(kernel, results, grid, self.target, args, updated)
+            target = dataclasses.replace(self.target, traps=self.traps)
+            build = jax.enable_x64(jax.config.jax_enable_x64)(guarded_call)
+            # A lowering's thread gives each equation the operator's source lines, not the kernel's.
+            with ThreadPoolExecutor(1) as thread:
+                built = thread.submit(build, kernel, results, grid, target, args, updated)
+            on_host = built.result()
             likes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
 
             # As bytes, since XLA's threads know nothing of `jax.enable_x64`, and would narrow.

@@ -140,6 +140,11 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
     return [index, *reversed(digits)]
 
 
+def broadcast_index(ref: Ref, *index: Index) -> tuple[Index, ...]:
+    """An index of a ref's leading axes, with 0 along those of length 1, which are broadcast."""
+    return tuple(i if size > 1 else 0 for i, size in zip(index, ref.shape, strict=False))
+
+
 def within(index: Index, count: Index, start: Index) -> Array:
     """Whether an index is in a chunk."""
     distance = jnp.asarray(index).astype(jnp.int32) - start

@@ -114,7 +114,8 @@ def by_point_tables(
         def store_points(run: Index) -> None:
             @each(blocks)
             def turn_square(block: Index) -> None:
-                lines = [differ[block * side + o, lanes_at(run * side, side)] for o in range(side)]
+                square = (simd.clamped(block * side + o) for o in range(side))
+                lines = [differ[output, lanes_at(run * side, side)] for output in square]
                 for i, line in enumerate(simd.transpose([a.astype(jnp.int32) for a in lines])):
                     signs[i, lanes_at(block * side, side)] = positions * bits - 2 * line
 

@@ -186,7 +186,7 @@ def _dots(cpu: Cpu, x: Pixels, taps: Sequence[Tap], channels: Lanes, given: Arra
         products = jnp.concatenate([x.read(row, channels).astype(given.dtype) * given, *zeros])
         return functools.reduce(jnp.add, jnp.split(products, len(products) // width))
 
-    sums = jnp.concatenate([one_vector(row) for row, _ in taps])
+    sums = jnp.concatenate([one_vector(simd.clamped(row)) for row, _ in taps])
     while len(sums) > len(taps):
         sums = jnp.add(*simd.deinterleave(sums, 2))
     return sums

@@ -20,7 +20,7 @@ from jdnn.pallas.cpu.deform_conv_taps import Tile
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.rows import each_index
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, each, each_block, lanes_at, shifted
+from jdnn.pallas.loops import broadcast_index, cdiv, chunk, each, each_block, lanes_at, shifted
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result, Shaped
 
 # Pixels to a grid point: a run of each plane is long enough to be prefetched.
@@ -61,11 +61,13 @@ def _transpose(cpu: Cpu, matrices: Array, dtype: DTypeLike, pixel_axis: int) -> 
         image, (count, first) = ids[0], chunk(ids[1], _PIXELS, pixels)
 
         def turn(row: Index, column: Index) -> None:
-            lines = [simd.load(source.at[image, row + k], column, side) for k in range(side)]
+            views = (source.at[image, simd.clamped(row + k)] for k in range(side))
+            lines = [simd.load(view, column, side) for view in views]
             turned = simd.transpose([line.astype(wide) for line in lines])
             # A line past the last lands on the last, which is written after it.
             for k in reversed(range(min(side, columns))):
-                simd.store(out.at[image, column + k], row, turned[k].astype(out.dtype))
+                line = out.at[image, simd.clamped(column + k)]
+                simd.store(line, row, turned[k].astype(out.dtype))
 
         @each(cdiv(channels, side))
         def turn_channels(c: Index) -> None:
@@ -100,8 +102,7 @@ def store_tile(
     side, features = cpu.lanes(jnp.float32), out.shape[1]
 
     def finish(v: Array, line: Sequence[Index], read: Callable[[simd.Ref], Array]) -> Array:
-        """An index along an axis of one is clamped, which broadcasts an operand."""
-        lines = [operand.at[tile.image, *line] for operand in operands]
+        lines = [operand.at[broadcast_index(operand, tile.image, *line)] for operand in operands]
         return epilogue.apply(v, [a[0] if a.shape == (1,) else read(a) for a in lines], out.dtype)
 
     def store_point(block: Index, i: Index) -> None:

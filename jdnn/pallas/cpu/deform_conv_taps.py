@@ -185,6 +185,8 @@ class Planner:
     ) -> tuple[list[Array], list[list[Array]], list[Array], Array]:
         """The arguments of `Deformation.taps`, for one vector of samples."""
         rank, lanes = self.deformation.rank, self._lanes
+        if not self.channels_first and not isinstance(tile.points, int):
+            line = jnp.minimum(line, tile.points - 1)  # A short tile repeats its last point.
 
         def load(ref: Ref, each: int = rank) -> list[Array]:
             views, at = self._views(ref, tile, line, start, each)

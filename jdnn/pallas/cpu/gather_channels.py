@@ -63,7 +63,7 @@ def forward(call: Gather, result: Result, x: Array) -> Array:
                 @each_block(depth, call.cpu.vector_block(call.dtype))
                 def store_lanes(lanes: Lanes) -> None:
                     def pixel(row: Array) -> Array:
-                        return x[image, block, row, group, lanes]
+                        return x[image, block, simd.clamped(row), group, lanes]
 
                     zeros = jnp.zeros(lanes.size, call.dtype)
                     total = add_up(pixel, call.pixels, zeros, (positions, call.taps), tap)
@@ -108,7 +108,7 @@ def correlate(call: Gather, wanted: Results, x: Array, cotangent: Array) -> Arra
 
             def multiply(block: Index, i: Index) -> None:
                 number, group, own = places[0, i], places[1, i], lanes_at(i * width, width)
-                taps = [rows[t, i] for t in range(call.taps)]
+                taps = [simd.clamped(rows[t, i]) for t in range(call.taps)]
 
                 def add_lanes(lanes: Lanes, totals: list[Array]) -> list[Array]:
                     def read(ref: Ref, *at: Index) -> Array:

@@ -115,9 +115,12 @@ class Gather:
             if not isinstance(which, Array):
                 return list(jnp.unstack(ref[image, which], axis=1))
             if size * rank < 2**31:
-                return simd.gather_runs(ref.at[image].reshape(size * rank), which * rank, rank)
+                flat = ref.at[image].reshape(size * rank)
+                return simd.gather_runs(flat, simd.clamped(which * rank), rank)
             return [ref[image, which, jnp.full_like(which, axis)] for axis in range(rank)]
 
+        if isinstance(which, Array):
+            which = simd.clamped(which)  # Lanes past the end of a band's list hold anything.
         position = lax.rem(numbers(which), jnp.uint32(self.positions))
         rule = functools.partial(
             taps.apply, self._rule, position, list(map(by_axis, samples.tangents))

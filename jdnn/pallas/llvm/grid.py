@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 from llvmlite import ir
 
+from jdnn.pallas.llvm import bounds
 from jdnn.pallas.llvm.builder import I32, Builder, scalar, unsupported
 from jdnn.pallas.llvm.lowering import Lowering
 from jdnn.typing import Shape, Shaped
@@ -52,4 +53,5 @@ def emit_point(
         rest = builder.udiv(rest, size)
     lowering = Lowering(builder, scalar(scratch), grid, ids[::-1])
     lowering.run(jaxpr, list(map(scalar, refs)))
+    bounds.trap_where_flagged(builder)
     return lowering.scratch_bytes

@@ -25,6 +25,8 @@ Definition = Callable[..., list[Array]]
 
 # The name of a scope that `outline` opens.
 OUTLINED = "jdnn_outlined"
+# That of the load whose address `prefetch` takes.
+PREFETCHED = "jdnn_prefetched"
 # By the name of the primitive.
 DEFINITIONS: dict[str, Definition] = {}
 
@@ -95,6 +97,20 @@ def outline(body: Callable[[], None]) -> None:
 # Memory
 
 
+def clamped(index: ArrayLike) -> Array:
+    """Says that an index may be out of range, and is meant to be clamped: `x[clamped(row), lanes]`.
+
+    Every index is clamped, so this emits nothing. But a target that `traps` reports one that is
+    out of range and does not say so. Arithmetic on the result gives an ordinary index again.
+    """
+    return _clamped(np.int32(index) if isinstance(index, int) else index)[0]
+
+
+@_primitive
+def _clamped(index: Array) -> list[Array]:
+    return [index]
+
+
 def load(ref: Ref, start: ArrayLike, lanes: int, count: ArrayLike | None = None) -> Array:
     """`ref[start + i]` in lane i, or 0 if that is outside the ref or i is not below `count`.
 
@@ -128,7 +144,7 @@ def _masked_run(start: Array, live: Array) -> list[Array]:
 
 
 def gather(ref: Ref, indices: Array) -> Array:
-    """`ref[indices]`, where an index that is out of range, or negative, reads the last element."""
+    """`ref[indices]`, where a `clamped` index that is negative or too large reads the last."""
     return gather_runs(ref, indices, 1)[0]
 
 
@@ -137,26 +153,27 @@ def gather_runs(ref: Ref, starts: Array, count: int) -> list[Array]:
 
     This reads both of a linear filter's float32 taps at once, or two RGB pixels of uint8. Four or
     more 32-bit elements are read 16 bytes at a time. A run that would leave the ref, or has a
-    negative start, is moved to end at the ref's end.
+    negative start, is moved to end at the ref's end. Where that is meant, `starts` is `clamped`.
     """
     _require(1 <= count <= _length(ref), f"ref must hold a run of {count}", ref)
     is_index = starts.ndim > 0 and starts.dtype.kind in "iu" and starts.dtype.itemsize <= 4
     _require(is_index, "indices must be a vector of integers of at most 32 bits", starts)
-    clamped = jnp.minimum(starts.astype(jnp.uint32), _length(ref) - count)
-    return [ref[indices] for indices in _neighbours(clamped, count=count)]
+    return [ref[indices] for indices in _neighbours(starts, count=count, last=_length(ref) - count)]
 
 
 @_primitive
-def _neighbours(starts: Array, *, count: int) -> list[Array]:
-    return [starts + k for k in range(count)]
+def _neighbours(starts: Array, *, count: int, last: int) -> list[Array]:
+    return [jnp.minimum(starts.astype(jnp.uint32), last) + k for k in range(count)]
 
 
 def prefetch(ref: Ref, *index: ArrayLike, ahead: Iterable[int] = (0,)) -> None:
     """Starts to bring the cache line of the element `ref[*index]` into the nearest cache.
 
-    Or the lines so many bytes `ahead` of it, which may be outside the ref: a prefetch never faults.
+    Or the lines so many bytes `ahead` of it, which may be outside the ref: a prefetch never faults,
+    and its index never traps.
     """
-    element = ref[index]
+    with jax.named_scope(PREFETCHED):
+        element = ref[index]
     _require(element.ndim == 0, "index must select one element", element)
     _prefetch(element, ahead=tuple(ahead))
 

@@ -49,6 +49,8 @@ class Target:
     gathers: bool = False
     # Whether grid points are a GPU's threads, or stand in for them (see `as_gpu`).
     has_warps: bool = False
+    # For tests: whether an index that is out of range is an error, unless it is `clamped`.
+    traps: bool = False
 
     def as_gpu(self) -> "Target":
         """This processor under the rules of `CUDA`, so that it can run a GPU's kernels."""

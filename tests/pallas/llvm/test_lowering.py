@@ -1,5 +1,7 @@
 """The subset of Pallas that the backend compiles, against the interpreter."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jdnn.pallas import llvm
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.llvm.call import kernel_ir
+from tests.guarded import guarded_call
 from tests.pallas.llvm.harness import (
     CAPS,
     Shape,
@@ -152,6 +157,45 @@ def test_indices_out_of_range_are_clamped(dtype):
     rows, starts = all_pairs(wild, dtype)
     results = [Shape((len(rows), size), np.float32) for size in (3, 8)]
     assert_matches_interpreter(kernel, results, normal(5, 8), rows, starts, grid=rows.shape)
+
+
+TRAPPING = dataclasses.replace(HOST, traps=True)
+# Each reads a row of 8 at the first of 5 indices, or at all of them. The last index that fits.
+ACCESSES = {
+    "scalar": (lambda row, at, mark: row[mark(at[0])][None], 7),
+    "slice": (lambda row, at, mark: row[pl.ds(mark(at[0]), 3)], 5),
+    "view": (lambda row, at, mark: row.reshape(2, 4).at[mark(at[0])][...], 1),
+    "vector": (lambda row, at, mark: row[mark(at[...])], 7),
+    "runs": (lambda row, at, mark: simd.gather_runs(row, mark(at[...]), 2)[1], 6),
+}
+
+
+@pytest.mark.parametrize(("access", "last"), ACCESSES.values(), ids=ACCESSES)
+def test_a_target_that_traps_reports_an_index_that_is_not_meant_to_be_clamped(access, last):
+    def reading(mark):
+        def kernel(row, at, out):
+            simd.prefetch(row, at[0] + 99)
+            out[0] = access(row, at, mark)[0]
+
+        return kernel
+
+    row, results = normal(8), [Shape((1,), np.float32)]
+    plain, marked = (
+        guarded_call(reading(mark), results, (1,), TRAPPING, [row, np.zeros(5, np.int32)])
+        for mark in (lambda index: index, simd.clamped)
+    )
+    at_last, *outside = (np.int32([index, 0, 0, 0, 0]) for index in (last, last + 1, -1))
+    assert plain(row, at_last) == marked(row, at_last) == marked(row, outside[0])
+    for at in outside:
+        with pytest.raises(IndexError, match=r"not `clamped`(.|\n)*test_lowering.py"):
+            plain(row, at)
+    interpreted = pl.pallas_call(reading(simd.clamped), results, grid=(1,), interpret=True)
+    assert interpreted(row, outside[0])[0] == marked(row, outside[0])[0]
+    texts = (
+        kernel_ir(reading(mark), results, (1,), HOST, [row, at_last])
+        for mark in (lambda index: index, simd.clamped)
+    )
+    assert len(set(texts)) == 1
 
 
 @pytest.mark.parametrize(

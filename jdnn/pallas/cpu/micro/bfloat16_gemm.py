@@ -71,8 +71,9 @@ def add_transposed_product(
     half, limit = quotient(count + 1, 2), cdiv(left.limit, 2)
 
     def paired(matrix: Rows, i: Index, lanes: Lanes) -> Array:
-        first, second = (matrix.ref[matrix.at(row, lanes)] for row in (i, i + half))
-        return _pairs(first, jnp.where(i + half < count, second, 0))
+        *row, channels = matrix.at(i + half, lanes)  # Of an odd count, the last has no partner.
+        second = matrix.ref[*map(simd.clamped, row), channels]
+        return _pairs(matrix.ref[matrix.at(i, lanes)], jnp.where(i + half < count, second, 0))
 
     def through(pairs: Ref) -> None:
         @each(half)

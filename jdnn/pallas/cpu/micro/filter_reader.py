@@ -39,4 +39,8 @@ def filter_reader(
         return lambda tap, source: simd.load(filters, start(tap, source) + at, lanes).astype(dtype)
     channels = jnp.asarray(first).astype(jnp.uint32) + lax.iota(jnp.uint32, lanes)
     places = offset("g", channels // conv.outputs) + offset("o", channels % conv.outputs)
-    return lambda tap, source: simd.gather(filters, start(tap, source) + places).astype(dtype)
+
+    def gather(tap: Index, source: Index) -> Array:
+        return simd.gather(filters, simd.clamped(start(tap, source) + places)).astype(dtype)
+
+    return gather

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -107,7 +107,7 @@ class Rows(NamedTuple):
     row: Callable[[Index], tuple[Index, ...]] = lambda i: (i,)
     start: Index = 0
 
-    def at(self, i: Index, lanes: Lanes) -> tuple[object, ...]:
+    def at(self, i: Index, lanes: Lanes) -> tuple[Any, ...]:
         return *self.row(i), shifted(lanes, self.start)
 
 

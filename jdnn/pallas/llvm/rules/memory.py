@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.extend.core import DropVar, JaxprEqn
 from llvmlite import ir
 
-from jdnn.pallas.llvm import access, alignment
+from jdnn.pallas.llvm import access, alignment, bounds
 from jdnn.pallas.llvm.builder import (
     I8,
     I32,
@@ -33,6 +33,7 @@ from jdnn.pallas.llvm.rules.conversions import convert
 from jdnn.pallas.llvm.rules.threads import add_atomically
 
 CACHE_LINE = 64
+_INT64, _UINT32 = np.dtype(np.int64), np.dtype(np.uint32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,7 +116,7 @@ def _get(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value
     if isinstance(index, _Neighbour):
         index.found[:] = index.found or access.gather(builder, span, index, index.count)
         return [index.found[index.place]]
-    return access.gather(builder, span, _flat_indices(builder, view, vectors))
+    return access.gather(builder, span, _flat_indices(builder, eqn, view, vectors))
 
 
 @lowers("swap")
@@ -146,6 +147,11 @@ def _atomic_add(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> lis
     return []
 
 
+@lowers("jdnn_clamped")
+def _clamped(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    return [bounds.Clamped(operands[0].parts, operands[0].lanes)]
+
+
 @lowers("jdnn_masked_run")
 def _masked_run(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     start, live = operands
@@ -154,7 +160,11 @@ def _masked_run(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> lis
 
 @lowers("jdnn_neighbours")
 def _neighbours(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-    (starts,), count = operands, eqn.params["count"]
+    builder, dtype = lowering.builder, aval_of(eqn.invars[0]).dtype
+    count, last = eqn.params["count"], eqn.params["last"]
+    bounds.check(builder, eqn, operands[0], dtype, last)
+    words = each_part(lambda part: convert(builder, part, dtype, _UINT32), operands[0])
+    starts = bounds.clamp(builder, words, _UINT32, last + count, count, I32)
     neighbour = functools.partial(_Neighbour, starts.parts, starts.lanes, count=count, found=[])
     return [neighbour(place=k) for k in range(count)]
 
@@ -220,11 +230,11 @@ def _locate(
                 raise unsupported("a vector of indices together with a slice")
             return view, vectors
         else:
-            view = _narrow(builder, view, transform)
+            view = _narrow(builder, eqn, view, transform)
     return view, []
 
 
-def _narrow(builder: Builder, view: _View, indexer: _Indexer) -> _View:
+def _narrow(builder: Builder, eqn: JaxprEqn, view: _View, indexer: _Indexer) -> _View:
     offset, shape, strides, aligned = I64(0), [], [], view.alignment
     for size, stride, index in zip(view.shape, view.strides, indexer.indices, strict=True):
         start, length = index, 1
@@ -237,10 +247,14 @@ def _narrow(builder: Builder, view: _View, indexer: _Indexer) -> _View:
             shape.append(length)
             strides.append(stride)
         if isinstance(start, _Index):
-            first = _clamp(builder, start.value.only, start.aval.dtype, size, length, I64)
+            bounds.check(builder, eqn, start.value, start.aval.dtype, size - length)
+            first = bounds.clamp(builder, start.value, start.aval.dtype, size, length, I64).only
         else:
             number = cast(int, start)
-            first = I64(int(np.clip(number + size * (number < 0), 0, size - length)))
+            number += size * (number < 0)
+            if not 0 <= number <= size - length:
+                bounds.check(builder, eqn, scalar(I64(number)), _INT64, size - length)
+            first = I64(int(np.clip(number, 0, size - length)))
         offset = builder.add(offset, builder.mul(first, I64(stride)))
         aligned = alignment.after(aligned, first, stride * view.dtype.itemsize)
     element = element_type(view.dtype)
@@ -249,33 +263,18 @@ def _narrow(builder: Builder, view: _View, indexer: _Indexer) -> _View:
     return _View(address, view.dtype, tuple(shape), tuple(strides), aligned)
 
 
-def _flat_indices(builder: Builder, view: _View, vectors: Sequence[_Index]) -> Value:
+def _flat_indices(builder: Builder, eqn: JaxprEqn, view: _View, vectors: Sequence[_Index]) -> Value:
     """Gathers are fastest at 32-bit indices, so those are used wherever they suffice."""
     fits = math.prod(view.shape) < 2**31 and all(v.aval.dtype.itemsize <= 4 for v in vectors)
-    element = I32 if fits else I64
+    element, indices = I32 if fits else I64, []
+    for vector, size in zip(vectors, view.shape, strict=True):
+        bounds.check(builder, eqn, vector.value, vector.aval.dtype, size - 1)
+        indices.append(bounds.clamp(builder, vector.value, vector.aval.dtype, size, 1, element))
 
     def flatten(*parts: ir.Value) -> ir.Value:
         total = shaped_like(parts[0], element)(0)
-        for part, vector, size, stride in zip(
-            parts, vectors, view.shape, view.strides, strict=True
-        ):
-            index = _clamp(builder, part, vector.aval.dtype, size, 1, element)
-            total = builder.add(total, builder.mul(index, index.type(stride)))
+        for part, stride in zip(parts, view.strides, strict=True):
+            total = builder.add(total, builder.mul(part, part.type(stride)))
         return total
 
-    return each_part(flatten, *(vector.value for vector in vectors))
-
-
-def _clamp(
-    builder: Builder, index: ir.Value, dtype: np.dtype, size: int, length: int, element: ir.Type
-) -> ir.Value:
-    """The interpreter's rule: a negative index counts from the end, then all are clamped.
-
-    LLVM removes what it can prove idle, as for loop counters. Unsigned indices cost least.
-    """
-    start = convert(builder, index, dtype, np.dtype(f"int{element.width}"))
-    kind = start.type
-    if dtype.kind == "i":
-        wrapped = builder.intrinsic("smax", kind, builder.add(start, kind(size)), kind(0))
-        start = builder.select(builder.icmp_signed("<", start, kind(0)), wrapped, start)
-    return builder.intrinsic("umin", kind, start, kind(size - length))
+    return each_part(flatten, *indices)
