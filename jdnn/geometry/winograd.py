@@ -11,7 +11,7 @@ import numpy as np
 
 # By the number of products. Points near the unit circle keep rounding errors small, and these
 # make Aᵀ and Bᵀ exact in float32. The textbook's 0, ±1, ±2 have about three times the error.
-_POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 0.5), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+_POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 0.75, -0.75, 1.75), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 MOST_PRODUCTS = max(_POINTS)
 
 
@@ -19,6 +19,14 @@ class Transforms(NamedTuple):
     pixels: np.ndarray  # Bᵀ
     taps: np.ndarray  # G
     outputs: np.ndarray  # Aᵀ
+
+    @property
+    def leaks(self) -> np.ndarray:
+        """[output, pixel]: the size of the terms that a pixel adds to an output, per unit of tap.
+
+        Those that are not in the definition cancel, but their rounding errors stay.
+        """
+        return np.einsum("op,pt,px->oxt", *map(abs, (self.outputs, self.taps, self.pixels))).max(-1)
 
 
 def transforms(outputs: int, taps: int) -> Transforms:

@@ -4,8 +4,9 @@ A grid point owns some strips of tiles in one row phase, and some slabs of one g
 transforms the tiles for all inputs. Then for each slab it transforms the filters, makes one GEMM
 for each point of a transformed tile (`conv_winograd_products`), and transforms the products back.
 
-The transforms mix a tile's pixels, and so would spread a NaN or an infinity over it. A strip whose
-result is not finite is therefore summed again, directly.
+The transforms mix a tile's pixels, and so would spread a large one's rounding error over it, or a
+NaN. `conv_winograd_guard` replaces the outputs that this would harm, every strip that is not
+finite, and everything if the filters are masked: a causal one must not see later pixels at all.
 """
 
 import math
@@ -15,15 +16,17 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu import conv_winograd_guard as guard
 from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.conv_panels import in_cheapest_order
+from jdnn.pallas.cpu.conv_winograd_peaks import each_peak, larger
 from jdnn.pallas.cpu.conv_winograd_plan import Plan, plan_for
 from jdnn.pallas.cpu.conv_winograd_products import FilterBuffers, SlabFilters, multiply
 from jdnn.pallas.cpu.conv_winograd_tiles import FLOAT, combine, each_vector
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.micro.rows import each_index, is_finite, row_shape
+from jdnn.pallas.cpu.micro.rows import clear_buffer, each_index, is_finite, row_shape
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, fold, lanes_at, quotient, unravel, within
+from jdnn.pallas.loops import chunk, each, fold, lanes_at, quotient
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 
@@ -47,36 +50,35 @@ def _transform_products(plan: Plan, products: Ref, bias: Ref, half: Ref, sums: R
                 sums[row, (tile * tiling.size + k) * step + phase, lanes] = vector + start
 
 
-def _sum_directly(
-    source: Ref, strip: Index, filters: SlabFilters, bias: Ref, pixels: Ref, sums: Ref
+def _transform_strip(
+    plan: Plan, source: Ref, at: tuple[Index, Index, Index], rows: Ref, tiles: Ref, peaks: Ref
 ) -> None:
-    """One strip and slab, from only the pairs of taps and pixels that the convolution has."""
-    plan = filters.plan
-    tiling, inputs, width = plan.tiling, plan.inputs, plan.outputs.width
-    step, (height, length) = tiling.target_step, tiling.conv.source
+    """Fills `tiles` and `peaks` for the strip, row phase and group `at`."""
+    tiling, inputs, (strip, row_phase, group) = plan.tiling, plan.inputs, at
+    clear_buffer(peaks)
 
-    @each_index(tiling.size, tiling.target_pixels)
-    def start_pixel(row: Index, pixel: Index) -> None:
-        sums[row, pixel, :width] = bias[:width]
+    @each_index(tiling.source_step, inputs.per_group)
+    def transform_chunk(source_phase: Index, chunk: Index) -> None:
+        slab = group * inputs.per_group + chunk
 
-    @each_index(math.prod(plan.stages), tiling.taps, tiling.taps)
-    def add_tap(stage: Index, a: Index, b: Index) -> None:
-        source_phase, phase, part = unravel(stage, plan.stages)
-        filters.copy(stage, a, b)
-        weights = filters.buffers.plain.at[a, b]
+        @each(tiling.points)
+        def read_row(row: Index) -> None:
+            run = tiling.source_run(strip, row_phase + source_phase, row)
+            inputs.read(source, run, slab, rows.at[row])
+            line = peaks.at[row * tiling.source_step + source_phase]
 
-        @each(jnp.where(filters.has_tap(stage, a, b), jnp.int32(tiling.size), 0))
-        def add_row(row: Index) -> None:
-            run = tiling.source_run(strip, filters.row_phase + source_phase, row + a)
-            inputs.read(source, run, filters.group * inputs.per_group + part, pixels)
+            @each_peak(inputs, slab, rows.at[row], run.length)
+            def raise_peak(pixel: Index, peak: Array) -> None:
+                line[pixel] = larger(line[pixel], peak)
 
-            @each(tiling.size * tiling.strip_tiles)
-            def add_pixel(pixel: Index) -> None:
-                column = tiling.source_column(phase, pixel + b)
-                is_pair = within(run.row, height, 0) & within(run.start + column, length, 0)
-                place = row, pixel * step + phase % step, lanes_at(0, width)
-                add_input = lambda i, total: total + pixels[column, i] * weights[i]  # noqa: E731
-                sums[place] = fold(jnp.where(is_pair, inputs.width, 0), add_input, sums[place])
+        def store(phase: Index, a: Index, b: int, tile: Index, lanes: Lanes, v: Array) -> None:
+            stage = (source_phase * tiling.stride + phase) * inputs.per_group + chunk
+            into = tiles.at[stage, a * tiling.points + b, tile]
+            two_tiles = 2 * into.shape[0] * FLOAT.itemsize
+            simd.prefetch(into, lanes.start, ahead=[two_tiles])
+            into[lanes] = v
+
+        tiling.transform_source(inputs, rows, store)
 
 
 def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
@@ -94,41 +96,33 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         operands: list[Ref],
         out: Ref,
         filter_buffers: FilterBuffers,
+        repairs: guard.Repairs,
         *buffers: Ref,
     ) -> None:
         group, row_phase, part, strips = ids
-        rows, tiles, products, half, sums = buffers
+        rows, peaks, tiles, products, half, sums = buffers
         count, first = chunk(strips, plan.strips, tiling.strips)
+        is_masked = guard.has_zero_tap(conv, filters, group)
 
-        @each_index(count, tiling.source_step, inputs.per_group)
-        def transform_strip(strip: Index, source_phase: Index, slab: Index) -> None:
-            own = tiles.at[:, :, lanes_at(strip * across, across)]
-
-            def store(phase: Index, a: Index, b: int, tile: Index, lanes: Lanes, v: Array) -> None:
-                stage = (source_phase * tiling.stride + phase) * inputs.per_group + slab
-                into = own.at[stage, a * tiling.points + b, tile]
-                two_tiles = 2 * into.shape[0] * FLOAT.itemsize
-                simd.prefetch(into, lanes.start, ahead=[two_tiles])
-                into[lanes] = v
-
-            at = first + strip, row_phase + source_phase, group * inputs.per_group + slab
-            tiling.transform_source(inputs, source, at, rows, store)
+        @each(jnp.where(is_masked, jnp.int32(0), count))
+        def transform_strip(strip: Index) -> None:
+            own, origins = tiles.at[:, :, lanes_at(strip * across, across)], repairs.origins
+            _transform_strip(plan, source, (first + strip, row_phase, group), rows, own, peaks)
+            costliest = guard.judge(tiling, first + strip, row_phase, peaks, origins.at[strip])
+            repairs.costliest[strip] = costliest
 
         @each(*chunk(part, plan.slabs, outputs.per_group))
         def compute_slab(slab: Index) -> None:
             own_filters = SlabFilters(plan, filters, filter_buffers, group, row_phase, slab)
-            simd.outline(lambda: multiply(own_filters, matrix, count * across, tiles, products))
             bias = biases.at[group, lanes_at(slab * outputs.width, outputs.width)]
 
-            @each(count)
-            def finish_strip(strip: Index) -> None:
-                own = products.at[:, :, lanes_at(strip * across, across)]
-                _transform_products(plan, own, bias, half, sums)
+            @pl.when(~is_masked)
+            def multiply_tiles() -> None:
+                simd.outline(lambda: multiply(own_filters, matrix, count * across, tiles, products))
 
-                @pl.when(~is_finite(sums, tiling.target_pixels, outputs.width))
-                def repair() -> None:
-                    _sum_directly(source, first + strip, own_filters, bias, rows.at[0], sums)
-
+            def write_strip(strip: Index) -> None:
+                needs_repair = repairs.origin(strip) != guard.TRANSFORM
+                pl.when(needs_repair)(lambda: repairs.apply(tiling, strip, bias, sums))
                 top = tiling.target_run(first + strip, row_phase, 0).row
                 inside = quotient(conv.target[0] - top + tiling.target_step - 1, tiling.target_step)
 
@@ -137,6 +131,32 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
                     run = tiling.target_run(first + strip, row_phase, row)
                     index = group * outputs.per_group + slab
                     outputs.write(sums.at[row], out, run, index, output.epilogue, operands)
+
+            # Strips that need direct sums wait for a second turn, to share a copy of the filters.
+            def finish_strips(turn: Index, any_waits: Array) -> Array:
+                @pl.when(any_waits)
+                def sum_directly() -> None:
+                    guard.sum_directly(own_filters, source, (count, first), repairs, rows)
+
+                def finish_strip(strip: Index, any_waits: Array) -> Array:
+                    @pl.when(~is_masked & ((turn == 0) | (repairs.origin(strip) == guard.DIRECT)))
+                    def transform() -> None:
+                        own = products.at[:, :, lanes_at(strip * across, across)]
+                        _transform_products(plan, own, bias, half, sums)
+                        is_spoilt = ~is_finite(sums, tiling.target_pixels, outputs.width)
+                        repairs.is_spoilt[strip] = is_spoilt.astype(jnp.int32)
+
+                    @pl.when(is_masked)
+                    def distrust() -> None:
+                        repairs.is_spoilt[strip] = jnp.int32(1)
+
+                    waits = repairs.origin(strip) == guard.DIRECT
+                    pl.when(waits == (turn == 1))(lambda: write_strip(strip))
+                    return any_waits | waits
+
+                return fold(count, finish_strip, any_waits)
+
+            fold(2, finish_strips, jnp.bool(False))
 
     spare = outputs.per_group * outputs.width - outputs.channels
     biases = jnp.pad(output.bias.astype(FLOAT).reshape(outputs.groups, -1), [(0, 0), (0, spare)])
@@ -149,7 +169,9 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         (source, plan.panels.arrange(filters), matrix, biases, operands),
         [
             FilterBuffers.of(plan),
+            guard.Repairs.of(plan),
             inputs.buffer(FLOAT, tiling.points, pixels=tiling.source_pixels),
+            scratch(FLOAT, tiling.source_step * tiling.points, tiling.source_pixels),
             plan.tile_buffer(math.prod(plan.stages), width=inputs.width),
             plan.tile_buffer(tiling.target_step, width=outputs.width),
             scratch(FLOAT, tiling.size, tiling.points, outputs.width),

@@ -3,10 +3,11 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu.conv_winograd_gradient_guard import Strip
 from jdnn.pallas.cpu.conv_winograd_tiles import (
     FLOAT,
     Tiling,
@@ -23,13 +24,12 @@ from jdnn.pallas.cpu.micro.rows import (
     clear_buffer,
     each_index,
     even_chunk,
-    is_finite,
     round_up,
     row_shape,
     store_lanes,
 )
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, quotient, split_k_tiles, within
+from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, split_k_tiles
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 # The sums for a slab of inputs by a slab of outputs, at this many points in all column phases,
@@ -51,7 +51,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     """Gᵀ[Σ (Bᵀ·tile·B) ⊙ (A·cotangent·Aᵀ)]G, where the sum over tiles is a GEMM for each point.
 
     A grid point owns a slab of inputs by a slab of outputs in one row phase, summed over its own
-    span of the strips. If that is not finite, it is summed again directly.
+    span of the strips. Those that `conv_winograd_gradient_guard` refuses are summed directly.
     """
     most_points = math.isqrt(_MOST_POINTS // conv.axes[0].stride)
     tiling = Tiling.cheapest(conv, len(source), _FILTER_COST, most_points)
@@ -71,7 +71,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     def add_products(sums: Ref, depth: Index, left: Ref, right: Ref) -> None:
         """sums += left.T @ right"""
 
-        @each_index(outputs.width // panel, phases * width // height)
+        @each_index(outputs.width // panel, left.shape[1] // height)
         def add_block(index: Index, block: Index) -> None:
             rows, columns = lanes_at(block * height, height), lanes_at(index * panel, panel)
             own, scalars, vectors = sums.at[rows, columns], left.at[:, rows], right.at[:, columns]
@@ -80,64 +80,61 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
                 vector = vectors[d]
                 return [total + scalars[d, i] * vector for i, total in enumerate(totals)]
 
-            for i, total in enumerate(fold(depth, add_tile, [own[i] for i in range(height)])):
-                own[i] = total
+            for i, total in enumerate(fold(depth, add_tile, [jnp.zeros(panel, FLOAT)] * height)):
+                own[i] += total
 
     def winograd_dfilters(
-        ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, *buffers: Ref
+        ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, strip: Strip, *buffers: Ref
     ) -> None:
         part, group, row_phase, input_slab, output_slab = ids
-        rows, maps, tiles, cotangents, sums, taps = buffers
+        tiles, cotangents, sums, taps, *pairs = buffers
         count, first = chunk(part, span, tiling.strips)
         slabs = group * inputs.per_group + input_slab, group * outputs.per_group + output_slab
-
-        def read_cotangent(strip: Index, row: Index) -> None:
-            outputs.read(cotangent, tiling.target_run(strip, 0, row), slabs[1], maps.at[row])
-
         clear_buffer(sums)
+        clear_buffer(strip.cotangent_peaks)
 
-        @each(quotient(count + batch - 1, batch))
-        def add_batch(index: Index) -> None:
+        def transform_strip(slot: Index) -> None:
+            own = lanes_at(slot * across, across)
+
+            def store(phase: Index, a: Index, b: int, tile: Index, at: Lanes, v: Array) -> None:
+                place = lanes_at(phase * width + at.start, at.size)
+                tiles.at[:, own][a * points + b, tile, place] = v
+
+            tiling.transform_source(inputs, strip.pixels, store)
+            _transform_cotangent(tiling, outputs, strip.cotangents, cotangents.at[:, own])
+
+        def sum_directly(index: Index, has_direct_sums: Array) -> None:
+            pl.when(~has_direct_sums)(lambda: clear_buffer(taps))
+
+            @each_index(tiling.taps, tiling.taps, phases)
+            def add_tap(a: Index, b: Index, phase: Index) -> None:
+                depth = strip.copy_pairs(tiling, (index, row_phase), (a, b, phase), *pairs)
+                into = taps.at[a * tiling.taps + b, lanes_at(phase * width, width)]
+                pl.when(depth > 0)(lambda: simd.outline(lambda: add_products(into, depth, *pairs)))
+
+        def add_batch(index: Index, has_direct_sums: Array) -> Array:
+            def add_strip(k: Index, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                (filled, has_direct_sums), at = state, first + index * batch + k
+                strip.read(tiling, (inputs, outputs), (source, cotangent), (at, row_phase, *slabs))
+                is_safe = strip.is_safe(tiling)
+                lax.cond(
+                    is_safe,
+                    lambda: transform_strip(filled),
+                    lambda: sum_directly(at, has_direct_sums),
+                )
+                return filled + is_safe.astype(jnp.int32), has_direct_sums | ~is_safe
+
             strips = jnp.minimum(batch, count - index * batch)
-
-            @each(strips)
-            def transform_strip(k: Index) -> None:
-                strip, own = first + index * batch + k, lanes_at(k * across, across)
-
-                def store(phase: Index, a: Index, b: int, tile: Index, at: Lanes, v: Array) -> None:
-                    place = lanes_at(phase * width + at.start, at.size)
-                    tiles.at[:, own][a * points + b, tile, place] = v
-
-                tiling.transform_source(inputs, source, (strip, row_phase, slabs[0]), rows, store)
-                each(tiling.size)(lambda row: read_cotangent(strip, row))
-                _transform_cotangent(tiling, outputs, maps, cotangents.at[:, own])
+            filled, has_direct_sums = fold(strips, add_strip, (jnp.int32(0), has_direct_sums))
 
             def add_point(point: Index) -> None:
-                add_products(sums.at[point], strips * across, tiles.at[point], cotangents.at[point])
+                add_products(sums.at[point], filled * across, tiles.at[point], cotangents.at[point])
 
-            simd.outline(lambda: each(points**2)(add_point))
+            pl.when(filled > 0)(lambda: simd.outline(lambda: each(points**2)(add_point)))
+            return has_direct_sums
 
-        _transform_sums(tiling, outputs, sums, taps)
-
-        @pl.when(~is_finite(taps, phases * width, outputs.width))
-        def repair() -> None:
-            clear_buffer(taps)
-
-            @each_index(count, tiling.size, tiling.taps)
-            def add_row(strip: Index, row: Index, a: Index) -> None:
-                run = tiling.source_run(first + strip, row_phase, row + a)
-                target = tiling.target_run(first + strip, 0, row)
-                inputs.read(source, run, slabs[0], rows.at[0])
-                read_cotangent(first + strip, row)
-                inside = within(run.row, conv.source[0], 0) & (target.row < conv.target[0])
-
-                @each_index(phases * inside.astype(jnp.int32), tiling.taps, target.length, width)
-                def add_term(phase: Index, b: Index, pixel: Index, i: Index) -> None:
-                    column = tiling.source_column(phase, pixel + b)
-                    is_pair = within(run.start + column, conv.source[1], 0)
-                    is_pair &= target.start + pixel < conv.target[1]
-                    term = rows[0, column, i] * maps[row, pixel, : outputs.width]
-                    taps[a * tiling.taps + b, phase * width + i] += jnp.where(is_pair, term, 0)
+        has_direct_sums = fold(cdiv(count, batch), add_batch, jnp.bool(False))
+        _transform_sums(tiling, outputs, sums, taps, adds=has_direct_sums)
 
         (low, real_inputs), (start, real_outputs) = inputs.span(input_slab), outputs.span(slabs[1])
 
@@ -154,12 +151,13 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
         (parts, *blocks),
         [array.reshape(row_shape(array.shape)) for array in (source, cotangent)],
         [
-            inputs.buffer(FLOAT, points, pixels=tiling.source_pixels),
-            outputs.buffer(FLOAT, points, pixels=tiling.target_pixels),
+            Strip.of(tiling, inputs, outputs),
             tile_buffer(points**2, tiles=batch * across, width=phases * width),
             tile_buffer(points**2, tiles=batch * across, width=outputs.width),
             tile_buffer(points**2, tiles=phases * width, width=outputs.width),
             scratch(FLOAT, tiling.taps**2, phases * width, outputs.width),
+            scratch(FLOAT, tiling.size * tiling.target_pixels, width),
+            scratch(FLOAT, tiling.size * tiling.target_pixels, outputs.width),
         ],
     )
     total = add_partial_sums(sums).reshape(conv.taps, conv.inputs, conv.groups, conv.outputs)
@@ -182,8 +180,8 @@ def _transform_cotangent(tiling: Tiling, slabs: Slabs, rows: Ref, tiles: Ref) ->
             tiles[row * tiling.points + column, tile, lanes] = vector
 
 
-def _transform_sums(tiling: Tiling, slabs: Slabs, sums: Ref, taps: Ref) -> None:
-    """Gᵀ·sums·G. The first pass is made in place."""
+def _transform_sums(tiling: Tiling, slabs: Slabs, sums: Ref, taps: Ref, *, adds: Array) -> None:
+    """Stores Gᵀ·sums·G in `taps`, or `adds` it. The first pass is made in place."""
     matrix, points = tiling.transforms.taps.T, tiling.points
 
     @each_vector(slabs, points, taps.shape[1])
@@ -196,4 +194,5 @@ def _transform_sums(tiling: Tiling, slabs: Slabs, sums: Ref, taps: Ref) -> None:
     def transform_across(a: Index, i: Index, lanes: Lanes) -> None:
         vectors = [sums[a * points + k, i, lanes] for k in range(points)]
         for b, vector in enumerate(combine(matrix, vectors)):
-            taps[a * tiling.taps + b, i, lanes] = vector
+            into = taps.at[a * tiling.taps + b, i]
+            into[lanes] = jnp.where(adds, into[lanes] + vector, vector)

@@ -57,8 +57,17 @@ class SlabFilters(NamedTuple):
         rows, columns = (tiling.used(tiling.taps, phase) for phase in (row_phase, column_phase))
         return within(a, rows, 0) & within(b, columns, 0)
 
-    def copy(self, stage: Index, a: Index, b: Index) -> None:
-        self.plan.panels.copy(self.filters, self.corner(stage, a, b), self.buffers.plain.at[a, b])
+    def copy(self, stage: Index) -> None:
+        """Fills `buffers.plain`, with zeros for the taps that a short phase lacks."""
+        tiling = self.plan.tiling
+
+        @each_index(tiling.taps, tiling.taps)
+        def copy_tap(a: Index, b: Index) -> None:
+            into = self.buffers.plain.at[a, b]
+            copy = partial(self.plan.panels.copy, self.filters, self.corner(stage, a, b), into)
+            if not tiling.has_short_phase:
+                return copy()
+            lax.cond(self.has_tap(stage, a, b), copy, partial(clear_buffer, into))
 
     def prefetches(self, stage: Index, point: Index, block: Index) -> list[Prefetch]:
         """Fetches the next stage's filters while this one multiplies, a tap to some points."""
@@ -79,21 +88,13 @@ def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, produc
     """
     plan = filters.plan
     tiling, block, depth, width = plan.tiling, plan.block, plan.inputs.width, plan.outputs.width
-    points, taps = tiling.points, tiling.taps
-    plain, transformed = filters.buffers
+    points, (plain, transformed) = tiling.points, filters.buffers
     panels, blocks = width // block.width, cdiv(count, block.height)
 
     @each(math.prod(plan.stages))
     def run_stage(stage: Index) -> None:
         row_phase, column_phase, _ = unravel(stage, plan.stages)
-
-        @each_index(taps, taps)
-        def copy_tap(a: Index, b: Index) -> None:
-            if not tiling.has_short_phase:
-                return filters.copy(stage, a, b)
-            copy, clear = partial(filters.copy, stage, a, b), partial(clear_buffer, plain.at[a, b])
-            lax.cond(filters.has_tap(stage, a, b), copy, clear)
-
+        filters.copy(stage)
         # A transposed convolution's phases have products of their own. Others are summed.
         phase, summed = unravel(stage, (-1, math.prod(plan.stages) // tiling.target_step))
 

@@ -129,14 +129,24 @@ class Tiling:
         return math.prod(self.strip_grid)
 
     @property
+    def phase_pixels(self) -> int:
+        """The target pixels across a strip, in one phase."""
+        return self.size * self.strip_tiles
+
+    @property
     def source_pixels(self) -> int:
         """Across a strip, for all phases."""
-        one_phase = self.size * self.strip_tiles + self.taps - 1
+        one_phase = self.phase_pixels + self.taps - 1
         return self.source_step * one_phase + self.target_step - 1
 
     @property
     def target_pixels(self) -> int:
-        return self.target_step * self.size * self.strip_tiles
+        return self.target_step * self.phase_pixels
+
+    @property
+    def window(self) -> int:
+        """The side of the square of source pixels that one target pixel reads."""
+        return self.taps if self.conv.transposed else self.conv.axes[0].taps
 
     def shift(self, axis: int, phase: Index) -> Index:
         """The source pixel under a phase's first tap, at its first target pixel."""
@@ -156,7 +166,7 @@ class Tiling:
     def source_run(self, strip: Index, row_phase: Index, row: Index) -> Run:
         image, down, across = unravel(strip, self.strip_grid)
         top = self.source_step * (down * self.size + row) + self.shift(0, row_phase)
-        left = self.source_step * across * self.size * self.strip_tiles + self.shift(1, 0)
+        left = self.source_step * across * self.phase_pixels + self.shift(1, 0)
         return Run(image, 0, top, left, self.source_pixels)
 
     def target_run(self, strip: Index, row_phase: Index, row: Index) -> Run:
@@ -171,21 +181,15 @@ class Tiling:
     def transform_source(
         self,
         slabs: Slabs,
-        source: Ref,
-        at: tuple[Index, Index, Index],
         rows: Ref,
         store: Callable[[Index, Index, int, Index, Lanes, Array], None],
     ) -> None:
-        """Bᵀ·tile·B for the strip, row phase and slab `at`.
+        """Bᵀ·tile·B for a strip's source runs, which it overwrites.
 
         Calls `store(column phase, row, column, tile, lanes, vector)`. Tiles overlap, so the
         vertical pass is made first, and once for each pixel.
         """
-        (strip, row_phase, slab), points = at, range(self.points)
-
-        @each(self.points)
-        def read_row(row: Index) -> None:
-            slabs.read(source, self.source_run(strip, row_phase, row), slab, rows.at[row])
+        points = range(self.points)
 
         @each_vector(slabs, self.source_pixels)
         def transform_down(pixel: Index, lanes: Lanes) -> None:
