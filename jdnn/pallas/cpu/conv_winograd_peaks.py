@@ -64,7 +64,11 @@ def noise(tiling: Tiling, peaks: Ref, row: Index) -> Array:
     `peaks` has the strip's source pixels, in one row phase or in all. Phases share a filter's
     magnitudes among them, so the largest stands for them all.
     """
-    leaks, step, phases = tiling.transforms.leaks, tiling.source_step, peaks.shape[0] // tiling.points
+    leaks, step, phases = (
+        tiling.transforms.leaks,
+        tiling.source_step,
+        peaks.shape[0] // tiling.points,
+    )
     count, down = tiling.phase_pixels + tiling.taps - 1, simd.constant(leaks.ravel(), FLOAT)
 
     def add_row(k: Index, total: Array) -> Array:
