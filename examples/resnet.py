@@ -100,11 +100,11 @@ def logits(model: ResNet, images: Array) -> Array:
 
 
 def preprocess(photo: np.ndarray) -> Array:
-    """uint8 [H, W, 3] to the normalised centre crop, as the weights were validated."""
-    size = [round(n * SIDE / CROPPED_SHARE / min(photo.shape[:2])) for n in photo.shape[:2]]
-    pillows = {"method": "cubic", "cubic_a": -0.5, "antialias": True, "exclude_outside": True}
-    resized = jdnn.resample(photo[None], size, **pillows)
-    top, left = ((n - SIDE) // 2 for n in size)
+    """uint8 [H, W, 3] to the normalised centre crop, as timm validated the weights."""
+    shorter = int(SIDE / CROPPED_SHARE)
+    size = [shorter * n // min(photo.shape[:2]) for n in photo.shape[:2]]
+    resized = jdnn.resize_image(photo[None], size, method="cubic")
+    top, left = (round((n - SIDE) / 2) for n in size)
     crop = resized[:, top : top + SIDE, left : left + SIDE].astype(jnp.float32)
     return (crop / 255 - MEAN[None, None, None]) / DEVIATION[None, None, None]
 

@@ -85,6 +85,8 @@ def load(path: str | Path, eps: float | None = None) -> MaskRcnn:
         return from_state_dict(load_file(path), eps)
     import torch
 
+    if torch.__version__ < "2.10":  # It compares as a version, not as text.
+        raise RuntimeError(f"a .pth file could run code in torch {torch.__version__}; install 2.10")
     # torchvision's training script saves the model beside its optimiser and its arguments.
     with torch.serialization.safe_globals([argparse.Namespace]):
         saved = torch.load(path, map_location="cpu", weights_only=True)
@@ -104,7 +106,7 @@ def from_state_dict(state: Mapping[str, ArrayLike], eps: float | None = None) ->
 
     def read(name: str, *fields: str) -> list[np.ndarray]:
         try:
-            return [np.asarray(unread.pop(f"{name}.{field}"), np.float32) for field in fields]
+            return [_float32(unread.pop(f"{name}.{field}")) for field in fields]
         except KeyError as key:
             raise ValueError(f"the weights lack {key}, which maskrcnn_resnet50_fpn has") from None
 
@@ -155,6 +157,12 @@ def from_state_dict(state: Mapping[str, ArrayLike], eps: float | None = None) ->
     if extra := [name for name in unread if not name.endswith("num_batches_tracked")]:
         raise ValueError(f"the weights have {extra[0]!r}, which maskrcnn_resnet50_fpn lacks")
     return jax.device_put(MaskRcnn(backbone, Heads(rpn, box, mask)))
+
+
+def _float32(tensor: ArrayLike) -> np.ndarray:
+    """NumPy cannot read PyTorch's bfloat16, nor a tensor that wants a gradient."""
+    is_pytorchs = hasattr(tensor, "detach")
+    return np.asarray(tensor.detach().float() if is_pytorchs else tensor, np.float32)
 
 
 def _todays_name(name: str) -> str:

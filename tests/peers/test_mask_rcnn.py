@@ -239,6 +239,22 @@ def test_the_published_checkpoints_names_and_eps(peer, tmp_path):
         assert_close(model.backbone.stem.bias, norm(torch.zeros(1, 64, 1, 1)).ravel(), 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("name", "save"), [("half.pth", torch.save), ("half.safetensors", save_file)]
+)
+def test_weights_in_bfloat16(peer, tmp_path, name, save):
+    half = {key: tensor.bfloat16() for key, tensor in peer.state_dict().items()}
+    save(half, tmp_path / name)
+    widened = {key: tensor.float() for key, tensor in half.items()}
+    chex.assert_trees_all_equal(load(tmp_path / name), from_state_dict(widened))
+
+
+def test_a_torch_that_could_run_a_files_code_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1+cpu"))
+    with pytest.raises(RuntimeError, match=r"install 2\.10"):
+        load("never-opened.pth")
+
+
 def test_another_models_weights_are_refused(peer):
     state = dict(peer.state_dict())
     with pytest.raises(ValueError, match=r"have 'backbone\.body\.layer3\.6\.conv1\.weight'"):

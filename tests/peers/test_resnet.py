@@ -4,9 +4,12 @@ import warnings
 
 import jax
 import numpy as np
+import pytest
 import torch
 import torchvision
+from PIL import Image
 from skimage import data
+from torchvision import transforms
 
 from examples import resnet
 
@@ -22,6 +25,19 @@ def seeded_weights():
             low, high = (0.5, 1.0) if name.endswith(("weight", "var")) else (-0.1, 0.1)
             tensor.uniform_(low, high)
     return {name: tensor.numpy() for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize("photo", [data.chelsea(), data.coffee()[:333, :250]], ids=["wide", "tall"])
+def test_the_crop_is_timms(photo):
+    """These are the steps that timm builds for a side of 224 and a `crop_pct` of 0.95."""
+    steps = [
+        transforms.Resize(235, transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(224),
+        transforms.ToTensor(),
+        transforms.Normalize(resnet.MEAN, resnet.DEVIATION),
+    ]
+    expected = transforms.Compose(steps)(Image.fromarray(photo)).permute(1, 2, 0)
+    np.testing.assert_allclose(resnet.preprocess(photo)[0], expected, rtol=0, atol=1e-6)
 
 
 def test_the_logits_are_pytorchs():
