@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jdnn import foreign
 from jdnn.dtypes import FLOATS
 from jdnn.precision import precision_level
 from jdnn.typing import Layout, Shaped
@@ -21,7 +22,6 @@ LAYOUTS = get_args(Layout)
 INDEX_LIMIT = 2**31 - 2
 # Up to here a float32 coordinate still tells a pixel's halves apart.
 AXIS_LIMIT = 2**22
-_SAME_METHODS = ({"linear", "bilinear", "trilinear"}, {"cubic", "bicubic"})
 
 
 class ShapeError(ValueError):
@@ -33,12 +33,13 @@ def choice(name: str, value: object, allowed: Collection[object]) -> None:
         raise ValueError(f"{name} is {value!r}, but must be one of {list(allowed)}")
 
 
-def method(value: str, allowed: Collection[str]) -> str:
+def method(value: object, allowed: Collection[str]) -> str:
     """The allowed name for an interpolation method, by whichever of its names it was given."""
-    names = next((same for same in _SAME_METHODS if value in same), ())
-    value = next((name for name in allowed if name in names), value)
-    choice("method", value, allowed)
-    return value
+    names = foreign.method_names(value)
+    if found := next((name for name in allowed if name in names), None):
+        return found
+    hint = ". Pillow and OpenCV number them differently" if type(value) is int else ""
+    raise ValueError(f"method is {value!r}, but must be one of {list(allowed)}{hint}")
 
 
 def flag(name: str, value: object) -> None:
@@ -114,20 +115,27 @@ def resolution(name: str, coordinates: Shaped, count: object, things: str) -> No
 def array(name: str, value: object) -> Array:
     if isinstance(value, Array):
         return value
+    if foreign.has_palette(value):
+        raise TypeError(
+            f"{name} is a PIL image with a palette, but must hold values: pass "
+            f'{name}.convert("RGB") for its colours, or np.asarray({name}) for its indices'
+        )
     try:
-        return jnp.asarray(value)
+        return jnp.asarray(jax.tree.map(foreign.readable, value))
     except (TypeError, ValueError, OverflowError) as error:
+        if dtype := str(getattr(value, "dtype", "")):
+            raise TypeError(f"{name} has type {dtype}, and JAX cannot read it: {error}") from error
         raise TypeError(f"{name} is a {type(value).__name__}, but must be an array") from error
 
 
 def traceable(name: str, value: object) -> object:
-    """An array, a Python float, or a pytree such as a `Blocked`. A list is read as an array."""
+    """An array, a float, or a pytree such as a `Blocked`. A list is read as an array."""
 
     def is_leaf(node: object) -> bool:
         return node is None or isinstance(node, list | tuple | dict)
 
     def read(leaf: object) -> object:
-        return leaf if isinstance(leaf, float) else array(name, leaf)
+        return leaf if isinstance(leaf, float | np.float32) else array(name, leaf)
 
     return jax.tree.map(read, value, is_leaf=is_leaf)
 
@@ -151,7 +159,7 @@ def result_type(dtype: DTypeLike | None, default: np.dtype) -> np.dtype:
     if dtype is None:
         return default
     try:
-        parsed = jax.dtypes.canonicalize_dtype(np.dtype(dtype))
+        parsed = jax.dtypes.canonicalize_dtype(foreign.in_native_order(np.dtype(dtype)))
     except TypeError:
         parsed = np.dtype(object)
     if parsed not in FLOATS and parsed.kind not in "iu":

@@ -1,9 +1,11 @@
 """Which pixels `resize_image` reads along one axis, and with what weights: Pillow's rules.
 
 Positions are float64 and are rounded at the same steps as Pillow's, since their last bit decides
-the ties of "nearest" and "box". Call everything here with x64 on.
+the ties of "nearest" and "box". So are the weights and sums of integers wider than uint8, whose
+results can lie on a half. Call everything here with x64 on.
 """
 
+import functools
 import math
 from typing import Literal, NamedTuple
 
@@ -13,7 +15,6 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
-from jdnn.geometry.cubic import cubic_far, cubic_near
 from jdnn.typing import Index, Shape, Shaped
 
 Method = Literal["nearest", "box", "linear", "cubic", "lanczos"]
@@ -49,9 +50,7 @@ class Axis(NamedTuple):
 
     def centre(self, target: Array) -> Array:
         """For any method but "nearest"."""
-        product = (target.astype(np.float64) + 0.5) * self.step
-        # The minimum changes nothing, but keeps the product from fusing into a sum unrounded.
-        return jnp.minimum(product, self.length.astype(np.float64))
+        return _product(target.astype(np.float64) + 0.5, self.step)
 
     def next_nearest(self, previous: Array | None = None) -> Array:
         """The centres of "nearest": Pillow adds up its steps, and their rounding errors too."""
@@ -73,6 +72,16 @@ class Axis(NamedTuple):
         squeeze = 1 / jnp.maximum(self.step, 1)
         signed = (pixel.astype(np.float64) - window.centre + 0.5) * squeeze
         return jnp.where(pixel < window.high, _filter(self.method, signed), 0)
+
+
+def _product(a: Array | float, b: Array) -> Array:
+    """The minimum changes nothing, but keeps the product from fusing into a sum unrounded."""
+    return jnp.minimum(a * b, np.finfo(np.float64).max)
+
+
+def add_in_order(total: Array, responses: Array) -> Array:
+    """Adds up their first axis from its start, as Pillow does."""
+    return functools.reduce(jnp.add, jnp.unstack(responses), total)
 
 
 def whole(canvas: Shape) -> Array:
@@ -101,7 +110,10 @@ def _filter(method: Method, signed: Array) -> Array:
         case "linear":
             return jnp.where(u < 1, 1 - u, 0)
         case "cubic":
-            return jnp.where(u < 1, cubic_near(u, -0.5), jnp.where(u < 2, cubic_far(u, -0.5), 0))
+            # `geometry.cubic` has the same values, but rounds them at other steps.
+            near = _product((_product(1.5, u) - 2.5) * u, u) + 1
+            far = (_product(_product(u - 5, u) + 8, u) - 4) * -0.5
+            return jnp.where(u < 1, near, jnp.where(u < 2, far, 0))
         case "lanczos":
             lobes = _sin_pi(u) * _sin_pi(u / 3) / (math.pi**2 / 3 * u * u)
             return jnp.where(u == 0, 1, jnp.where(u < 3, lobes, 0))
@@ -118,7 +130,17 @@ def _sin_pi(x: Array) -> Array:
 
 
 def sum_type(x: Shaped) -> np.dtype:
-    return np.dtype(np.int32) if x.dtype == np.uint8 else accumulator_type(x)
+    """Fixed point for uint8, and float64 for the other integers."""
+    if x.dtype.kind in "iu":
+        return np.dtype(np.int32 if x.dtype == np.uint8 else np.float64)
+    return accumulator_type(x)
+
+
+def weighted(pixels: Array, weight: Array, dtype: np.dtype) -> Array:
+    """A term of a sum over an image of this type. It has the weight's."""
+    if dtype.kind in "iu" and weight.dtype.kind == "f":
+        return _product(pixels.astype(weight.dtype), weight)
+    return pixels.astype(weight.dtype) * weight
 
 
 def normalised(value: Array, total: Array, sums: np.dtype) -> Array:
@@ -127,12 +149,17 @@ def normalised(value: Array, total: Array, sums: np.dtype) -> Array:
     return (lax.round(weight * 2**_FRACTION_BITS) if sums.kind == "i" else weight).astype(sums)
 
 
-def finished(total: Array) -> Array:
-    """A pass's sums as pixels: fixed point is rounded, halves up, and clipped to uint8's range."""
-    if total.dtype.kind != "i":
+def finished(total: Array, dtype: np.dtype) -> Array:
+    """A pass's sums, rounded and clipped if the pixels are integers. Halves go away from 0."""
+    if dtype.kind not in "iu":
         return total
-    rounded = total + (1 << _FRACTION_BITS - 1) >> _FRACTION_BITS
-    return lax.clamp(np.int32(0), rounded, np.int32(255))
+    if total.dtype.kind == "i":
+        rounded = total + (1 << _FRACTION_BITS - 1) >> _FRACTION_BITS
+        return lax.clamp(np.int32(0), rounded, np.int32(255))
+    limits = np.iinfo(dtype)
+    # The largest whole float64 in the range, which for 64 bits is short of its top.
+    top = np.floor(np.nextafter(float(limits.max + 1), 0))
+    return lax.clamp(np.float64(limits.min), lax.round(total), top)
 
 
 def is_height_first(
@@ -144,7 +171,7 @@ def is_height_first(
     """
     canvas = x.shape[2:4]
     is_symbolic = any(map(jax.export.is_symbolic_dim, canvas))
-    if x.dtype != np.uint8 or method == "nearest":
+    if x.dtype.kind not in "iu" or method == "nearest":
         return is_symbolic or canvas[0] >= size[0]
     crop = whole(canvas) if crop is None and is_symbolic else crop
     lengths: tuple[Index, ...] = canvas if crop is None else (crop[:, 2], crop[:, 3])

@@ -67,7 +67,7 @@ class ResampleOptions:
 @dataclasses.dataclass(frozen=True)
 class ResizeImageOptions:
     method: Method
-    width_first: bool  # Whether uint8 takes that order at every shape.
+    width_first: bool  # Whether integers take that order at every shape.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jdnn import checks
 from jdnn.post_ops.chain import BINARY, PostOp
-from jdnn.post_ops.eltwise import ALGORITHMS
+from jdnn.post_ops.eltwise import ALGORITHMS, OTHER_NAMES
 from jdnn.typing import Shaped
 
 __all__ = ["binary", "eltwise", "prelu", "sum"]
@@ -52,8 +52,11 @@ def eltwise(name: str, alpha: _Operand | None = None, beta: _Operand | None = No
     | abs, exp, gelu_erf, gelu_tanh, log, logistic, mish, sqrt, square, tanh | as named | |
 
     oneDNN's names that end in "_use_dst_for_bwd" are accepted, and so is a 0 for a parameter
-    that the algorithm lacks. NaN stays NaN.
+    that the algorithm lacks. So are "silu", "sigmoid", "softplus", "hard_sigmoid", "hard_swish" and
+    "hard_silu", and any name in capitals. NaN stays NaN.
     """
+    if isinstance(name, str):
+        name = OTHER_NAMES.get(name.lower(), name.lower())
     checks.choice("name", name, ALGORITHMS)
     taken, given = inspect.signature(ALGORITHMS[name]).parameters, {}
     for key, value in (("alpha", alpha), ("beta", beta)):

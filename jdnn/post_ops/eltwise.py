@@ -64,3 +64,12 @@ ALGORITHMS |= {
     f"{name}_use_dst_for_bwd": ALGORITHMS[name]
     for name in ("clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh")
 }
+# What PyTorch and JAX call the same functions.
+OTHER_NAMES = {
+    "hard_sigmoid": "hardsigmoid",
+    "hard_silu": "hardswish",
+    "hard_swish": "hardswish",
+    "sigmoid": "logistic",
+    "silu": "swish",
+    "softplus": "soft_relu",
+}

@@ -54,7 +54,7 @@ def _filters(method: Method, canvas: Shape, size: Shape, crop: Array | None, k: 
     window = axis.window(axis.centre(lax.broadcasted_iota(np.int32, (1, 1, size[k]), 2)))
 
     def add(pixels: Array, total: Array) -> Array:
-        return total + axis.response(window, pixels).sum(0, keepdims=True)
+        return filters.add_in_order(total[0], axis.response(window, pixels))[None]
 
     zeros = jnp.zeros_like(window.centre)
     return _Filters(axis, window, _fold_taps(window.low, window.high, _SUMMED_TAPS, add, zeros))
@@ -79,7 +79,9 @@ def _weighted_sum(
         weights = jnp.where(pixels < stop, weigh(pixels), 0)
         for pixel, weight in zip(pixels, weights, strict=True):
             factor = _along(weight, axis)
-            total += jnp.where(factor == 0, 0, _take(x, pixel, axis).astype(sums) * factor)
+            total += jnp.where(
+                factor == 0, 0, filters.weighted(_take(x, pixel, axis), factor, x.dtype)
+            )
         return total
 
     shape = *x.shape[:axis], first.shape[-1], *x.shape[axis + 1 :]
@@ -93,10 +95,12 @@ def _resize_axis(x: Array, k: int, its: _Filters) -> Array:
         return jnp.where(is_on_canvas, _take(x, window.first[0], k), 0)
 
     def weigh(pixels: Array) -> Array:
-        return filters.normalised(axis.response(window, pixels - axis.origin), totals, sums)
+        responses = axis.response(window, pixels - axis.origin)
+        each = lax.optimization_barrier(jnp.broadcast_to(totals, responses.shape))  # As above.
+        return filters.normalised(responses, each, sums)
 
-    y = filters.finished(_weighted_sum(x, k, window.first, window.stop, weigh))
-    return y.astype(np.uint8) if x.dtype == np.uint8 else y
+    y = filters.finished(_weighted_sum(x, k, window.first, window.stop, weigh), x.dtype)
+    return y.astype(x.dtype) if x.dtype.kind in "iu" else y
 
 
 def _transpose_axis(cotangent: Array, k: int, its: _Filters) -> Array:

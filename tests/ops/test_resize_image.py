@@ -119,6 +119,66 @@ def test_width_first_and_no_crop(route):
 
 
 @both_routes
+def test_one_picture_keeps_its_axes(route):
+    x, resize = random_bytes(40, 9, 1), partial(resize_image, size=(8, 7), implementation=route)
+    (expected,) = reference.resize_image(x[None], (8, 7))
+    np.testing.assert_array_equal(resize(x), expected, strict=True)
+    for layout in ("channels_last", "channels_first"):
+        np.testing.assert_array_equal(
+            resize(x[..., 0], layout=layout), expected[..., 0], strict=True
+        )
+    first = resize(x.transpose(2, 0, 1), layout="channels_first")
+    np.testing.assert_array_equal(first, expected.transpose(2, 0, 1), strict=True)
+
+
+def rounded_after_each_axis(x, size, method, crop):
+    """From the float reference, an axis at a time. The height is first where Pillow's is."""
+    limits, images = np.iinfo(x.dtype), []
+    for image, box in zip(x, crop, strict=True):
+        sides = list(box[2:])
+        image = reference.resize_image(image[None], sides, method="nearest", crop=box)
+        for axis in (0, 1) if sides[0] - size[0] > max(2 * (sides[1] - size[1]), 0) else (1, 0):
+            sides[axis] = size[axis]
+            exact = reference.resize_image(image, sides, method=method)
+            image = np.trunc(exact + np.copysign(0.5, exact)).clip(limits.min, limits.max)
+        images.append(image[0])
+    return np.stack(images).astype(x.dtype)
+
+
+@cases("xla-cubic", "host-cubic")
+def test_wider_integers_are_rounded_and_clipped_after_each_axis(route, method):
+    for dtype in (np.uint16, np.int8):
+        limits, crop = np.iinfo(dtype), random_crops(12, 30, 21)
+        x = (normal(12, 30, 21, 3) * limits.max).clip(limits.min, limits.max).astype(dtype)
+        y = resize_image(x, (11, 19), method=method, crop=crop, dtype=dtype, implementation=route)
+        expected = rounded_after_each_axis(x, (11, 19), method, crop)
+        assert y.dtype == dtype
+        # The reference adds in another order, and so may round a half the other way.
+        error = np.abs(np.int64(y) - expected)
+        assert error.max() <= 1 and error.mean() < 0.02
+
+
+@both_routes
+def test_a_step_of_uint16_does_not_overshoot(route):
+    """The values are Pillow's."""
+    step = np.uint16([[0, 0, 0, 65535, 65535, 65535]])
+    y = resize_image(step, (1, 9), dtype="uint16", implementation=route)
+    np.testing.assert_array_equal(y, np.uint16([[0, 0, 0, 0, 32768, *[65535] * 4]]), strict=True)
+
+
+def test_dtype_converts_x_to_an_integer_first_and_to_a_float_last():
+    x = random_bytes(2, 40, 9, 1)
+    resize = partial(resize_image, size=8, width_first=True)
+    beyond = np.select([x < 20, x > 235], [-300, 1e9], x + 0.3).astype(np.float32)
+    clipped = np.select([x < 20, x > 235], [0, 255], np.int64(x)).astype(np.uint8)
+    np.testing.assert_array_equal(resize(beyond, dtype="uint8"), resize(clipped), strict=True)
+    for dtype in (np.float32, jnp.bfloat16):
+        y = resize(x, dtype=dtype)
+        assert y.dtype == dtype
+        assert_close(y, reference.resize_image(np.float64(x), 8))
+
+
+@both_routes
 def test_crops_that_give_zeros(route):
     sizes = [[0, 0, *sides] for sides in ([0, 3], [3, -1], [HUGE, 3], [3, 2**22 + 1], [-HUGE] * 2)]
     places = [[*corner, 3, 3] for corner in ([5, 0], [0, -3], [HUGE, 0], [0, -HUGE - 1])]
@@ -154,7 +214,15 @@ def test_nearest_copies_any_type(dtype):
         ({"method": "hamming"}, ValueError, "method is 'hamming'"),
         ({"size": (0, 3)}, ValueError, "size has the value 0"),
         ({"size": (3, 3, 3)}, ValueError, "size is"),
-        ({"x": random_bytes(4, 4, 3)}, ValueError, "lack its batch axis"),
+        ({"method": 5}, ValueError, "method is 'hamming'"),
+        ({"dtype": "text"}, TypeError, "dtype is 'text'"),
+        ({"x": random_bytes(4)}, ValueError, "must have 2, 3 or 4 axes"),
+        ({"x": random_bytes(3, 8, 9)}, ValueError, '9 channels: pass layout="channels_first"'),
+        (
+            {"x": random_bytes(8, 9, 3), "layout": "channels_first"},
+            ValueError,
+            '8 channels: pass layout="channels_last"',
+        ),
         ({"x": random_bytes(1, 0, 4, 3)}, ValueError, "at least a pixel"),
     ],
 )

@@ -1,5 +1,8 @@
 """Pillow's `Image.resize`."""
 
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -77,6 +80,48 @@ def test_resize_image_breaks_ties_alike_with_no_crop(method, route, optimised):
     y = resize_image(x, size, method=method, implementation=route)
     expected = cropped_and_resized(x[0, ..., 0], size, method, (0, 0, 28, 26))
     np.testing.assert_array_equal(y[0, ..., 0], expected)
+
+
+@both_routes
+@pytest.mark.parametrize(
+    ("dtype", "method"),
+    [("uint16", "linear"), ("uint16", "cubic"), ("uint16", "lanczos"), ("int32", "box")],
+)
+def test_resize_image_of_wider_integers(dtype, method, route, optimised):
+    """Black and white overshoot, and their sums often lie on a half."""
+    x, size = np.random.default_rng(0).integers(0, 65536, (32, 50, 60, 1)), (21, 15)
+    x[::2] = 65535 * (x[::2] > 32767)
+    x = (x if dtype == "uint16" else (x - 30000) * 30011).astype(dtype)
+    crops = random_crops(32, 50, 60)
+    crops[:4] = [0, 0, 42, 45], [0, 0, 28, 20], [0, 0, 14, 10], [0, 0, 7, 30]
+    y = resize_image(x, size, method=method, crop=crops, dtype=dtype, implementation=route)
+    expected = [cropped_and_resized(x[n, ..., 0], size, method, crops[n]) for n in range(32)]
+    assert y.dtype == dtype
+    np.testing.assert_allclose(np.int64(y)[..., 0], expected, rtol=0, atol=method == "lanczos")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "I;16B"])
+def test_resize_image_of_a_pil_image(mode):
+    channels = {"RGB": 3, "L": 1, "I;16B": 2}[mode]
+    image = Image.frombytes(mode, (9, 24), pixels(24, 9, channels).tobytes())
+    values = np.asarray(image)
+    native = Image.fromarray(values.astype(values.dtype.newbyteorder("=")))
+    y = resize_image(image, (5, 13), method=Image.BICUBIC, dtype=values.dtype)
+    np.testing.assert_array_equal(y, np.asarray(native.resize((13, 5))), strict=True)
+
+
+def test_resize_image_refuses_a_palette():
+    with pytest.raises(TypeError, match=r'x is a PIL image with a palette.*convert\("RGB"\)'):
+        resize_image(Image.fromarray(pixels(4, 4, 3)).convert("P"), 2)
+
+
+@pytest.mark.parametrize("method", FILTERS)
+def test_resize_image_takes_pillows_constants(method):
+    def program(method):
+        resize = partial(resize_image, size=3, method=method, implementation="xla")
+        return jax.jit(resize).lower(pixels(4, 4, 3)).as_text()
+
+    assert program(FILTERS[method]) == program(Image.Resampling(FILTERS[method])) == program(method)
 
 
 def test_resize_image_of_floats():

@@ -44,9 +44,11 @@ def _list_axis(
             def responses(start: Array, k: Index) -> Array:
                 return axis.response(window, start + k * lanes + lax.iota(np.int32, lanes))
 
+            def add_vector(k: Index, total: Array) -> Array:
+                return filters.add_in_order(total, responses(window.low, k))
+
             vectors = jnp.where(count > 0, cdiv(window.high - window.low, lanes), 0)
-            zeros = jnp.zeros(lanes, np.float64)
-            total = fold(vectors, lambda k, total: total + responses(window.low, k), zeros).sum()
+            total = fold(vectors, add_vector, jnp.zeros((), np.float64))
 
             @each(cdiv(count, lanes))
             def store_vector(k: Index) -> None:
@@ -119,11 +121,14 @@ def _copy_nearest(cpu: Cpu, x: Array, taps: list[Taps[Array]], result: Result) -
 def _forward(
     cpu: Cpu, options: ResizeImageOptions, result: Result, *, x: Array, crop: Array | None = None
 ) -> Array:
-    taps = _list_taps(cpu, options.method, x, result, crop, filters.sum_type(x))
     if options.method == "nearest":
+        taps = _list_taps(cpu, options.method, x, result, crop, np.dtype(np.float32))
         return _copy_nearest(cpu, x, taps, result)
+    sums = filters.sum_type(x)
+    taps = _list_taps(cpu, options.method, x, result, crop, sums)
     order = filters.is_height_first(options.method, options.width_first, x, result.shape[2:4], crop)
-    return two_passes(cpu, x, taps, order, result, transposed=False)
+    with jax.enable_x64(sums == np.float64 or jax.enable_x64.value):
+        return two_passes(cpu, x, taps, order, result, transposed=False)
 
 
 def _backward(

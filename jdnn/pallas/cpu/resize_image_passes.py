@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdnn.geometry.image_filters import finished, sum_type
+from jdnn.geometry.image_filters import finished, sum_type, weighted
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, lanes_at, shifted, unsigned
@@ -45,9 +45,17 @@ class Taps(NamedTuple, Generic[Table]):
 
 
 def _filter(
-    taps: Taps[Ref], target: Index, read: Callable[[Index], Array], size: int, transposed: bool
+    taps: Taps[Ref],
+    target: Index,
+    read: Callable[[Index], Array],
+    size: int,
+    dtype: np.dtype,
+    transposed: bool,
 ) -> Array:
-    """One target, from `size` lanes of each source. The sums stay in registers."""
+    """One target, from `size` lanes of each source of an image of this type.
+
+    The sums stay in registers.
+    """
     first, sums = taps.first[target], taps.weights.dtype
 
     def add(k: Index, total: Array) -> Array:
@@ -56,12 +64,12 @@ def _filter(
         weight = taps.weights[unsigned(taps.offsets[unsigned(resized)] + pixel)]
 
         def added() -> Array:
-            return total + read(source).astype(sums) * weight
+            return total + weighted(read(source), weight, dtype)
 
         # A weight of 0 hides a NaN.
-        return added() if sums.kind == "i" else lax.cond(weight == 0, lambda: total, added)
+        return added() if dtype.kind in "iu" else lax.cond(weight == 0, lambda: total, added)
 
-    return finished(fold(taps.stop[target] - first, add, jnp.zeros(size, sums)))
+    return finished(fold(taps.stop[target] - first, add, jnp.zeros(size, sums)), dtype)
 
 
 def _transpose(square: Ref) -> None:
@@ -109,7 +117,7 @@ def two_passes(
     band = min(cpu.chunk_size(height, among=images * blocks, per_thread=2), _BAND_ROWS)
     band += -band % group
     orders = [height_first] if isinstance(height_first, bool) else [False, True]
-    filter_ = functools.partial(_filter, transposed=transposed)
+    filter_ = functools.partial(_filter, dtype=x.dtype, transposed=transposed)
 
     def under_word(k: Index, word: Index) -> Lanes:
         """The transposed elements of one word in the kth tile."""
