@@ -49,13 +49,14 @@ class Operator(Protocol[Parameters]):
 
 
 def operator(
-    *, batch_like: str | None = "x", **roles: Role
+    *, batch_like: str | None = "x", warn: Callable[..., None] | None = None, **roles: Role
 ) -> Callable[[Callable[Parameters, Array | Blocked]], Operator[Parameters]]:
     """Jits a function. The arguments that have `roles` are traced, and all others are static.
 
     If the first is `Blocked` the result is too, and the others are channels-first. With explicit
     mesh axes, the result's first axis is sharded as that of `batch_like`. Pass None for a
-    function that calls no kernel, whose shardings JAX works out itself.
+    function that calls no kernel, whose shardings JAX works out itself. `warn` gets the arguments
+    of every call before `jit` hides their values.
     """
 
     def decorate(function: Callable[Parameters, Array | Blocked]) -> Operator[Parameters]:
@@ -79,13 +80,16 @@ def operator(
                 given = signature.bind(*args, **kwargs).arguments
             except TypeError as error:
                 raise TypeError(_hints.for_call(function, args, kwargs, error)) from None
-            return jitted(
-                **{
-                    name: (roles[name].read if name in roles else _static)(name, value)
-                    for name, value in given.items()
-                    if value is not defaults[name]
-                }
-            )
+            arguments = {
+                name: (roles[name].read if name in roles else _static)(name, value)
+                for name, value in given.items()
+                if value is not defaults[name]
+            }
+            if warn:
+                warn(**arguments)
+            # Step by step, `debug_nans` would stop at the NaN that is kept ready for a bad box.
+            with jax.disable_jit(False):
+                return jitted(**arguments)
 
         return cast(Operator[Parameters], call)
 

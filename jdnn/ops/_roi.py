@@ -3,7 +3,9 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,7 +16,7 @@ from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
 from jdnn.geometry.roi_bins import Boxes, Run, along_axis, axis_names
 from jdnn.geometry.roi_search import argmax_type
 from jdnn.geometry.window import PerAxis
-from jdnn.layouts import Tensor
+from jdnn.layouts import Blocked, Tensor
 from jdnn.layouts.storage import Storage, as_blocks
 from jdnn.ops._jit import Role
 from jdnn.primitive.derivatives import unless_differentiated, with_derivatives_of
@@ -57,7 +59,6 @@ def read_rois(rois: Tensor | Sequence[Tensor], x: Array, name: str) -> Array:
             f"rois has shape {rois.shape}, but must be [R, {len(columns)}]: {', '.join(columns)}"
         )
     checks.resolution("rois", rois, x.shape[0], f"the {x.shape[0]} images of {name}")
-    _check_corners(rois, x, name)
     return rois.astype(accumulator_type(x, rois))
 
 
@@ -97,9 +98,24 @@ def _corner_names(x: Array) -> list[str]:
     return [axis + end for end in "12" for axis in reversed(axis_names(x.ndim - 3))]
 
 
-def _check_corners(corners: Array, x: Array, name: str) -> None:
-    longest = max((size for size in x.shape[2:-1] if isinstance(size, int)), default=0)
-    checks.resolution("rois", corners, longest, f"the {longest} pixels of an axis of {name}")
+def warn_of_coarse_corners(
+    x: Any, rois: Any, spatial_scale: Any = 1.0, layout: object = "channels_last", **_: object
+) -> None:
+    """Corners count the image's pixels, which are more than the map's by the scale.
+
+    The arguments are not yet checked. A scale that is traced has no value, and counts as 1.
+    """
+    halves = [each for each in jax.tree.leaves(rois) if jnp.result_type(each).itemsize == 2]
+    if not halves:
+        return
+    is_last = layout == "channels_last" and not isinstance(x, Blocked)
+    sizes = np.shape(x)[1:-1] if is_last else np.shape(x)[2:]
+    longest = max((size for size in sizes if isinstance(size, int)), default=0)
+    is_known = not isinstance(spatial_scale, jax.core.Tracer) and np.shape(spatial_scale) == ()
+    if is_known and 0 < (scale := np.asarray(spatial_scale).item()) < 1:
+        longest = round(longest / scale)
+    for corners in halves:
+        checks.resolution("rois", corners, longest, f"the {longest} pixels of an axis of the image")
 
 
 def _with_image_index(per_image: list[Array], x: Array, name: str) -> Array:
@@ -115,7 +131,6 @@ def _with_image_index(per_image: list[Array], x: Array, name: str) -> Array:
                 f"rois[{image}] has shape {corners.shape}, "
                 f"but must be [K, {len(names)}]: {', '.join(names)}"
             )
-        _check_corners(corners, x, name)
         corners = corners.reshape(corners.shape[0], len(names)).astype(dtype)
         rows.append(jnp.pad(corners, [(0, 0), (1, 0)], constant_values=image))
     return jnp.concatenate(rows)

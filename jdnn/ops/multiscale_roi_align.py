@@ -15,7 +15,15 @@ from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor, from_blocked, to_blocked
 from jdnn.layouts.storage import Storage
 from jdnn.ops._jit import Role, operator
-from jdnn.ops._roi import BOXES, read_bins, read_map, read_rois, read_sampling, sum_on_levels
+from jdnn.ops._roi import (
+    BOXES,
+    read_bins,
+    read_map,
+    read_rois,
+    read_sampling,
+    sum_on_levels,
+    warn_of_coarse_corners,
+)
 from jdnn.typing import Implementation, Layout
 
 
@@ -81,6 +89,7 @@ def multiscale_roi_align(
     checks.integer("canonical_level", canonical_level)
     maps, storage = _read_levels(levels, layout)
     numbers = _read_scales(spatial_scales, len(maps))
+    warn_of_coarse_corners(levels[0], rois, spatial_scales[0], layout)
     rois = read_rois(rois, maps[0], "levels[0]")
     bins = read_bins(output_size, rois)
 

@@ -71,11 +71,14 @@ def resample(
     symbolic.
 
     Args:
-      x: `[N, I..., C]`, of any float or integer type.
+      x: `[N, I..., C]`, of any float or integer type. Signals `[N, I, C]` that could be one
+        picture, being uint8 or having 3 or 4 where its channels would be, need `size` or `scale` as
+        a tuple.
       size: The output's size: one integer, or one per axis.
       scale: One ratio, or one per axis. Without `size`, the size is floor(I·scale).
       method: "nearest", which copies integers exactly, "linear", "cubic" or "area". PyTorch's
-        "bilinear", "trilinear" and "bicubic" mean the same.
+        "bilinear", "trilinear" and "bicubic" mean the same, as do capitals and enums such as
+        `InterpolationMode.BILINEAR`.
       coordinates: See above.
       rounding: For "nearest": "half_up", "half_down", "floor" or "ceil".
       antialias: For "linear" and "cubic": whether to widen the filter by 1/r when shrinking.
@@ -101,10 +104,11 @@ def resample(
     checks.flag("antialias", antialias)
     checks.flag("exclude_outside", exclude_outside)
     checks.number("cubic_a", cubic_a)
-    if antialias and method == "nearest":
+    if antialias and kind == "nearest":
         raise ValueError('antialias is True, but must be False with method="nearest"')
     maps, storage = as_blocks("x", x, layout, (1, 2, 3))
     checks.real("x", maps)
+    _refuse_one_picture(x, size, scale, layout)
     images, blocks, *sizes, block = maps.shape
     checks.shape("x", x, 0 not in sizes, "have at least a pixel")
     outputs, ratios = _sizes_and_ratios(sizes, size, scale)
@@ -125,7 +129,7 @@ def resample(
     wanted = Result((images, blocks, *outputs, block), checks.result_type(dtype, maps.dtype))
     copies = kind == "nearest" or (not is_symbolic and all(axis.copies for axis in axes))
     if maps.dtype == bool and not copies:
-        raise TypeError(f'x has type bool, but must be a number with method="{method}"')
+        raise TypeError(f'x has type bool, but must be a number with method="{kind}"')
     maps = maps.astype(jnp.uint8) if maps.dtype == bool else maps
     sums = maps.dtype if copies else accumulator_type(maps, wanted)
 
@@ -138,6 +142,20 @@ def resample(
         return results["out"]
 
     return storage.restore(with_epilogue(compute, maps, sums, post_ops, wanted, storage))
+
+
+def _refuse_one_picture(x: Tensor, size: object, scale: object, layout: Layout) -> None:
+    """A picture without its batch axis would pass for signals, and be resized along one axis."""
+    name, value = ("scale", scale) if size is None else ("size", size)
+    says_rank = isinstance(size, tuple) or isinstance(scale, tuple)
+    if isinstance(x, Blocked) or np.ndim(x) != 3 or says_rank or value is None:
+        return
+    channels = np.shape(x)[-1 if layout == "channels_last" else 0]
+    if jnp.result_type(x) == np.uint8 or channels in (3, 4):
+        raise ValueError(
+            f"x has shape {np.shape(x)}, which could be one picture or a batch of signals: pass "
+            f"x[None] for a picture, or {name}=({value},) for signals"
+        )
 
 
 def _check_area(filter_: Filter, coordinates: Coordinates, size: object, scale: object) -> None:

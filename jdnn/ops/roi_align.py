@@ -13,11 +13,20 @@ from jdnn.geometry.roi_bins import longest_run, read_boxes
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._jit import ARRAY, IN_PLACE, operator
-from jdnn.ops._roi import BOXES, largest, read_arguments, read_sampling, sum_samples
+from jdnn.ops._roi import (
+    BOXES,
+    largest,
+    read_arguments,
+    read_sampling,
+    sum_samples,
+    warn_of_coarse_corners,
+)
 from jdnn.typing import Implementation, Layout
 
 
-@operator(x=IN_PLACE, rois=BOXES, spatial_scale=ARRAY, batch_like="rois")
+@operator(
+    x=IN_PLACE, rois=BOXES, spatial_scale=ARRAY, batch_like="rois", warn=warn_of_coarse_corners
+)
 def roi_align(
     x: Tensor,
     rois: Tensor | Sequence[Tensor],

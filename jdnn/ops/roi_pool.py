@@ -13,14 +13,20 @@ from jdnn.geometry.roi_bins import Run, read_boxes
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._jit import ARRAY, IN_PLACE, operator
-from jdnn.ops._roi import BOXES, largest, read_arguments, sum_samples
+from jdnn.ops._roi import BOXES, largest, read_arguments, sum_samples, warn_of_coarse_corners
 from jdnn.typing import Implementation, Layout
 
 # Corners are clamped to this, so that a box's length fits in 32 bits.
 _FARTHEST_PIXEL = 2**29
+_METHODS = "max", "bilinear"
 
 
-@operator(x=IN_PLACE, rois=BOXES, spatial_scale=ARRAY, batch_like="rois")
+def _warn(*, method: object = "max", spatial_scale: object = 1.0, **arguments: object) -> None:
+    is_scaled = checks.method(method, _METHODS) == "max"
+    warn_of_coarse_corners(spatial_scale=spatial_scale if is_scaled else 1.0, **arguments)
+
+
+@operator(x=IN_PLACE, rois=BOXES, spatial_scale=ARRAY, batch_like="rois", warn=_warn)
 def roi_pool(
     x: Tensor,
     rois: Tensor | Sequence[Tensor],
@@ -69,7 +75,7 @@ def roi_pool(
       >>> jdnn.roi_pool(x, jnp.array([[0, 0, 0, 3, 3]]), 2).ravel().tolist()
       [5.0, 7.0, 13.0, 15.0]
     """
-    kind = checks.method(method, ("max", "bilinear"))
+    kind = checks.method(method, _METHODS)
     checks.choice("bin_edges", bin_edges, ("exact", "float32"))
     checks.flag("end_marker", end_marker)
     x, storage, rois, bins, scale = read_arguments(

@@ -56,10 +56,10 @@ def test_nearest_copies_integers_exactly(dtype, route):
 def test_source_and_destination_types_are_independent(source):
     x = np.array([1, 3, 9, 127]).astype(source).reshape(1, 4, 1)
     exact = reference.resample(x, 8)
-    assert jdnn.resample(x, 8).dtype == source
+    assert jdnn.resample(x, (8,)).dtype == source
     for dtype in (np.float32, jnp.bfloat16, np.float16, np.int32, np.int8, np.uint8):
         expected = (exact if jnp.issubdtype(dtype, jnp.floating) else exact.round()).astype(dtype)
-        y = jdnn.resample(x, 8, dtype=dtype)
+        y = jdnn.resample(x, (8,), dtype=dtype)
         assert y.dtype == dtype
         np.testing.assert_array_equal(y, expected)
 
@@ -68,7 +68,7 @@ def test_source_and_destination_types_are_independent(source):
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((2, 28, 3), {"size": 2, "method": "nearest"}),
+        ((2, 28, 3), {"size": (2,), "method": "nearest"}),
         (
             (1, 40, 33, 3),
             {"size": (7, 9), "method": "cubic", "antialias": True, "exclude_outside": True},
@@ -97,7 +97,7 @@ def test_the_xla_gradient_has_no_scatter_and_a_short_result_is_cheap():
     long = jax.ShapeDtypeStruct((1, 10**8, 2), np.uint8)
     for route in (None, "xla"):
         compiled = (
-            jax.jit(partial(jdnn.resample, size=5, implementation=route)).lower(long).compile()
+            jax.jit(partial(jdnn.resample, size=(5,), implementation=route)).lower(long).compile()
         )
         assert compiled.memory_analysis().temp_size_in_bytes < 10_000
 

@@ -78,5 +78,5 @@ def test_integers_are_rounded_to_even_and_saturated(dtype, values):
 @given(hnp.arrays(np.int32, (1, 1, 3)))
 def test_copied_integers_are_saturated(dtype, labels):
     limits = np.iinfo(dtype)
-    y = jdnn.resample(labels, 1, method="nearest", dtype=dtype)
+    y = jdnn.resample(labels, (1,), method="nearest", dtype=dtype)
     np.testing.assert_array_equal(y, labels.astype(np.int64).clip(limits.min, limits.max))

@@ -1,5 +1,6 @@
 """An argument as people write it gives the result of the clean one."""
 
+import enum
 import warnings
 from functools import partial
 
@@ -9,9 +10,14 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests.support import both_routes, normal, random_boxes
+from tests.examples import EXAMPLES
+from tests.post_ops.apply import apply
+from tests.support import assert_close, both_routes, normal, random_boxes
 
 X, GRID, ROIS = normal(3, 4, 5, 2), normal(3, 2, 2, 2), random_boxes(5, 3, 4, 5)
+
+
+Mode = enum.Enum("Mode", {"BILINEAR": "bilinear", "NEAREST_EXACT": "nearest-exact"})
 
 
 def program(function, *arrays, **options):
@@ -28,6 +34,12 @@ def program(function, *arrays, **options):
         (jdnn.grid_sample, [X[None], normal(1, 1, 2, 2, 3)], {}, "linear", "trilinear"),
         (jdnn.grid_sample, [X, GRID], {}, "cubic", "bicubic"),
         (jdnn.roi_pool, [X, ROIS], {"output_size": 2}, "bilinear", "linear"),
+        (jdnn.roi_pool, [X, ROIS], {"output_size": 2}, "max", "MAX"),
+        (jdnn.resize_image, [X], {"size": 7}, "cubic", "BICUBIC"),
+        (jdnn.resize_image, [X], {"size": 7}, "cubic", 3),
+        (jdnn.resize_image, [X], {"size": 7}, "lanczos", jax.image.ResizeMethod.LANCZOS3),
+        (jdnn.resample, [X], {"size": 7}, "nearest", Mode.NEAREST_EXACT),
+        (jdnn.grid_sample, [X, GRID], {}, "linear", Mode.BILINEAR),
     ],
 )
 def test_every_name_of_a_method(function, arrays, options, name, other_name):
@@ -41,6 +53,51 @@ def test_every_name_of_a_method(function, arrays, options, name, other_name):
 def test_padding_in_lower_case(function, name):
     call = partial(program, function, X, normal(3, 2, 2, 2), implementation="xla")
     assert call(padding=name) == call(padding=name.upper())
+
+
+@pytest.mark.parametrize(
+    "name", ["silu", "SiLU", "sigmoid", "softplus", "hard_sigmoid", "hard_swish", "hard_silu"]
+)
+def test_jaxs_name_for_an_eltwise_step(name):
+    values = np.linspace(-5, 5, 21, dtype=np.float32)
+    got = apply(values, [jdnn.post_ops.eltwise(name)])
+    np.testing.assert_allclose(got, getattr(jax.nn, name.lower())(values), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "shape"),
+    [
+        (np.zeros((5, 6, 3), np.uint8), {"scale": (2,)}, (5, 12, 3)),
+        (np.zeros((5, 6, 4), np.float32), {"size": [12], "scale": 2}, (5, 12, 4)),
+        (np.zeros((3, 6, 5), np.float32), {"scale": 2}, (3, 12, 5)),
+        (np.zeros((5, 3, 4), np.float32), {"size": 7, "layout": "channels_first"}, (5, 3, 7)),
+        (jdnn.to_blocked(np.zeros((3, 6, 4), np.float32), "nCw4c"), {"size": 7}, (3, 4, 7)),
+    ],
+)
+def test_signals_that_are_plainly_no_picture(x, options, shape):
+    assert jax.eval_shape(partial(jdnn.resample, **options), x).shape == shape
+
+
+@pytest.mark.parametrize("name", ["roi_align", "conv_transpose"])
+def test_big_endian_arrays(name):
+    example = EXAMPLES[name]
+    swapped = [array.astype(array.dtype.newbyteorder(">")) for array in example.arrays]
+    np.testing.assert_array_equal(
+        example.call(*swapped), example.call(*example.arrays), strict=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "route"), [("roi_align", None), ("roi_pool max", "xla"), ("paste_masks", None)]
+)
+def test_debug_nans_finds_none_in_clean_data_with_jit_disabled(name, route):
+    example = EXAMPLES[name]
+    with jax.debug_nans(), jax.disable_jit():
+        y, pull_back = jax.vjp(example.on(route), *example.arrays)
+        (gradient, *_), alone = pull_back(y), example.on(route)(*example.arrays)
+    for got in (y, alone):
+        assert_close(got, example.reference(*example.arrays))
+    assert np.any(gradient)
 
 
 class ForeignTensor:
@@ -138,3 +195,28 @@ def test_coordinates_with_too_few_digits_warn(call, fine, too_many, message):
         jax.eval_shape(lambda: call(*too_many, jnp.bfloat16))
     with warnings.catch_warnings(action="error"):
         jax.eval_shape(lambda: (call(*fine, jnp.bfloat16), call(*too_many, jnp.float16)))
+
+
+def _pyramid(x, rois, output_size, spatial_scale, **options):
+    return jdnn.multiscale_roi_align([x], rois, 2, spatial_scales=[spatial_scale], **options)
+
+
+@pytest.mark.parametrize("function", [jdnn.roi_align, jdnn.roi_pool, _pyramid])
+def test_half_type_boxes_are_judged_by_the_images_size(function):
+    def call(scale, dtype=jnp.bfloat16, shape=(1, 50, 76, 300), **options):
+        rois = jnp.array([[0, 901, 501, 923, 523]], dtype)
+        pool = partial(function, output_size=2, spatial_scale=scale, **options)
+        jax.eval_shape(pool, jax.ShapeDtypeStruct(shape, np.float32), rois)
+
+    with warnings.catch_warnings(action="error"):
+        call(1 / 2), call(1 / 16, jnp.float16)
+    with pytest.warns(UserWarning, match="rois has type bfloat16, .* the 1216 pixels"):
+        call(1 / 16)
+    with pytest.warns(UserWarning, match="rois has type float16, .* the 2432 pixels"):
+        call(np.float32(1 / 32), jnp.float16, (1, 300, 50, 76), layout="channels_first")
+
+
+def test_boxes_that_are_fractions_of_the_map_are_judged_by_the_map():
+    pool = partial(jdnn.roi_pool, output_size=2, method="bilinear", spatial_scale=1 / 64)
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(pool, X, ROIS.astype(jnp.bfloat16))
