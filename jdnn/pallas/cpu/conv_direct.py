@@ -50,8 +50,8 @@ class _Stage:
         self.is_packed = plan.panels.is_packed(refs.filters.dtype) and window.run == 1
 
     def filters_at(self, n: Index) -> Corner:
-        """Where the filters of this phase's n-th tap lie."""
-        tap = self.refs.tables.taps[unsigned(self.first_tap + n), 0]
+        """Where the filters of this phase's n-th tap lie. A prefetch may ask for one it lacks."""
+        tap = self.refs.tables.taps[simd.clamped(unsigned(self.first_tap + n)), 0]
         tap += self.part * self.plan.window.kernel.taps
         return Corner(self.group, tap, self.chunk * self.plan.panels.depth, self.first_output)
 

@@ -66,10 +66,10 @@ def _taps_last(cpu: Cpu, gradient: Array) -> Array:
         @each(cdiv(inputs * taps, side))
         def transpose_square(index: Index) -> None:
             places = (unravel(index * side + k, (inputs, taps)) for k in range(side))
-            rows = [simd.load(gradient.at[tap, i], first, side) for i, tap in places]
+            rows = [simd.load(gradient.at[tap, simd.clamped(i)], first, side) for i, tap in places]
             for k, column in enumerate(simd.transpose(rows)):
                 count = jnp.where(first + k < outputs, side, 0)
-                simd.store(out.at[first + k], index * side, column, count)
+                simd.store(out.at[simd.clamped(first + k)], index * side, column, count)
 
     result = Result((outputs, inputs * taps), gradient.dtype)
     return cpu.run(transpose_filters, result, (cdiv(outputs, side),), (gradient,))

@@ -123,7 +123,7 @@ class Panels:
             return lambda i: load_lanes(matrix.at[i], first, self.width, may_overhang=is_ragged)
         starts = range(0, self.width, self._piece)
         places = [unravel(unsigned(at.output + k), (-1, self.conv.block)) for k in starts]
-        pieces = [matrix.at[block, :, lanes_at(lane, self._piece)] for block, lane in places]
+        pieces = [matrix.at[simd.clamped(b), :, lanes_at(lane, self._piece)] for b, lane in places]
         return lambda i: jnp.concatenate([piece[i] for piece in pieces])
 
     def copy(self, filters: Ref, at: Corner, buffer: Ref) -> None:
@@ -142,7 +142,8 @@ class Panels:
 
         @each_block(self.width, side)
         def copy_outputs(outputs: Lanes) -> None:
-            rows = [matrix.at[unsigned(first + outputs.start + k)] for k in range(side)]
+            numbers = (unsigned(first + outputs.start + k) for k in range(side))
+            rows = [matrix.at[simd.clamped(output)] for output in numbers]
             lanes = lanes_at(outputs.start * self.pack, outputs.size * self.pack)
 
             @each_block(self.depth, side * self.pack)

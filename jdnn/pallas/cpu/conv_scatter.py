@@ -22,6 +22,7 @@ from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.padded import Padded
 from jdnn.pallas.cpu.micro.register_block import RegisterBlock
 from jdnn.pallas.cpu.micro.rows import Run, Slabs, each_index, even_chunk, round_up, row_shape
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, unsigned, within
 from jdnn.typing import GridPoint, Index, Ref, Result, Shape, Shaped
 
@@ -181,7 +182,8 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
             @each_index(panels.shape[0], quotient(counts[2] + block.height - 1, block.height))
             def multiply_block(panel: Index, k: Index) -> None:
                 top = k * block.height
-                views = [values.at[unsigned(first + top + i)] for i in range(block.height)]
+                places = (simd.clamped(unsigned(first + top + i)) for i in range(block.height))
+                views = [values.at[place] for place in places]
                 into = products.at[
                     lanes_at(top, block.height), lanes_at(panel * block.width, block.width)
                 ]

@@ -184,7 +184,8 @@ class Place(NamedTuple):
             image, depth, row, start = (
                 c + self.tables.rows[k, a] for a, c in enumerate(self.corner)
             )
-            run = Run(image, depth, row, start, self.window.spans[-1].length)
+            # The last box may reach past the batch.
+            run = Run(simd.clamped(image), depth, row, start, self.window.spans[-1].length)
             if len(self.source.shape) == 4:
                 return self._read_flat(self.source, run, self.buffer.at[k])
             self.window.chunks.read(self.source, run, self.chunk, self.buffer.at[k])
@@ -201,7 +202,7 @@ class Place(NamedTuple):
             read_run = functools.partial(self._read_flat, buffer=buffer)
             return read_padded(source, run, read_run, read_pixel)
         line, pixels = (
-            source.at[run.image, run.depth, run.row],
+            source.at[run.image, simd.clamped(run.depth), simd.clamped(run.row)],
             self.window.chunks.cpu.lanes(buffer.dtype),
         )
         inside = within(run.depth, source.shape[1], 0) & within(run.row, source.shape[2], 0)
@@ -215,14 +216,15 @@ class Place(NamedTuple):
 
     def view(self, pixel: Index, tap: Index, size: int, skipped: Index = 0) -> Ref:
         """So many channels that a pixel of the box reads, through a tap and those that follow."""
-        offset = self.tables.pixels[unsigned(pixel)] + self.tables.taps[unsigned(tap), 1]
+        pixel = simd.clamped(unsigned(pixel))  # A register block may reach past the box.
+        offset = self.tables.pixels[pixel] + self.tables.taps[unsigned(tap), 1]
         if not self.window.in_place:
             flat = self.buffer.reshape(math.prod(self.buffer.shape))
             return flat.at[lanes_at(unsigned(offset + skipped), size)]
         strides = pl.strides_from_shape(tuple(sweep.source for sweep in self.window.kernel.sweeps))
         first = sum(start * stride for start, stride in zip(self.corner, strides, strict=True))
         channel = unsigned(self.window.chunks.span(self.chunk)[0] + skipped)
-        return self.source.at[unsigned(first + offset), lanes_at(channel, size)]
+        return self.source.at[simd.clamped(unsigned(first + offset)), lanes_at(channel, size)]
 
     def is_inside(self, pixel: Index, tap: Index) -> Array:
         """Whether that is a pixel of the source, and not padding."""

@@ -19,7 +19,17 @@ from jdnn.geometry.epilogue import Epilogue
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.padded import Padded
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, fold, lanes_at, quotient, unravel, unsigned, within
+from jdnn.pallas.loops import (
+    broadcast_index,
+    cdiv,
+    each,
+    fold,
+    lanes_at,
+    quotient,
+    unravel,
+    unsigned,
+    within,
+)
 from jdnn.typing import Index, Ref, Shape
 
 # In pixels. A longer run would only fill the queue of cache misses.
@@ -171,7 +181,7 @@ class Slabs:
         @each(self.width // piece)
         def read_piece(k: Index) -> None:
             block, lane = unravel(first + k * piece, (-1, array.shape[-1]))
-            row = array.at[run.image, block, run.depth, run.row]
+            row = array.at[run.image, simd.clamped(block), run.depth, run.row]
             may_overhang = self.is_ragged and array.shape[1] == 1
 
             @each(*pixels)
@@ -203,7 +213,8 @@ class Slabs:
             def transpose(square: Ref) -> None:
                 @each(side, unroll=side)
                 def read_plane(c: Index) -> None:
-                    row = array.at[run.image, unsigned(first + channel + c), run.depth, run.row]
+                    at = unsigned(first + channel + c), run.depth, run.row
+                    row = array.at[run.image, *map(simd.clamped, at)]
                     square[c] = simd.load(row, start, side).astype(buffer.dtype)
 
                 _store_transposed(_load_square(square, 0, 0, side), buffer, pixel, channel)
@@ -297,7 +308,7 @@ def _read_operand(
     ref: Ref, at: Sequence[Index], start: Index, lanes: int, live: Index | None
 ) -> Array:
     """An operand has the result's axes or 1 in their place, and perhaps no axis for a block."""
-    index = [i if size > 1 else 0 for i, size in zip(at, ref.shape, strict=False)]
+    index = broadcast_index(ref, *at)
     if len(ref.shape) == len(at):
         return ref[*index]
     if ref.shape[-1] == 1:
