@@ -66,6 +66,16 @@ def test_blocked_weights_name_this_output_o(tag, groups):
     assert_close(y, reference.conv_transpose(x, weight, stride=2, groups=groups))
 
 
+@both_routes
+def test_the_padding_lanes_of_a_single_block_are_not_read(route):
+    """With so few outputs, the CPU multiplies the pixels of x where they lie."""
+    x, weight = normal(1, 9, 10, 3), normal(4, 4, 2, 3)
+    lanes = np.pad(x, [(0, 0)] * 3 + [(0, 5)], constant_values=np.nan)
+    blocked = jdnn.Blocked(lanes[:, None], "nChw8c", (1, 3, 9, 10))
+    y = jdnn.conv_transpose(blocked, weight.transpose(3, 2, 0, 1), stride=2, implementation=route)
+    assert_close(jdnn.from_blocked(y), reference.conv_transpose(x, weight, stride=2))
+
+
 def test_int8_in_and_out_with_scales_and_zero_points():
     x, weight = (np.round(30 * normal(*s)).astype(np.int8) for s in [(1, 4, 4, 5), (3, 3, 2, 5)])
     scale, bias = np.float32([1 / 32, 1 / 64]), np.float32([3, -2])

@@ -174,7 +174,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         def add_row(z: Index, y: Index) -> None:
             at = low[0] + z, low[1] + y, low[2]
             if in_place:
-                values, first = source.at[image, 0, at[0], at[1]], at[2]
+                values, first = source.at[image, 0, at[0], at[1], :, : conv.inputs], at[2]
             else:
                 inputs.read(source, Run(image, *at, pixels), 0, row)
                 values, first = row.at[:, : conv.inputs], jnp.int32(0)
