@@ -89,7 +89,8 @@ def _copy_nearest(cpu: Cpu, x: Array, taps: list[Taps[Array]], result: Result) -
 
         @each(*chunk(number, band, height))
         def one_row(row: Index) -> None:
-            source, line = x.at[image, block, down.first[row]], out.at[image, block, row]
+            source = x.at[image, block, simd.clamped(down.first[row])]  # It may be off the canvas.
+            line = out.at[image, block, row]
 
             def or_zero(at: Index | Lanes, values: Array) -> Array:
                 is_on_canvas = (across.first[at] < across.stop[at]) & (
@@ -98,14 +99,16 @@ def _copy_nearest(cpu: Cpu, x: Array, taps: list[Taps[Array]], result: Result) -
                 return jnp.where(is_on_canvas, values, jnp.zeros_like(values))
 
             def gather_pixels(at: Lanes) -> None:
-                planes = simd.gather_runs(source, across.first[at] * channels, channels)
+                starts = simd.clamped(across.first[at] * channels)
+                planes = simd.gather_runs(source, starts, channels)
                 pixels = simd.interleave([or_zero(at, plane) for plane in planes])
                 line[lanes_at(at.start * channels, len(pixels))] = pixels
 
             def copy_pixel(k: Index) -> None:
                 @cover(channels, cpu.vector_block(x.dtype), lanes)
                 def one_block(at: Lanes) -> None:
-                    values = source[shifted(at, across.first[k] * channels)]
+                    start = simd.clamped(at.start + across.first[k] * channels)
+                    values = source[lanes_at(start, at.size)]
                     line[shifted(at, k * channels)] = or_zero(k, values)
 
             if channels <= _MOST_GATHERED_CHANNELS:

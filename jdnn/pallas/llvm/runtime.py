@@ -26,8 +26,18 @@ declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
 declare i32 @madvise(ptr, i64, i32)
+declare i32 @dprintf(i32, ptr, ...)
+declare void @abort()
 
 @no_memory = private constant [37 x i8] c"jdnn: no memory for a kernel's work.\\00"
+@out_of_range = private constant [38 x i8] c"jdnn: an index is out of range at\\0A%s\\0A\\00"
+
+; Only the kernels of a target that `traps` call this.
+define void @jdnn_trap(ptr %lines) {
+  call i32 (i32, ptr, ...) @dprintf(i32 2, ptr @out_of_range, ptr %lines)
+  call void @abort()
+  unreachable
+}
 
 define internal ptr @nth_data(ptr %list_at, i64 %n) {
   %list = load ptr, ptr %list_at
