@@ -3,6 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax import Array
@@ -36,11 +37,19 @@ def unless_differentiated(fast: Function, differentiable: Function) -> Function:
 
 
 def with_derivatives_of(surrogate: Function, fast: Function) -> Function:
-    """`fast`, with the derivatives of `surrogate`, whose own value `jit` never computes."""
-    function, surrogate = jax.custom_jvp(_in_this_context(fast)), _in_this_context(surrogate)
+    """`fast`, with the derivatives of `surrogate`, whose own value `jit` never computes.
 
-    def jvp(primals: Arguments, tangents: Arguments) -> tuple[Array, Array]:
-        return function(*primals), _jvp(surrogate, primals, tangents)[1]
+    Nor does it compute the derivatives of `fast`, which stays outside `custom_jvp` only because
+    the policies of `jax.checkpoint` do not look inside one.
+    """
+    surrogate = _in_this_context(surrogate)
 
-    function.defjvp(jvp, symbolic_zeros=True)
-    return function
+    @jax.custom_jvp
+    def attach(value: Array, *args: object) -> Array:
+        return value
+
+    def jvp(primals: tuple[Any, ...], tangents: Arguments) -> tuple[Array, Array]:
+        return attach(*primals), _jvp(surrogate, primals[1:], tangents[1:])[1]
+
+    attach.defjvp(jvp, symbolic_zeros=True)
+    return lambda *args: attach(fast(*args), *args)

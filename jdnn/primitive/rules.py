@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jdnn.primitive import checkpoint
 from jdnn.primitive.form import (
     COORDINATE_TANGENTS,
     COORDINATES,
@@ -219,6 +220,7 @@ def _lower(
 ad.primitive_jvps[contract_p] = _jvp
 ad.primitive_transposes[contract_p] = _transpose
 batching.primitive_batchers[contract_p] = _batch
+partial_eval.partial_eval_jaxpr_custom_rules[contract_p] = checkpoint.split
 mlir.register_lowering(contract_p, functools.partial(_lower, platform="this platform"))
 for _platform in ("cpu", "cuda", "rocm", "tpu"):
     mlir.register_lowering(contract_p, functools.partial(_lower, platform=_platform), _platform)
