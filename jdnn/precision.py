@@ -26,8 +26,8 @@ def precision_level(value: object) -> Precision:
             types, _, passes = value.name.partition("_X")
             return _keeping(_PRESET_BITS.get(types.split("_")[0], _ALL_BITS) * int(passes or 1))
         case DotAlgorithm():
-            types = value.lhs_precision_type, value.rhs_precision_type
-            bits = max(jnp.finfo(dtype).nmant + 1 for dtype in types)
+            operands = value.lhs_precision_type, value.rhs_precision_type
+            bits = max(jnp.finfo(dtype).nmant + 1 for dtype in operands)
             return _keeping(bits * value.num_primitive_operations)
         case (left, right):
             return max(Precision(left), Precision(right), key=_LEVELS.index)

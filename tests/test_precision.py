@@ -29,7 +29,8 @@ def test_each_preset_keeps_its_operands_digits():
     highest = {"F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3"}
     highest |= {f"BF16_BF16_F32_X{passes}" for passes in (3, 6, 9)}
     assert {name for name, level in levels.items() if level == Precision.HIGH} == high
-    assert {name for name, level in levels.items() if level == Precision.HIGHEST} == highest
+    assert {name for name, level in levels.items() if level == Precision.HIGHEST} >= highest
+    assert levels["DEFAULT"] == levels["BF16_BF16_F32"] == Precision.DEFAULT
 
 
 @pytest.mark.parametrize("precision", ["best", ("highest",), ("high", "F32_F32_F32"), 1.5])

@@ -101,7 +101,7 @@ def _static(name: str, value: object) -> Hashable:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced, but must be static: name it in jit's static_argnames")
     if isinstance(value, lax.DotAlgorithm):  # A tuple, whose type is its meaning.
-        return value
+        return cast(Hashable, value)
     if hasattr(value, "tolist") and not isinstance(value, type):  # np.int32 has it too.
         value = value.tolist()
     if isinstance(value, list | tuple):

@@ -87,7 +87,8 @@ def resize_image(
     kind = _read_method(method)
     checks.flag("width_first", width_first)
     lacking = _lacking_axes(x, layout)
-    given, storage = as_blocks("x", jnp.expand_dims(x, lacking) if lacking else x, layout, (2,))
+    batch = x if isinstance(x, Blocked) else jnp.expand_dims(x, lacking)
+    given, storage = as_blocks("x", batch, layout, (2,))
     maps = checks.numeric("x", given)
     keeps_type = kind == "nearest" or given.dtype == np.uint8
     dtype = checks.result_type(dtype, given.dtype if keeps_type else float_type(given))
