@@ -21,6 +21,7 @@ from jdnn.pallas.cpu import (
     conv_depthwise_window,
     conv_direct,
     conv_direct_gradient,
+    conv_margins,
     conv_scatter,
     conv_winograd,
     conv_winograd_gradient,
@@ -90,6 +91,9 @@ def schedule_for(
 def _convolve(
     cpu: Cpu, options: ConvOptions, conv: Convolution, source: Array, filters: Array, output: Output
 ) -> Array:
+    if conv.padding_mode != "zeros":
+        with_zeros = functools.partial(_convolve, cpu, options)
+        return conv_margins.convolve(with_zeros, conv, source, filters, output)
     name = schedule_for(cpu, conv, source, kind="convolve", is_exact=options.is_exact)
     return _SCHEDULES["convolve"][name].run(cpu, conv, source, filters, output)
 
@@ -136,6 +140,7 @@ def _filter_gradient(
 ) -> Array:
     conv, out = options.conv, options.epilogue.transpose(out, options.epilogue.merge(**lists))
     conv, source, cotangent = (conv.adjoint, out, x) if conv.transposed else (conv, x, out)
+    conv, source = conv_margins.with_margins(conv, source)
     name = schedule_for(cpu, conv, source, kind="correlate", is_exact=options.is_exact)
     return _SCHEDULES["correlate"][name].run(cpu, conv, source, cotangent)
 
