@@ -68,9 +68,9 @@ def resize_image(
       crop: Integers `[N, 4]`, or `[4]` for all the images: top, left, height and width. A height or
         width below 1 or above 2^22 gives an image of zeros.
       width_first: Whether integers always have their width resized first. Pass True for the pixels
-        of any Pillow before 13, but for an image over 100 times as tall as wide in 12.3. By default
-        the order is Pillow 13's: the height is first if it shrinks, by more than twice as many
-        pixels as the width does.
+        of any Pillow before 13; only 12.3 differs, on an image over 100 times as tall as wide. By
+        default the order is Pillow 13's: the height is first if it shrinks, by more than twice as
+        many pixels as the width does.
       dtype: The result's type. By default it is x's, but float32 for integers other than uint8
         unless the method is "nearest". For an integer type, x is first rounded and clipped to it.
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
