@@ -1,26 +1,65 @@
 """The geometry of a convolution's window."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import cast, get_args
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks
+from jdnn.geometry.margins import PaddingMode
 
 Padding = int | str | Sequence[int | Sequence[int]]
 PerAxis = int | Sequence[int]
+
+# TensorFlow's and `lax`'s, which say only how wide the padding is.
+SIZE_NAMES = "SAME", "SAME_LOWER", "VALID"
+# Flax's, which also say what it holds.
+_MODE_NAMES: dict[str, PaddingMode] = {"CIRCULAR": "circular", "REFLECT": "reflect"}
 
 
 def extent(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
 
 
-def named_padding(name: str) -> str:
-    """TensorFlow's name. PyTorch and Keras write the same in lower case."""
-    name = name.upper() if name in ("same", "valid") else name
-    checks.choice("padding", name, ("SAME", "VALID"))
+def steps(name: str, value: PerAxis | None, rank: int) -> tuple[int, ...]:
+    """A stride or a dilation. Flax's layers hold None for 1."""
+    return checks.integers(name, 1 if value is None else value, rank)
+
+
+def named_padding(name: str, allowed: Collection[str]) -> str:
+    """The name in capitals. PyTorch and Keras write it in lower case."""
+    name = name.upper() if name.upper() in allowed else name
+    checks.choice("padding", name, allowed)
     return name
+
+
+def read_padding_mode(
+    mode: object, padding: Padding, allowed: Collection[str] = get_args(PaddingMode)
+) -> PaddingMode:
+    """What the padding holds, by either argument. Equinox writes the mode in capitals."""
+    mode = mode.lower() if isinstance(mode, str) and mode.lower() in allowed else mode
+    checks.choice("padding_mode", mode, allowed)
+    implied = _MODE_NAMES.get(padding.upper()) if isinstance(padding, str) else None
+    if implied and mode not in ("zeros", implied):
+        raise ValueError(f"padding_mode is {mode!r}, but padding={padding!r} means {implied!r}")
+    return implied or cast(PaddingMode, mode)
+
+
+def _named_pairs(
+    name: str, sizes: Sequence[int], extents: Sequence[int], stride: Sequence[int]
+) -> Sequence[tuple[int, int]]:
+    if name in _MODE_NAMES:  # Unlike "SAME", these are as wide whatever the stride.
+        return [((reach - 1) // 2, reach // 2) for reach in extents]
+    if name != "CAUSAL":
+        return lax.padtype_to_pads(sizes, extents, stride, name)
+    if len(sizes) > 1:
+        raise checks.ShapeError(
+            f'padding is "CAUSAL", which needs one spatial axis, but x has {len(sizes)}; '
+            "give a (low, high) pair for each"
+        )
+    return [(extents[0] - 1, 0)]
 
 
 def explicit_padding(padding: Padding, rank: int) -> list[tuple[int, int]]:
@@ -44,23 +83,28 @@ def _flat_indices(shape: Sequence[int]) -> list[Array]:
 
 
 class Window:
-    """How a kernel slides over an input: its steps, its padding, and the output's size."""
+    """How a kernel slides over an input: its steps, its padding, and the output's size.
+
+    An operator that can pad only with zeros passes no `padding_mode`.
+    """
 
     def __init__(
         self,
         sizes: Sequence[int],
         kernel: Sequence[int],
-        stride: PerAxis,
+        stride: PerAxis | None,
         padding: Padding,
-        dilation: PerAxis,
+        dilation: PerAxis | None,
+        padding_mode: PaddingMode | None = None,
     ):
         self.sizes, self.kernel, rank = sizes, kernel, len(sizes)
-        self.stride = checks.integers("stride", stride, rank)
-        self.dilation = checks.integers("dilation", dilation, rank)
+        self.stride = steps("stride", stride, rank)
+        self.dilation = steps("dilation", dilation, rank)
         extents = tuple(map(extent, kernel, self.dilation))
         if isinstance(padding, str):
+            names = *SIZE_NAMES, "CAUSAL", *(_MODE_NAMES if padding_mode else ())
             padding = tuple(
-                lax.padtype_to_pads(sizes, extents, self.stride, named_padding(padding))
+                _named_pairs(named_padding(padding, names), sizes, extents, self.stride)
             )
         self.padding = explicit_padding(padding, rank)
         padded = tuple(size + sum(pair) for size, pair in zip(sizes, self.padding, strict=True))

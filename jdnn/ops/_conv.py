@@ -1,5 +1,6 @@
-"""What `conv` and `conv_transpose` share: reading their arrays, and calling the form."""
+"""What the convolutions share: reading their arrays, and calling the form."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from jdnn import checks, forms
 from jdnn.dtypes import FLOATS, accumulator_type, common_type
 from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.epilogue import Epilogue
+from jdnn.geometry.margins import PaddingMode
 from jdnn.geometry.options import ConvOptions
 from jdnn.geometry.polyphase import Axis
 from jdnn.layouts import Blocked, Tensor, from_blocked, tags
@@ -38,7 +40,7 @@ class Filters(NamedTuple):
 def read_maps(x: Tensor, layout: Layout) -> tuple[Array, Storage]:
     maps, storage = as_blocks("x", x, layout, (1, 2, 3))
     checks.shape("x", x, 0 not in maps.shape[2:-1], "have at least a pixel")
-    return checks.real("x", maps), storage
+    return checks.numeric("x", maps), storage
 
 
 def read_filters(
@@ -67,7 +69,7 @@ def read_filters(
         orders = ("kogi", "giok") if transposed else ("kigo", "goik")
         data, order, block = jnp.asarray(weight), orders[not is_last], 1
     outputs = in_group if transposed else whole // groups
-    return Filters(checks.real("weight", data), tuple(kernel), groups, outputs, order, block)
+    return Filters(checks.numeric("weight", data), tuple(kernel), groups, outputs, order, block)
 
 
 def _read_blocked(weight: Blocked, groups: int) -> tuple[Array, str, int]:
@@ -81,6 +83,12 @@ def _read_blocked(weight: Blocked, groups: int) -> tuple[Array, str, int]:
     return from_blocked(weight, layout="channels_first"), "goik", 1
 
 
+def read_precision(precision: lax.PrecisionLike, *factors: Array) -> lax.Precision:
+    """Integers are multiplied as they are: by no transform, and in no narrower type."""
+    asked = checks.precision(precision)
+    return asked if all(factor.dtype in FLOATS for factor in factors) else lax.Precision.HIGHEST
+
+
 def convolve(
     maps: Array,
     storage: Storage,
@@ -89,6 +97,7 @@ def convolve(
     axes: tuple[Axis, ...],
     *,
     transposed: bool,
+    padding_mode: PaddingMode,
     post_ops: Sequence[PostOp],
     dtype: DTypeLike | None,
     precision: lax.PrecisionLike,
@@ -100,15 +109,21 @@ def convolve(
     images, storage = maps.shape[0], storage._replace(channels=groups * outputs)
     checks.count("the number of pixels in x", images * math.prod(conv.source))
     checks.count("the number of output pixels", images * math.prod(conv.target))
+    if padding_mode != "zeros" and any(map(any, conv.margins)):
+        padded = math.prod(axis.output for axis in conv.unpadded.axes)
+        checks.count("the number of pixels with their padding", images * padded)
+        conv = dataclasses.replace(conv, padding_mode=padding_mode)
+    precision, has_bias = read_precision(precision, maps, weights), bias is not None
+    is_integral = maps.dtype not in FLOATS and weights.dtype not in FLOATS
+    maps, weights = checks.real("x", maps), checks.real("weight", weights)
     shared, sums = common_type(maps, weights), accumulator_type(maps, weights)
     wanted = Result(storage.shape(images, conv.target), checks.result_type(dtype, shared))
-    precision, has_bias = checks.precision(precision), bias is not None
 
     def compute(
         inputs: Sequence[Array], epilogue: Epilogue, operands: Sequence[Array], like: Result
     ) -> Array:
         def from_bias(x: Array, filters: Array, bias: Array) -> Array:
-            static = ConvOptions(conv, precision, epilogue, has_bias)
+            static = ConvOptions(conv, precision, epilogue, has_bias, is_integral)
             arrays = {"x": [x], "filters": [filters], "bias": [bias]} | epilogue.split(operands)
             return contract(forms.CONV, static, implementation, {"out": like}, **arrays)["out"]
 

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jdnn import checks, forms
 from jdnn.geometry import options
 from jdnn.geometry.bits import pack, unpack, used_bits
+from jdnn.geometry.margins import PaddingMode, repeated_pixel
 from jdnn.geometry.taps import OUTSIDE
-from jdnn.geometry.window import Padding, PerAxis, Window
+from jdnn.geometry.window import Padding, PerAxis, Window, read_padding_mode
 from jdnn.layouts import Tensor
 from jdnn.layouts.axes import channels_last, filters_last, in_layout
 from jdnn.ops._jit import ARRAY, WEIGHTS, operator
@@ -24,9 +25,10 @@ def binary_conv(
     weight_bits: Tensor,
     *,
     channels: int,
-    stride: PerAxis = 1,
+    stride: PerAxis | None = 1,
     padding: Padding = 0,
-    dilation: PerAxis = 1,
+    padding_mode: str = "zeros",
+    dilation: PerAxis | None = 1,
     groups: int = 1,
     pad_value: int = 0,
     layout: Layout = "channels_last",
@@ -36,17 +38,18 @@ def binary_conv(
 
         y = (number of bits compared) - 2·popcount(x XOR weight)
 
-    This is exactly the float convolution of the signs, padded with `pad_value`. The unused bits
-    of a last byte are ignored.
+    This is exactly the float convolution of the signs. The unused bits of a last byte are ignored.
 
     Args:
       x_bits: `[N, I..., ceil(C / 8)]`, from `binarize(x)`.
       weight_bits: `[K..., ceil(C/G / 8), OC]`, from `binarize(weight, axis=-2)`. Channels-first,
         `[OC, ceil(C/G / 8), K...]`; both arrays are then packed along axis 1.
       channels: C, the number of channels in x.
-      stride: One integer, or one per axis.
-      padding: An integer, an integer or a (low, high) pair per axis, "SAME" or "VALID".
-      dilation: One integer, or one per axis; 1 is dense.
+      stride: One integer, or one per axis. None is 1.
+      padding: An integer, an integer or a (low, high) pair per axis, or one of `conv`'s names.
+      padding_mode: "zeros" pads with `pad_value`. "reflect", "replicate" and "circular" repeat
+        pixels of x, as in `conv`.
+      dilation: One integer, or one per axis. 1 or None is dense.
       groups: G.
       pad_value: 0, 1 or -1.
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
@@ -63,6 +66,11 @@ def binary_conv(
     """
     if isinstance(pad_value, bool) or pad_value not in (0, 1, -1):
         raise ValueError(f"pad_value is {pad_value!r}, but must be 0, 1 or -1")
+    mode = read_padding_mode(padding_mode, padding)
+    if pad_value and mode != "zeros":
+        raise ValueError(
+            f"pad_value is {pad_value}, but {mode} padding takes its values from x_bits"
+        )
     x = channels_last("x_bits", checks.array("x_bits", x_bits), layout, (1, 2, 3))
     filters = filters_last("weight_bits", weight_bits, layout, x.ndim - 2)
     (images, *sizes, length), (*kernel, filter_length, features) = x.shape, filters.shape
@@ -74,7 +82,7 @@ def binary_conv(
     check_packed("x_bits", x_bits, length, channels)
     check_packed("weight_bits", weight_bits, filter_length, inputs)
     checks.shape("weight_bits", weight_bits, features % groups == 0, f"have {groups} equal groups")
-    window, positions = Window(sizes, kernel, stride, padding, dilation), math.prod(kernel)
+    window, positions = Window(sizes, kernel, stride, padding, dilation, mode), math.prod(kernel)
     points = math.prod(window.output)
     checks.count("the number of pixels in x_bits", math.prod(sizes))
     checks.count("the number of taps for one image", points * positions)
@@ -93,14 +101,15 @@ def binary_conv(
         {"out": Result((images, points, features), jnp.int32)},
         x=x & used[None, None, None, :],
         filters=jnp.moveaxis(filters, 2, 0) & used[None, None, :, None],
-        rows=_rows(window).reshape(points, positions),
+        rows=_rows(window, mode).reshape(points, positions),
     )["out"]
     return in_layout(y.reshape(images, *window.output, features), layout)
 
 
-def _rows(window: Window) -> Array:
+def _rows(window: Window, mode: PaddingMode) -> Array:
     """The pixel that each tap of each output reads, in the flattened map."""
     row, inside = jnp.int32(0), jnp.bool_(True)
-    for at, size in zip(window.taps(), window.sizes, strict=True):
+    for tap, size in zip(window.taps(), window.sizes, strict=True):
+        at = repeated_pixel(mode, tap, size)
         row, inside = row * size + at, inside & (at >= 0) & (at < size)
     return jnp.where(inside, row.astype(jnp.uint32), OUTSIDE)

@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jdnn.geometry.polyphase import Axis
-from jdnn.geometry.window import Padding, PerAxis, Window
+from jdnn.geometry.window import Padding, PerAxis, Window, read_padding_mode
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._conv import convolve, read_filters, read_maps
 from jdnn.ops._jit import ARRAY, FUSED_POST_OPS, IN_PLACE, WEIGHTS, operator
@@ -20,9 +20,10 @@ def conv(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    stride: PerAxis = 1,
+    stride: PerAxis | None = 1,
     padding: Padding = 0,
-    dilation: PerAxis = 1,
+    padding_mode: str = "zeros",
+    dilation: PerAxis | None = 1,
     groups: int = 1,
     post_ops: Sequence[PostOp] = (),
     dtype: DTypeLike | None = None,
@@ -36,11 +37,12 @@ def conv(
 
         y[n, j, o] = bias[o] + sum of x[n, j·stride + k·dilation - low, c] · weight[k, c, o]
 
-    where x is 0 outside its map. The size of y is
+    where `padding_mode` says what x is outside its map. The size of y is
 
         (I + low + high - (K - 1)·dilation - 1) // stride + 1
 
-    Sums are at least float32, so integers are exact only up to 2^24.
+    Sums are at least float32, so integers are exact only up to 2^24, which the magnitudes of an
+    output's terms must not exceed in total.
 
     Args:
       x: `[N, I..., IC]`.
@@ -48,16 +50,24 @@ def conv(
         flipped. `Blocked` weights are `[OC, IC/G, K...]` or `[G, OC/G, IC/G, K...]`.
         With a tag like "Ohwi16o" or "gOhwi16o", the direct CPU kernel need not pack them.
       bias: `[OC]`.
-      stride: One integer, or one per axis.
-      padding: Zeros at the ends: an integer, or an integer or a (low, high) pair per axis.
-        "SAME" and "VALID" are TensorFlow's: a size of ceil(I/stride), and no padding.
-      dilation: One integer, or one per axis; 1 is dense.
+      stride: One integer, or one per axis. None is 1.
+      padding: Pixels added at the ends: an integer, or an integer or a (low, high) pair per axis.
+        "VALID" adds none. "SAME" gives a size of ceil(I/stride), with an odd pixel at the high
+        end, and "SAME_LOWER" at the low one. The other names are Flax's, and add (K - 1)·dilation
+        pixels: "CAUSAL" all at the low end, in 1-D; "CIRCULAR" and "REFLECT" half at each, with an
+        odd one at the high end, and they set `padding_mode`.
+      padding_mode: What those pixels hold, in either case of letters. Two before a b c d are 0 0
+        for "zeros", c b for "reflect", a a for "replicate" and c d for "circular". Padding may be
+        wider than x. The CPU's kernels make no padded copy of x.
+      dilation: One integer, or one per axis. 1 or None is dense.
       groups: G.
       post_ops: Steps from `jdnn.post_ops`, applied after the bias. They and the conversion to
         `dtype` run inside the CPU's kernel, unless a derivative is taken.
       dtype: The result's type; by default, the float type that x and weight share. Integers are
         rounded, halves to even, and saturated.
-      precision: That of the matrix product on a GPU or TPU. A CPU always has full precision.
+      precision: Anything that `jnp.dot` accepts. Below "highest", a CPU may take Winograd's
+        transform for float32 and narrower types, and a GPU or TPU may round the factors. If x or
+        weight holds integers, it is always "highest".
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
@@ -68,11 +78,14 @@ def conv(
       >>> x, weight = jnp.arange(1.0, 5.0).reshape(1, 4, 1), jnp.array([1.0, 10.0]).reshape(2, 1, 1)
       >>> jdnn.conv(x, weight, padding="SAME").ravel().tolist()
       [21.0, 32.0, 43.0, 4.0]
+      >>> jdnn.conv(x, weight, padding="SAME", padding_mode="circular").ravel().tolist()
+      [21.0, 32.0, 43.0, 14.0]
     """
     maps, storage = read_maps(x, layout)
     sizes = maps.shape[2:-1]
     filters = read_filters(weight, storage, len(sizes), groups, transposed=False)
-    window = Window(sizes, filters.kernel, stride, padding, dilation)
+    mode = read_padding_mode(padding_mode, padding)
+    window = Window(sizes, filters.kernel, stride, padding, dilation, mode)
     lows = [low for low, _ in window.padding]
     axes = map(Axis, window.output, sizes, filters.kernel, window.stride, window.dilation, lows)
     return convolve(
@@ -82,6 +95,7 @@ def conv(
         bias,
         tuple(axes),
         transposed=False,
+        padding_mode=mode,
         post_ops=post_ops,
         dtype=dtype,
         precision=precision,

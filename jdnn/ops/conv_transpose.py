@@ -7,7 +7,16 @@ from jax.typing import DTypeLike
 
 from jdnn import checks
 from jdnn.geometry.polyphase import Axis
-from jdnn.geometry.window import Padding, PerAxis, explicit_padding, extent, named_padding
+from jdnn.geometry.window import (
+    SIZE_NAMES,
+    Padding,
+    PerAxis,
+    explicit_padding,
+    extent,
+    named_padding,
+    read_padding_mode,
+    steps,
+)
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._conv import convolve, read_filters, read_maps
 from jdnn.ops._jit import ARRAY, FUSED_POST_OPS, IN_PLACE, WEIGHTS, operator
@@ -21,10 +30,11 @@ def conv_transpose(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    stride: PerAxis = 1,
+    stride: PerAxis | None = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     output_padding: PerAxis = 0,
-    dilation: PerAxis = 1,
+    dilation: PerAxis | None = 1,
     groups: int = 1,
     post_ops: Sequence[PostOp] = (),
     dtype: DTypeLike | None = None,
@@ -43,7 +53,7 @@ def conv_transpose(
         (I - 1)·stride + (K - 1)·dilation + 1 - low - high + output_padding
 
     No multiplication is spent on inserted zeros. Sums are at least float32, so integers are exact
-    only up to 2^24.
+    only up to 2^24, which the magnitudes of an output's terms must not exceed in total.
 
     Args:
       x: `[N, I..., IC]`.
@@ -52,17 +62,23 @@ def conv_transpose(
         `[OC, IC/G, K...]` or `[G, OC/G, IC/G, K...]`.
         With a tag like "Ohwi16o" or "gOhwi16o", the direct CPU kernel need not pack them.
       bias: `[OC]`.
-      stride: One integer, or one per axis.
+      stride: One integer, or one per axis. None is 1.
       padding: What is cut from the ends: an integer, or an integer or a (low, high) pair per
         axis. "SAME" and "VALID" are TensorFlow's, for sizes of I·stride and at least that.
+        "SAME" cuts an odd pixel from the high end, and "SAME_LOWER" from the low one. Flax's
+        "CIRCULAR" is either of them with that `padding_mode`, and is refused where they differ.
+      padding_mode: "zeros" drops what is cut. "circular" wraps it around y and adds it there, which
+        is the transpose of `conv` with that mode.
       output_padding: What is added at the high end; less than the stride or the dilation.
-      dilation: One integer, or one per axis; 1 is dense.
+      dilation: One integer, or one per axis. 1 or None is dense.
       groups: G.
       post_ops: Steps from `jdnn.post_ops`, applied after the bias. They and the conversion to
         `dtype` run inside the CPU's kernel, unless a derivative is taken.
       dtype: The result's type; by default, the float type that x and weight share. Integers are
         rounded, halves to even, and saturated.
-      precision: That of the matrix product on a GPU or TPU. A CPU always has full precision.
+      precision: Anything that `jnp.dot` accepts. Below "highest", a CPU may take Winograd's
+        transform for float32 and narrower types, and a GPU or TPU may round the factors. If x or
+        weight holds integers, it is always "highest".
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
@@ -77,13 +93,15 @@ def conv_transpose(
     maps, storage = read_maps(x, layout)
     sizes = maps.shape[2:-1]
     filters = read_filters(weight, storage, len(sizes), groups, transposed=True)
+    axes = _geometry(sizes, filters.kernel, stride, padding, output_padding, dilation)
     return convolve(
         maps,
         storage,
         filters,
         bias,
-        _geometry(sizes, filters.kernel, stride, padding, output_padding, dilation),
+        axes,
         transposed=True,
+        padding_mode=read_padding_mode(padding_mode, padding, ("zeros", "circular")),
         post_ops=post_ops,
         dtype=dtype,
         precision=precision,
@@ -94,17 +112,16 @@ def conv_transpose(
 def _geometry(
     sizes: Shape,
     kernel: Shape,
-    stride: PerAxis,
+    stride: PerAxis | None,
     padding: Padding,
     extra: PerAxis,
-    dilation: PerAxis,
+    dilation: PerAxis | None,
 ) -> tuple[Axis, ...]:
     rank, axes = len(sizes), []
-    strides = checks.integers("stride", stride, rank)
-    dilations = checks.integers("dilation", dilation, rank)
+    strides, dilations = steps("stride", stride, rank), steps("dilation", dilation, rank)
     extras = checks.integers("output_padding", extra, rank, least=0)
     if isinstance(padding, str):
-        padding = named_padding(padding)
+        padding = named_padding(padding, (*SIZE_NAMES, "CIRCULAR"))
         if any(extras):
             raise ValueError(f"output_padding is {extra}, but must be 0 with padding={padding!r}")
     for k, (size, taps, step, gap) in enumerate(
@@ -115,8 +132,14 @@ def _geometry(
         checks.count("the size of the output before padding is cut", full)
         if extras[k] >= max(step, gap):
             raise ValueError(f"output_padding is {extra}, but must be less than stride or dilation")
-        if padding == "SAME":
-            low, output = overlap // 2, size * step
+        if padding == "CIRCULAR" and overlap % 2:
+            raise ValueError(
+                'padding is "CIRCULAR", which for this kernel and stride has two meanings in Flax. '
+                'Pass padding_mode="circular" with padding="SAME", or with "SAME_LOWER" for a '
+                "layer that has transpose_kernel=True"
+            )
+        if padding in ("SAME", "SAME_LOWER", "CIRCULAR"):
+            low, output = (overlap + (padding == "SAME_LOWER")) // 2, size * step
         elif padding == "VALID":
             low, output = 0, size * step + overlap
         else:

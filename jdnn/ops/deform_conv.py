@@ -19,6 +19,7 @@ from jdnn.geometry.window import Padding, PerAxis, Window
 from jdnn.layouts import Blocked, Tensor
 from jdnn.layouts.axes import filters_last
 from jdnn.layouts.storage import Storage, as_blocks
+from jdnn.ops._conv import read_precision
 from jdnn.ops._epilogue import with_epilogue
 from jdnn.ops._jit import ARRAY, FUSED_POST_OPS, IN_PLACE, WEIGHTS, operator
 from jdnn.ops.bias_add import read_bias
@@ -35,9 +36,9 @@ def deform_conv(
     bias: Tensor | None = None,
     *,
     mask: Tensor | None = None,
-    stride: PerAxis = 1,
+    stride: PerAxis | None = 1,
     padding: Padding = 0,
-    dilation: PerAxis = 1,
+    dilation: PerAxis | None = 1,
     border: Literal["zeros", "legacy"] = "zeros",
     post_ops: Sequence[PostOp] = (),
     dtype: DTypeLike | None = None,
@@ -66,18 +67,19 @@ def deform_conv(
       weight: `[K..., C/G, OC]`; channels-first, `[OC, C/G, K...]`.
       bias: `[OC]`.
       mask: `[N, O..., DG·K]`, used as it is, with no sigmoid.
-      stride: One integer, or one per axis.
-      padding: An integer, an integer or a (low, high) pair per axis, "SAME" or "VALID".
-      dilation: One integer, or one per axis; 1 is dense.
+      stride: One integer, or one per axis. None is 1.
+      padding: Zeros at the ends, as in `conv`: an integer, an integer or a (low, high) pair per
+        axis, "SAME", "SAME_LOWER", "VALID" or "CAUSAL".
+      dilation: One integer, or one per axis. 1 or None is dense.
       border: "zeros" counts each neighbour outside x as 0. "legacy", OpenVINO's default, gives 0
         unless 0 <= p < size on every axis, and then clamps p to the last pixel.
       post_ops: Steps from `jdnn.post_ops`. They, the bias and the conversion to `dtype` run inside
         the CPU's kernel, unless a derivative is taken.
       dtype: The result's type; by default the one that x and weight share. Integers are rounded,
         halves to even, and saturated.
-      precision: That of the matrix product. A CPU has full precision, except that an AMD or ARM
-        one with a bfloat16 dot product rounds the samples of bfloat16 data for it, unless this is
-        "highest".
+      precision: Anything that `jnp.dot` accepts. Below "highest", an AMD or ARM processor with a
+        bfloat16 dot product rounds the samples of bfloat16 data for it, and a GPU or TPU may round
+        the factors. If x or weight holds integers, it is always "highest".
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
@@ -91,13 +93,13 @@ def deform_conv(
       [15.0, 25.0, 15.0]
     """
     checks.choice("border", border, ("zeros", "legacy"))
-    precision = checks.precision(precision)
     maps, storage = as_blocks("x", x, layout, (1, 2, 3))
     if _has_padding_lanes(storage):
         maps = from_blocks(maps, storage.channels)[:, None]
-    maps = checks.real("x", maps)
+    filters = filters_last("weight", weight, layout, maps.ndim - 3)
+    precision = read_precision(precision, maps, filters)
+    maps, filters = checks.real("x", maps), checks.real("weight", filters)
     (images, _, *sizes, _), channels = maps.shape, storage.channels
-    filters = checks.real("weight", filters_last("weight", weight, layout, len(sizes)))
     *kernel, inputs, features = filters.shape
     checks.map_size("x", sizes)
     groups = max(channels // max(inputs, 1), 1)

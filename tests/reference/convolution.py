@@ -36,7 +36,9 @@ def deform_conv(x, offset, weight, bias=None, mask=None, *, border="zeros", **wi
     return y
 
 
-def conv_transpose(x, weight, bias=None, *, groups=1, padding=0, output_padding=0, **steps):
+def conv_transpose(
+    x, weight, bias=None, *, groups=1, padding=0, padding_mode="zeros", output_padding=0, **steps
+):
     x, weight, rank = f64(x), f64(weight), np.ndim(x) - 2
     stride, dilation = (np.array(per_axis(steps.get(k, 1), rank)) for k in ("stride", "dilation"))
     low, high = np.transpose(pairs(padding, rank))
@@ -46,6 +48,7 @@ def conv_transpose(x, weight, bias=None, *, groups=1, padding=0, output_padding=
     y = np.zeros((len(x), *size, groups * outputs)) + (0 if bias is None else f64(bias))
     for pixel, tap in itertools.product(each(*x.shape[1:-1]), each(*kernel)):
         at = pixel * stride + tap * dilation - low
+        at = at % size if padding_mode == "circular" else at
         if ((at >= 0) & (at < size)).all():
             for g in range(groups):
                 mine = slice(g * inputs, (g + 1) * inputs)
@@ -55,10 +58,17 @@ def conv_transpose(x, weight, bias=None, *, groups=1, padding=0, output_padding=
     return y
 
 
-def convolve(x, weight, *, groups=1, padding=0, pad_value=0, **steps):
+def pad(x, padding, padding_mode="zeros", pad_value=0):
+    widths = [(0, 0), *pairs(padding, np.ndim(x) - 2), (0, 0)]
+    if padding_mode == "zeros":
+        return np.pad(x, widths, constant_values=pad_value)
+    return np.pad(x, widths, {"replicate": "edge", "circular": "wrap"}.get(padding_mode, "reflect"))
+
+
+def convolve(x, weight, *, groups=1, padding=0, padding_mode="zeros", pad_value=0, **steps):
     x, weight, rank = f64(x), f64(weight), np.ndim(x) - 2
     stride, dilation = (np.array(per_axis(steps.get(k, 1), rank)) for k in ("stride", "dilation"))
-    x = np.pad(x, [(0, 0), *pairs(padding, rank), (0, 0)], constant_values=pad_value)
+    x = pad(x, padding, padding_mode, pad_value)
     *kernel, inputs, features = weight.shape
     size = (x.shape[1:-1] - np.subtract(kernel, 1) * dilation - 1) // stride + 1
     y, outputs = np.zeros((len(x), *size, features)), features // groups
