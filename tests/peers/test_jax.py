@@ -2,15 +2,18 @@
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
+from jax.nn.initializers import ones
 
 import jdnn
 from tests.peers.page import Each, Section, assert_one_neighbour, assert_row, ramp, resizes
 from tests.support import assert_close, normal
 
 section = Section("JAX", {"jax": jax, "lax": jax.lax})
+names = section.run_code()
 paddings = pytest.mark.parametrize("padding", ["SAME", "VALID"])
 
 
@@ -42,34 +45,111 @@ def test_lax_recipes(row, padding):
     row.check(x=normal(2, 5, 6, 4), w=normal(3, 4, 4, 4), s=Each((2, 3), (4, 1)), padding=padding)
 
 
+def check_flax(row, kind, kernel, **options):
+    """In Linen and in NNX. The weights are square, so that a missing swap would fit."""
+    x = normal(2, *(8, 7, 5)[: len(kernel)], 4)
+    layer = getattr(nnx, kind)(4, 4, kernel, **options, bias_init=ones, rngs=nnx.Rngs(0))
+    w, b = layer.kernel[...], None if layer.bias is None else layer.bias[...]
+    parameters = {"kernel": w} | ({} if b is None else {"bias": b})
+    bound = getattr(linen, kind)(4, kernel, **options).bind({"params": parameters})
+    row.check(assert_alike, x=x, layer=Each(layer, bound), w=w, b=b)
+
+
+def check_equinox(row, kind, kernel, dtype=np.float32, **options):
+    layer = kind(len(kernel), 4, 4, kernel, dtype=dtype, **options, key=jax.random.key(0))
+    row.check(assert_alike, x=normal(2, 4, *(8, 7, 5)[: len(kernel)], dtype=dtype), layer=layer)
+
+
+def assert_alike(ours, theirs):
+    """A peer rounds a half type twice, so its error follows the largest value, not each one."""
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    ours, theirs, epsilon = np.float64(ours), np.float64(theirs), float(jnp.finfo(ours.dtype).eps)
+    assert np.abs(ours - theirs).max() <= max(2 * epsilon, 2e-6) * np.abs(theirs).max()
+
+
+STRIDED = {"strides": (2, 3), "kernel_dilation": (3, 1)}
+
+
 @section.recipes("Flax `Conv`")
-@pytest.mark.parametrize("padding", ["SAME", ((1, 2), (0, 1))])
-def test_flax_conv_recipe(row, padding):
-    w, b, x = normal(3, 4, 2, 6), normal(6), normal(2, 8, 7, 4)
-    options = {"kernel_dilation": (2, 1), "feature_group_count": 2, "padding": padding}
-    bound = linen.Conv(6, (3, 4), (2, 3), **options).bind({"params": {"kernel": w, "bias": b}})
-    row.check(x=x, layer=bound, w=w, b=b)
-    layer = nnx.Conv(4, 6, (3, 4), (2, 3), **options, rngs=nnx.Rngs(0))
-    row.check(x=x, layer=layer, w=layer.kernel[...], b=layer.bias[...])
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        *(
+            ((2, 4), STRIDED | {"padding": padding, "feature_group_count": 2})
+            for padding in ("SAME", "SAME_LOWER", "CIRCULAR", "REFLECT", ((1, 2), (0, 1)))
+        ),
+        ((4,), {"padding": "CAUSAL", "strides": 2, "kernel_dilation": 2}),
+        ((20,), {"padding": "REFLECT", "strides": None, "kernel_dilation": None}),
+        ((2, 3, 2), {"padding": "CIRCULAR", "dtype": jnp.bfloat16}),
+        ((3,), {"mask": np.tril(np.ones((3, 4, 4), np.float32)), "use_bias": False}),
+    ],
+)
+def test_flax_conv_recipe(row, kernel, options):
+    check_flax(row, "Conv", kernel, **options)
 
 
-@section.recipes("Equinox `Conv2d`")
-@pytest.mark.parametrize("padding", ["SAME", ((1, 2), (0, 1))])
-def test_equinox_conv_recipe(row, padding):
-    options = {"stride": (2, 3), "padding": padding, "dilation": (2, 1), "groups": 2}
-    layer = eqx.nn.Conv2d(4, 6, (3, 4), **options, key=jax.random.key(0))
-    row.check(x=normal(2, 4, 8, 7), layer=layer, w=layer.weight, b=layer.bias, options=options)
+@section.recipes("Flax `ConvTranspose`")
+@pytest.mark.parametrize("transpose_kernel", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        *(((3, 2), STRIDED | {"padding": p}) for p in ("SAME", "VALID", "CIRCULAR", ((1, 2), 1))),
+        ((20,), {"padding": "CIRCULAR", "dtype": jnp.bfloat16}),
+    ],
+)
+def test_flax_conv_transpose_recipe(row, kernel, options, transpose_kernel):
+    check_flax(row, "ConvTranspose", kernel, transpose_kernel=transpose_kernel, **options)
+
+
+def test_flaxs_circular_is_taken_by_name_where_it_has_one_meaning():
+    x, w, b = normal(2, 5, 6, 4), normal(4, 3, 4, 3), normal(3)
+    ours = jdnn.conv_transpose(
+        x, np.flip(w, (0, 1)).swapaxes(2, 3), b, stride=(2, 1), padding="CIRCULAR"
+    )
+    assert_close(ours, flax_layer(w, b, (2, 1), "CIRCULAR")(x))
+
+
+GROUPED = {"stride": (2, 3), "dilation": (3, 1), "groups": 2}
+
+
+@section.recipes("Equinox `Conv`")
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((2, 4), GROUPED | {"padding": "SAME"}),
+        ((2, 4), GROUPED | {"padding": "SAME", "padding_mode": "REFLECT"}),
+        ((2, 4), GROUPED | {"padding": "SAME_LOWER", "padding_mode": "CIRCULAR"}),
+        ((2, 4), GROUPED | {"padding": ((1, 2), (0, 1)), "padding_mode": "REPLICATE"}),
+        ((3,), {"padding": 1, "padding_mode": "REFLECT", "dtype": jnp.bfloat16, "use_bias": False}),
+    ],
+)
+def test_equinox_conv_recipe(row, kernel, options):
+    check_equinox(row, eqx.nn.Conv, kernel, **options)
+
+
+@section.recipes("Equinox `ConvTranspose`")
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((3, 4), GROUPED | {"padding": 1, "output_padding": 1}),
+        ((3, 2), GROUPED | {"padding": "VALID"}),
+        ((3, 2), GROUPED | {"padding": "SAME_LOWER"}),
+        ((3, 2), GROUPED | {"padding": "SAME", "padding_mode": "CIRCULAR"}),
+        ((4,), {"padding": "SAME_LOWER", "padding_mode": "CIRCULAR", "dtype": jnp.bfloat16}),
+    ],
+)
+def test_equinox_conv_transpose_recipe(row, kernel, options):
+    check_equinox(row, eqx.nn.ConvTranspose, kernel, **options)
 
 
 @section.pins("pads its input")
 def test_flax_pads_the_input_of_a_transposed_convolution():
     x, w, b = normal(2, 5, 6, 4), normal(4, 4, 4, 3), normal(3)
-    ours = section.row("Flax `ConvTranspose`").ours(x=x, w=w, b=b, s=2, padding=4 - 1 - 1)
+    ours = jdnn.conv_transpose(x, np.flip(w, (0, 1)).swapaxes(2, 3), b, stride=2, padding=4 - 1 - 1)
     assert_close(ours, flax_layer(w, b, (2, 2), 1)(x))
 
 
 def deformable_layers():
-    names = section.run_code()
     flax = names["FlaxDeformConv"](4, 3, rngs=nnx.Rngs(0))
     return flax, names["EquinoxDeformConv"](4, 3, key=jax.random.key(0))
 
@@ -98,23 +178,6 @@ def test_the_equinox_layer_learns():
     ours = gradient(layer)
     assert_close(ours.conv.weight, gradient(layer.conv).weight)
     assert ours.to_offset.any()
-
-
-@section.recipes("Flax `ConvTranspose`")
-@paddings
-@pytest.mark.parametrize("outputs", [4, 3])
-def test_flax_recipe(row, outputs, padding):
-    w, b = normal(3, 4, 4, outputs), normal(outputs)
-    layer = flax_layer(w, b, (2, 3), padding)
-    row.check(x=normal(2, 5, 6, 4), layer=layer, w=w, b=b, s=(2, 3), padding=padding)
-
-
-@section.recipes("Equinox `ConvTranspose2d`")
-@pytest.mark.parametrize("outputs", [4, 3])
-def test_equinox_recipe(row, outputs):
-    options = {"stride": (2, 3), "padding": 1, "output_padding": 1, "dilation": (2, 1)}
-    layer = equinox_layer(4, outputs, **options)
-    row.check(x=normal(2, 4, 5, 6), layer=layer, w=layer.weight, b=layer.bias, options=options)
 
 
 @section.pins("as many inputs as outputs")

@@ -107,6 +107,20 @@ def test_random_resized_crop_recipe(row):
             np.testing.assert_array_equal(ours, theirs)
 
 
+@section.pins("width_first")
+def test_resized_crop_before_pillow_13():
+    """Those resize the width and then the height, as two calls of any Pillow do."""
+    photo, crop = pixels(60, 20, 3), transforms.functional.resized_crop
+    wide = crop(Image.fromarray(photo), 3, 2, 50, 16, (50, 14))
+    ours = jdnn.resize_image(
+        photo[None], (9, 14), method="linear", crop=(3, 2, 50, 16), width_first=True
+    )
+    np.testing.assert_array_equal(ours[0], crop(wide, 0, 0, 50, 14, (9, 14)))
+
+
+MODES = "reflect", "replicate", "circular"
+
+
 @section.recipes("`conv2d")
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_conv_recipe(row):
@@ -114,7 +128,34 @@ def test_conv_recipe(row):
     options = Each(
         *({"groups": 2} | o for o in (strided, {"padding": "same"}, {"padding": "valid"}))
     )
-    row.check(x=normal(2, 4, 7, 9), w=normal(6, 2, 3, 2), b=normal(6), options=options)
+    w = normal(6, 4 if "pad(" in row.text else 2, 3, 2)
+    row.check(x=normal(2, 4, 7, 9), w=w, b=normal(6), options=options, p=2, mode=Each(*MODES))
+
+
+@section.recipes("a `Conv2d`")
+@pytest.mark.parametrize("mode", ["zeros", *MODES])
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((4,), {"padding": "same", "dilation": 3}),
+        ((3, 2), {"padding": (1, 2), "stride": (2, 3), "groups": 2}),
+        ((2, 3, 3), {"padding": 1, "groups": 4}),
+    ],
+    ids=["1-D", "2-D", "3-D"],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_conv_layer_recipe_and_its_gradients(row, kernel, options, mode, x64):
+    kind = getattr(torch.nn, f"Conv{len(kernel)}d")
+    layer = kind(4, 4, kernel, padding_mode=mode, **options)
+    shapes = (2, 4, *(40, 9, 3)[: len(kernel)]), layer.weight.shape, (4,)
+
+    def theirs(x, w, b):
+        return torch.func.functional_call(layer, {"weight": w, "bias": b}, x)
+
+    arrays = [normal(*shape, dtype=np.float64) for shape in shapes]
+    assert_matches_torch(
+        lambda x, w, b: row.ours(layer=layer, x=x, w=w, b=b), theirs, arrays, range(3)
+    )
 
 
 @section.recipes("conv_transpose2d")
@@ -288,6 +329,7 @@ def test_roi_pool_and_its_gradients(seed):
 def test_conv_transpose_and_its_gradients(seed, route, x64):
     options, arrays = draw(random_calls.conv_transpose, seed, np.float64)
     options["padding"] = [low for low, _ in options["padding"]]
+    options.pop("padding_mode", None)  # PyTorch has only zeros here.
     theirs = partial(getattr(F, f"conv_transpose{arrays[0].ndim - 2}d"), **options)
     assert_matches_torch(
         partial(jdnn.conv_transpose, implementation=route, **options, **FIRST),
