@@ -8,68 +8,21 @@ A grid point owns a band of one plane's rows. What the first pass gives stays in
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdnn.geometry.image_filters import finished, sum_type, weighted
+from jdnn.geometry.image_filters import sum_type
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.image_taps import Taps, apply_taps
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, lanes_at, shifted, unsigned
+from jdnn.pallas.loops import cdiv, chunk, cover, each, lanes_at, shifted, unsigned
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
-
-Table = TypeVar("Table", Array, Ref)
 
 # Neighbouring bands may both filter the rows between them, which is little of a band this tall.
 _BAND_ROWS = 64
-
-
-class Taps(NamedTuple, Generic[Table]):
-    """For each crop, target j reads the sources from `first[j]` up to `stop[j]`.
-
-    The weight between the canvas's pixel i and the resized pixel o is `weights[offsets[o] + i]`,
-    whichever of them is the source.
-    """
-
-    first: Table
-    stop: Table
-    offsets: Table
-    weights: Table
-
-    def of_image(self: "Taps[Ref]", image: Index) -> "Taps[Ref]":
-        """In a kernel. A single crop serves every image."""
-        return Taps(*(table.at[image if table.shape[0] > 1 else 0] for table in self))
-
-
-def _filter(
-    taps: Taps[Ref],
-    target: Index,
-    read: Callable[[Index], Array],
-    size: int,
-    dtype: np.dtype,
-    transposed: bool,
-) -> Array:
-    """One target, from `size` lanes of each source of an image of this type.
-
-    The sums stay in registers.
-    """
-    first, sums = taps.first[target], taps.weights.dtype
-
-    def add(k: Index, total: Array) -> Array:
-        source = first + k
-        resized, pixel = (source, target) if transposed else (target, source)
-        weight = taps.weights[unsigned(taps.offsets[unsigned(resized)] + pixel)]
-
-        def added() -> Array:
-            return total + weighted(read(source), weight, dtype)
-
-        # A weight of 0 hides a NaN.
-        return added() if dtype.kind in "iu" else lax.cond(weight == 0, lambda: total, added)
-
-    return finished(fold(taps.stop[target] - first, add, jnp.zeros(size, sums)), dtype)
 
 
 def _transpose(square: Ref) -> None:
@@ -117,7 +70,7 @@ def two_passes(
     band = min(cpu.chunk_size(height, among=images * blocks, per_thread=2), _BAND_ROWS)
     band += -band % group
     orders = [height_first] if isinstance(height_first, bool) else [False, True]
-    filter_ = functools.partial(_filter, dtype=x.dtype, transposed=transposed)
+    filter_ = functools.partial(apply_taps, dtype=x.dtype, transposed=transposed)
 
     def under_word(k: Index, word: Index) -> Lanes:
         """The transposed elements of one word in the kth tile."""
