@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -47,6 +49,9 @@ class Target:
     counts_bits: bool
     # Whether a gather instruction beats a load for each lane.
     gathers: bool = False
+    # One core's data caches. Where the system does not list them, these sizes are common ones.
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
     # Whether grid points are a GPU's threads, or stand in for them (see `as_gpu`).
     has_warps: bool = False
     # For tests: whether an index that is out of range is an error, unless it is `clamped`.
@@ -129,12 +134,20 @@ def _arm_features_on_linux() -> list[str]:
     return [name for name, (entry, bit) in _ARM_CAPABILITIES.items() if getauxval(entry) >> bit & 1]
 
 
-@functools.cache
-def host_target(cap: str | None = None) -> Target:
-    """This processor, using no x86 extension past `cap`, which defaults to `JDNN_MAX_CPU_ISA`."""
-    cap = (cap or os.environ.get(ISA_VARIABLE) or "avx512").lower()
-    if cap not in _REMOVED_BY_CAP:
-        raise ValueError(f"{ISA_VARIABLE} is {cap!r}, but must be one of {list(_REMOVED_BY_CAP)}")
+def _cache_sizes() -> dict[str, Any]:
+    """The fields of `Target` for the first core's data caches, as far as Linux lists them."""
+    caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    facts = (
+        [(c.parent / n).read_text().strip() for n in ("level", "type", "size")] for c in caches
+    )
+    return {
+        f"l{level}_bytes": int(size.removesuffix("K")) << 10
+        for level, kind, size in facts
+        if level in ("1", "2") and kind != "Instruction" and size != "0K"
+    }
+
+
+def _host_instructions(cap: str) -> Target:
     triple = llvm.get_process_triple()
     if triple.startswith("x86_64"):
         known, removed = llvm.get_host_cpu_features(), _REMOVED_BY_CAP[cap]
@@ -144,3 +157,12 @@ def host_target(cap: str | None = None) -> Target:
         return arm_target(triple, _arm_features_on_linux())
     # Every ARM64 Mac has what the M1 has.
     return arm_target(triple, ["lse", "rdm", "dotprod"], cpu="apple-m1")
+
+
+@functools.cache
+def host_target(cap: str | None = None) -> Target:
+    """This processor, using no x86 extension past `cap`, which defaults to `JDNN_MAX_CPU_ISA`."""
+    cap = (cap or os.environ.get(ISA_VARIABLE) or "avx512").lower()
+    if cap not in _REMOVED_BY_CAP:
+        raise ValueError(f"{ISA_VARIABLE} is {cap!r}, but must be one of {list(_REMOVED_BY_CAP)}")
+    return dataclasses.replace(_host_instructions(cap), **_cache_sizes())

@@ -1,0 +1,1 @@
+"""Checks the CPU's choices: of schedule, of tuned constants, and of grids for many cores."""

@@ -1,0 +1,216 @@
+"""The "depthwise" schedule: groups so narrow that a GEMM would leave most lanes idle.
+
+A grid point owns a slab of channels in a band of rows, a strip wide. It keeps the source rows under
+one target row in a ring, so that each is read, padded and converted once. A block of target pixels
+stays in registers beside one row of taps, and a source pixel is loaded once for all of them.
+
+Padding takes part in the sums as zeros, and zero times NaN is NaN. So where the weights or their
+gradient are not finite, a grid point takes a slower loop that leaves the padding out.
+"""
+
+import functools
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu.conv.depthwise.ring import Ring
+from jdnn.pallas.cpu.conv.depthwise.window import Window
+from jdnn.pallas.cpu.conv.output import Output
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.matmul.filter_reader import filter_reader
+from jdnn.pallas.cpu.matmul.gemm import SPLIT_K_PARTS, add_partial_sums
+from jdnn.pallas.cpu.tiles.rows import Run, clear_buffer, each_index, is_finite, row_shape
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, split_k_tiles, unravel
+from jdnn.typing import GridPoint, Index, Ref, Result
+
+# Independent sums that keep two FMA units busy.
+_CHAINS = 8
+
+
+def _weight_buffer(window: Window) -> Ref:
+    """[(vector, tap in depth and height, input), tap in width, lane]"""
+    rows = window.vectors * window.row_taps * window.conv.inputs
+    return scratch(window.dtype, rows, window.axes[2].taps, window.lanes)
+
+
+def _weight_row(window: Window, weights: Ref, vector: Index, tap: Index, source: Index) -> Ref:
+    row_tap = jnp.asarray(tap).astype(jnp.int32)
+    return weights.at[(vector * window.row_taps + row_tap) * window.conv.inputs + source]
+
+
+def _fewest_rows(window: Window) -> int:
+    """To a band. With fewer, its first rows and its weights would cost more than a fifth."""
+    rows = window.axes[1]
+    return max(4 * (rows.taps - 1) * rows.dilation, cdiv(128, window.strip))
+
+
+def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
+    window, result = Window(cpu, conv, accumulator_type(source, filters)), output.result
+    outputs, taps, lanes = window.outputs, window.axes[2].taps, window.lanes
+    rows = len(source) * math.prod(window.target[:2])
+    band = cpu.chunk_size(rows, among=window.strips * outputs.per_group, per_thread=8)
+    band = min(max(band, _fewest_rows(window)), rows)
+
+    def depthwise(
+        ids: GridPoint,
+        source: Ref,
+        filters: Ref,
+        bias: Ref,
+        operands: list[Ref],
+        out: Ref,
+        ring: Ring,
+        weights: Ref,
+        sums: Ref,
+    ) -> None:
+        index, strip, slab = ids
+        first, _ = outputs.span(slab)
+
+        @each(window.vectors)
+        def copy_weights(vector: Index) -> None:
+            start = first + window.target_lanes(vector).start
+            read = filter_reader(conv, filters, start, lanes, window.dtype)
+
+            @each_index(window.row_taps, conv.inputs, taps)
+            def copy_weight(row: Index, i: Index, tap: Index) -> None:
+                _weight_row(window, weights, vector, row, i)[tap] = read(row * taps + tap, i)
+
+        def sum_strip(run: Run, count: Array, *, skips_padding: bool) -> None:
+            periods = 1 if skips_padding else window.block_periods
+            pixels, links = periods * window.target_step, window.links(periods)
+
+            @each_index(window.vectors, window.strip // pixels)
+            def sum_block(vector: Index, block: Index) -> None:
+                def add_input(k: Index, i: Index, totals: list[Array]) -> list[Array]:
+                    under = ring.pixels_under(window, k, block, periods)
+                    read = functools.cache(window.source_reader(under, vector, i))
+                    row = _weight_row(window, weights, vector, ring.taps[k, 1], i)
+                    weight, totals = functools.cache(row.__getitem__), list(totals)
+                    for link in links:
+                        term = read(link.source) * weight(link.tap)
+                        if skips_padding:
+                            term = jnp.where(window.is_pair(strip, block, link), term, 0)
+                        totals[link.target] += term
+                    return totals
+
+                def add_row(k: Index, totals: list[Array]) -> list[Array]:
+                    return fold(conv.inputs, functools.partial(add_input, k), totals)
+
+                channels = window.target_lanes(vector)
+                if not skips_padding:
+                    window.prefetch(source, out, run, (strip, slab, vector, block))
+                initial = simd.load(bias, first + channels.start, lanes)
+                own = sums.at[lanes_at(block * pixels, pixels), channels]
+                for pixel, total in enumerate(fold(count, add_row, [initial] * pixels)):
+                    own[pixel] = total
+
+        is_safe = is_finite(weights, taps, lanes)
+        ring.forget_rows()
+
+        @each(*chunk(index, band, rows))
+        def compute_row(row: Index) -> None:
+            run = window.target_run(source.shape[0], row, strip)
+            count = ring.read_rows(window, source, run, strip, slab)
+            fast, careful = (
+                functools.partial(sum_strip, run, skips_padding=s) for s in (False, True)
+            )
+            lax.cond(is_safe, fast, careful, count)
+            outputs.write(sums, out, run, slab, output.epilogue, operands)
+
+    source, *operands = (a.reshape(row_shape(a.shape)) for a in (source, *output.operands))
+    sums = outputs.buffer(window.dtype, pixels=window.strip)
+    return cpu.run(
+        depthwise,
+        Result(row_shape(result.shape), result.dtype),
+        (cdiv(rows, band), window.strips, outputs.per_group),
+        (source, filters.ravel(), output.bias.astype(window.dtype), operands),
+        [Ring.of(window), _weight_buffer(window), sums],
+    ).reshape(result.shape)
+
+
+def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
+    """A grid point owns a slab's gradient, summed over its own span of the strips.
+
+    One row of taps stays in registers while the blocks of a strip pass by.
+    """
+    window = Window(cpu, conv, accumulator_type(source, cotangent))
+    outputs, taps, lanes = window.outputs, window.axes[2].taps, window.lanes
+    images, rows = len(source), len(source) * math.prod(window.target[:2])
+    strips, chains = rows * window.strips, cdiv(_CHAINS, taps)
+    copies = strips // _fewest_rows(window)
+    span = split_k_tiles(strips, SPLIT_K_PARTS, outputs.per_group, copies)
+
+    def depthwise_dfilters(
+        ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, ring: Ring, sums: Ref, pixels: Ref
+    ) -> None:
+        part, slab = ids
+        # Spare lanes are summed too, and must not decide which loop is taken.
+        clear_buffer(ring.rows)
+        clear_buffer(pixels)
+
+        def add_strip(count: Array, strip: Index, *, skips_padding: bool) -> None:
+            periods, copies = (1, 1) if skips_padding else (window.block_periods, chains)
+            links = window.links(periods)
+
+            @each_index(window.vectors, count, conv.inputs)
+            def add_taps(vector: Index, k: Index, i: Index) -> None:
+                def add_block(block: Index, totals: list[Array]) -> list[Array]:
+                    under = ring.pixels_under(window, k, block, periods)
+                    read = functools.cache(window.source_reader(under, vector, i))
+                    own = pixels.at[lanes_at(block * periods, periods), window.target_lanes(vector)]
+                    target, totals = functools.cache(own.__getitem__), list(totals)
+                    for link in links:
+                        term = read(link.source) * target(link.target)
+                        if skips_padding:
+                            term = jnp.where(window.is_pair(strip, block, link), term, 0)
+                        totals[link.tap * copies + link.target % copies] += term
+                    return totals
+
+                zeros = [jnp.zeros(lanes, window.dtype)] * (taps * copies)
+                totals = fold(window.strip // periods, add_block, zeros)
+                row = _weight_row(window, sums, vector, ring.taps[k, 1], i)
+                for tap in range(taps):
+                    row[tap] = sum(totals[tap * copies : (tap + 1) * copies], row[tap])
+
+        def sum_span(attempt: Array) -> Array:
+            clear_buffer(sums)
+            count, first = chunk(part, span, strips)
+
+            @each(count, first)
+            def add_row(index: Index) -> None:
+                strip, row = unravel(index, (window.strips, rows))
+                pl.when((index == first) | (row == 0))(ring.forget_rows)
+                run = window.target_run(images, row, strip)
+                outputs.read(cotangent, run, slab, pixels)
+                count = ring.read_rows(window, source, run, strip, slab)
+                fast, careful = (
+                    functools.partial(add_strip, skips_padding=s) for s in (False, True)
+                )
+                lax.cond(attempt == 0, fast, careful, count, strip)
+
+            return jnp.where(is_finite(sums, taps, lanes), 2, attempt + 1)
+
+        lax.while_loop(lambda attempt: attempt < 2, sum_span, jnp.int32(0))
+        first, channels = outputs.span(slab)
+
+        @each_index(window.vectors, window.row_taps, conv.inputs, taps)
+        def write_vector(vector: Index, row: Index, i: Index, tap: Index) -> None:
+            start = window.target_lanes(vector).start
+            total = _weight_row(window, sums, vector, row, i)[tap]
+            simd.store(out.at[part, row * taps + tap, i], first + start, total, channels - start)
+
+    parts = cdiv(strips, span)
+    pixels = outputs.buffer(window.dtype, pixels=window.strip)
+    sums = cpu.run(
+        depthwise_dfilters,
+        Result((parts, conv.taps, conv.inputs, outputs.channels), window.dtype),
+        (parts, outputs.per_group),
+        [array.reshape(row_shape(array.shape)) for array in (source, cotangent)],
+        [Ring.of(window), _weight_buffer(window), pixels],
+    )
+    total = add_partial_sums(sums).reshape(conv.taps, conv.inputs, conv.groups, conv.outputs)
+    return conv.write_filters(total.swapaxes(1, 2))

@@ -1,0 +1,205 @@
+"""The direct schedule: a convolution or its transpose as an implicit GEMM, in polyphase form."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu.conv.direct.plan import Plan, plan_for
+from jdnn.pallas.cpu.conv.direct.target import Target, sums_buffer
+from jdnn.pallas.cpu.conv.direct.window import Place, Tables
+from jdnn.pallas.cpu.conv.output import Output
+from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.matmul.microkernel import Prefetch, are_finite
+from jdnn.pallas.cpu.matmul.panels import Corner
+from jdnn.pallas.cpu.threads import Apart
+from jdnn.pallas.cpu.tiles.rows import row_shape
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, unsigned
+from jdnn.typing import GridPoint, Index, Ref, Result, Shaped
+
+
+class _Refs(NamedTuple):
+    source: Ref
+    filters: Ref
+    bias: Ref
+    tables: Tables
+    window: Ref
+    panel: Ref
+
+
+class _Stage:
+    """One panel's pass over a box, for one chunk of inputs and one phase."""
+
+    def __init__(self, plan: Plan, refs: _Refs, target: Target, index: Index):
+        self.plan, self.refs, self.target, window = plan, refs, target, plan.window
+        box, outer_phase, self.group, span = target.ids
+        self.part, self.chunk, self.phase, self.column = unravel(index, plan.stages)
+        phase = outer_phase * plan.phases + self.phase
+        self.first_tap, self.runs = refs.tables.phases[phase, 0], refs.tables.phases[phase, 1]
+        self.first_output = (span * plan.span + self.column) * plan.block.width
+        first_step, self.pixels = window.locate(box)
+        chunk = self.group * window.chunks.per_group + self.chunk
+        corner = window.corner(first_step, self.part)
+        self.place = Place(window, refs.source, refs.tables, corner, chunk, refs.window)
+        self.is_packed = plan.panels.is_packed(refs.filters.dtype) and window.run == 1
+
+    def filters_at(self, n: Index) -> Corner:
+        """Where the filters of this phase's n-th tap lie. A prefetch may ask for one it lacks."""
+        tap = self.refs.tables.taps[simd.clamped(unsigned(self.first_tap + n)), 0]
+        tap += self.part * self.plan.window.kernel.taps
+        return Corner(self.group, tap, self.chunk * self.plan.panels.depth, self.first_output)
+
+    def panel_rows(self, n: Index, taps: int) -> Ref:
+        rows = self.plan.panels.rows
+        return self.refs.panel.at[lanes_at(unsigned(n * rows), taps * rows)]
+
+    def run(self, following: "_Stage") -> None:
+        plan, block = self.plan, self.plan.block
+        pl.when((self.phase == 0) & (self.column == 0))(self.place.read)
+        if not self.is_packed:
+
+            @each(self.runs * plan.window.run)
+            def copy_tap(n: Index) -> None:
+                plan.panels.copy(self.refs.filters, self.filters_at(n), self.panel_rows(n, 1))
+
+        @each(cdiv(self.pixels, block.height))
+        def add_block(index: Index) -> None:
+            top = index * block.height
+
+            def add_run(run: Index, totals: list[Array]) -> list[Array]:
+                n = run * plan.window.run
+                ahead = following.prefetches(n, index) + self.target.prefetches(top, self.column)
+                return self.multiply(totals, top, n, plan.window.run, ahead)
+
+            totals = fold(self.runs, add_run, block.zeros())
+            if plan.window.kernel.is_padded:
+                again = functools.partial(self.add_without_padding, top)
+                lax.cond(
+                    are_finite(totals),
+                    lambda: self.store(totals, top, top),
+                    lambda: each(block.height, top)(again),
+                )
+            else:
+                self.store(totals, top, top)
+            if self.target.by_block:
+                stop = jnp.minimum(top + block.height, self.pixels)
+                self.target.write_block(top, stop, self.column)
+
+    def multiply(
+        self,
+        totals: list[Array],
+        top: Index,
+        n: Index,
+        taps: int,
+        prefetches: Sequence[Prefetch] = (),
+    ) -> list[Array]:
+        """Adds so many taps from the n-th, for the pixels from `top`."""
+        panels, tap = self.plan.panels, self.first_tap + n
+        rows = [self.place.view(top + i, tap, taps * panels.depth) for i in range(len(totals))]
+        if self.is_packed:
+            weights = panels.row_reader(self.refs.filters, self.filters_at(n))
+        else:
+            weights = self.panel_rows(n, taps).__getitem__
+        return self.plan.block.add_products(totals, rows, weights, prefetches)
+
+    def add_without_padding(self, top: Index, pixel: Index) -> None:
+        """The same sum, for when a weight may not be finite: zero times that is NaN."""
+
+        def add_tap(n: Index, totals: list[Array]) -> list[Array]:
+            inside = self.place.is_inside(pixel, self.first_tap + n)
+            return lax.cond(inside, lambda: self.multiply(totals, pixel, n, 1), lambda: totals)
+
+        taps = self.runs * self.plan.window.run
+        self.store(fold(taps, add_tap, self.plan.block.zeros()[:1]), top, pixel)
+
+    def store(self, totals: list[Array], top: Index, pixel: Index) -> None:
+        """Those of some pixels of the block that starts at `top`."""
+        plan, width = self.plan, self.plan.block.width
+        sums = self.target.sums_of(top, pixel, len(totals), self.phase, self.column)
+
+        def start_from_bias() -> None:
+            channel = self.group * plan.panels.conv.outputs + self.first_output
+            bias = simd.load(self.refs.bias.at[:], channel, width)
+            for i, total in enumerate(totals):
+                sums[i * plan.phases] = total + bias
+
+        def add() -> None:
+            for i, total in enumerate(totals):
+                sums[i * plan.phases] += total
+
+        if plan.stages[:2] == (1, 1):
+            return start_from_bias()
+        lax.cond((self.part == 0) & (self.chunk == 0), start_from_bias, add)
+
+    def prefetches(self, n: Index, block: Index) -> list[Prefetch]:
+        """Fetches the n-th tap's filters, a share during each block of the stage before."""
+        plan = self.plan
+        if plan.window.run > 1:
+            return []
+        blocks = cdiv(math.prod(plan.window.box), plan.block.height)
+        return plan.panels.prefetches(self.refs.filters, self.filters_at(n), block, blocks)
+
+
+def fits_in_pairs(conv: Convolution, source: Shaped) -> bool:
+    return source.dtype == jnp.bfloat16 and conv.inputs % 2 == 0
+
+
+def convolve(
+    cpu: Cpu,
+    conv: Convolution,
+    source: Array,
+    filters: Array,
+    output: Output,
+    *,
+    in_pairs: bool = False,
+) -> Array:
+    """A grid point owns a box of target pixels and some panels of outputs (see `Plan`).
+
+    For each chunk of inputs it reads the box's window. Each panel then passes over the box, a
+    register block of pixels at a time, whose sums stay in registers over all taps of the chunk.
+    A box has some hundreds of pixels, to repay the copy of a panel, and stays in L2.
+    `in_pairs` multiplies bfloat16 filters with the processor's dot product.
+    """
+    in_pairs &= filters.dtype == source.dtype
+    plan, filters = plan_for(cpu, conv, source, filters, in_pairs=in_pairs)
+    window, stages, order = plan.window, math.prod(plan.stages), Apart(plan.grid, cpu.threads)
+
+    def conv_direct(
+        ids: GridPoint,
+        arrays: tuple[Ref, Ref, Ref, Tables],
+        operands: Sequence[Ref],
+        out: Ref,
+        buffers: tuple[Ref, Ref, Ref],
+    ) -> None:
+        *copies, sums = buffers
+        refs = _Refs(*arrays, *copies)
+
+        @order.at(ids)
+        def compute_box(point: GridPoint) -> None:
+            target = Target(plan, conv, output, point, sums, operands, out)
+
+            @each(stages)
+            def run_stage(index: Index) -> None:
+                following = _Stage(
+                    plan, refs, target, jnp.minimum(index + 1, jnp.int32(stages - 1))
+                )
+                _Stage(plan, refs, target, index).run(following)
+
+            if not target.by_block:
+                target.write_box()
+
+    sums = sums_buffer(plan, conv, output)
+    arrays = window.arrange(source), filters, jnp.tile(output.bias, plan.fold), window.tables()
+    return cpu.run(
+        conv_direct,
+        Result(row_shape(output.result.shape), output.result.dtype),
+        order.grid,
+        (arrays, [operand.reshape(row_shape(operand.shape)) for operand in output.operands]),
+        [(window.buffer(), plan.panels.buffer(window.kernel.taps_per_phase), sums)],
+    )

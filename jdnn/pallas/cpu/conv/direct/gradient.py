@@ -1,0 +1,196 @@
+"""The direct schedule for the filters' gradient: a GEMM whose depth is the pixels."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry.boxes import KernelParts, box_of, chunk_of
+from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu.conv.direct.window import SHORT_RUN, Place, Tables, Window
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.matmul.gemm import SPLIT_K_PARTS, add_partial_sums
+from jdnn.pallas.cpu.matmul.microkernel import RegisterBlock, are_finite
+from jdnn.pallas.cpu.tiles.rows import (
+    Run,
+    Slabs,
+    clear_buffer,
+    each_index,
+    round_up,
+    row_shape,
+    store_lanes,
+)
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import (
+    cdiv,
+    chunk,
+    each,
+    fold,
+    lanes_at,
+    quotient,
+    split_k_tiles,
+    unravel,
+    unsigned,
+)
+from jdnn.typing import GridPoint, Index, Ref, Result
+
+# A grid point's share of the gradient: at most about so many taps times inputs, by so many outputs.
+_ROWS, _COLUMNS = 512, 128
+# Sums leave the registers once for so many pixels.
+_BOX_PIXELS = 128
+_WINDOW_BYTES = 256 << 10
+# Each partial sum costs a pass over the gradient, which it takes this many pixels to repay.
+_PIXELS_PER_PART = 1024
+
+
+def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
+    """With few outputs and no stride, the source takes the cotangent's place in the lanes."""
+    lanes = cpu.lanes(accumulator_type(source, cotangent))
+    if conv.is_strided or conv.outputs >= min(conv.inputs, lanes):
+        gradient = _correlate(cpu, conv, source, cotangent)
+        is_pytorchs = conv.order == "goik" and conv.groups == 1
+        return _taps_last(cpu, gradient[:, 0]) if is_pytorchs else conv.write_filters(gradient)
+    return conv.adjoint.write_filters(
+        _correlate(cpu, conv.adjoint.flipped, cotangent, source)[::-1]
+    )
+
+
+def _taps_last(cpu: Cpu, gradient: Array) -> Array:
+    """[taps, inputs, outputs] to [outputs, inputs · taps]. XLA takes ten times as long."""
+    (taps, inputs, outputs), side = gradient.shape, cpu.lanes(gradient.dtype)
+
+    def transpose_filters(ids: GridPoint, gradient: Ref, out: Ref) -> None:
+        first = ids[0] * side
+
+        @each(cdiv(inputs * taps, side))
+        def transpose_square(index: Index) -> None:
+            places = (unravel(index * side + k, (inputs, taps)) for k in range(side))
+            rows = [simd.load(gradient.at[tap, simd.clamped(i)], first, side) for i, tap in places]
+            for k, column in enumerate(simd.transpose(rows)):
+                count = jnp.where(first + k < outputs, side, 0)
+                simd.store(out.at[simd.clamped(first + k)], index * side, column, count)
+
+    result = Result((outputs, inputs * taps), gradient.dtype)
+    return cpu.run(transpose_filters, result, (cdiv(outputs, side),), (gradient,))
+
+
+def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
+    """[taps, groups, inputs, outputs].
+
+    A grid point owns the gradient for a chunk of inputs and some panels of outputs, summed over
+    its own share of the boxes. It copies each box's window and cotangent to scratch. A register
+    block is some consecutive inputs of a run of taps, and sums over the box's pixels. Nothing
+    depends on the number of threads.
+    """
+    dtype = accumulator_type(source, cotangent)
+    block = RegisterBlock.for_columns(cpu, dtype, conv.outputs)
+    least = min(conv.inputs, SHORT_RUN)
+    kernel = KernelParts.of(conv.sweeps(len(source)), 2 * _ROWS // least)
+    taps, steps = kernel.taps, kernel.steps
+    depth = chunk_of(conv.inputs, max(min(_ROWS // taps, 2 * _COLUMNS), 2 * least))
+    inputs = Slabs(cpu, conv.groups, conv.inputs, depth)
+    panels = cdiv(conv.outputs, block.width)
+    span = cdiv(
+        panels,
+        cdiv(panels * block.width, max(_COLUMNS, _COLUMNS * _ROWS // (taps * inputs.width))),
+    )
+    outputs = Slabs(cpu, conv.groups, conv.outputs, span * block.width)
+    windows = [Window(kernel, box_of(steps, _BOX_PIXELS >> k), inputs, dtype) for k in range(8)]
+    window = next(
+        (w for w in windows if w.size * w.pitch * dtype.itemsize <= _WINDOW_BYTES), windows[-1]
+    )
+    length, (*lines, width) = window.run * inputs.width, window.box
+    block, runs = block.for_rows(length), taps // window.run
+
+    boxes, shares = (
+        math.prod(window.counts),
+        (conv.groups, kernel.parts, inputs.per_group, outputs.per_group),
+    )
+    copies = math.prod(steps) // _PIXELS_PER_PART
+    per_part = split_k_tiles(boxes, SPLIT_K_PARTS, math.prod(shares), copies)
+    grid = cdiv(boxes, per_part), *shares
+
+    def conv_direct_gradient(
+        ids: GridPoint,
+        source: Ref,
+        cotangent: Ref,
+        tables: Tables,
+        out: Ref,
+        pixels: Ref,
+        factors: Ref,
+        sums: Ref,
+    ) -> None:
+        share, group, part, input_chunk, output_chunk = ids
+        for buffer in (pixels, factors, sums):  # Lanes that are never written must be finite.
+            clear_buffer(buffer)
+
+        @each(*chunk(share, per_part, boxes))
+        def add_box(box: Index) -> None:
+            first, count = window.locate(box)
+            slab = group * inputs.per_group + input_chunk
+            place = Place(window, source, tables, window.corner(first, part), slab, pixels)
+            place.read()
+
+            @each(quotient(count + width - 1, width))
+            def read_cotangent(line: Index) -> None:
+                image, depth, row = (
+                    a + b for a, b in zip(first, unravel(line, lines), strict=False)
+                )
+                into = factors.at[lanes_at(line * width, round_up(width, cpu.lanes(dtype)))]
+                slab = group * outputs.per_group + output_chunk
+                outputs.read(cotangent, Run(image, depth, row, first[-1], width), slab, into)
+
+            @each_index(span, runs, cdiv(length, block.height))
+            def add_block(panel: Index, run: Index, index: Index) -> None:
+                top, lanes = index * block.height, lanes_at(panel * block.width, block.width)
+                tap, columns = run * window.run, factors.at[:, lanes]
+
+                def add_pixel(p: Index, totals: list[Array]) -> list[Array]:
+                    values, factor = place.view(p, tap, block.height, top), columns[unsigned(p)]
+                    return [total + values[i] * factor for i, total in enumerate(totals)]
+
+                totals, into = fold(count, add_pixel, block.zeros(), unroll=2), sums.at[panel, run]
+
+                def add_totals() -> None:
+                    rows = into.at[lanes_at(top, block.height)]
+                    for i, total in enumerate(totals):
+                        rows[i] += total
+
+                def add_without_padding(row: Index) -> None:
+                    """For when a factor may not be finite: zero times that is NaN."""
+
+                    def add_inside(p: Index, total: Array) -> Array:
+                        inside = place.is_inside(p, tap + quotient(row, depth))
+                        value = place.view(p, tap, 1, row)[0]
+                        return lax.cond(inside, lambda: total + value * columns[p], lambda: total)
+
+                    into[row] += fold(count, add_inside, block.zeros()[0])
+
+                if not kernel.is_padded:
+                    return add_totals()
+                exactly = each(jnp.minimum(block.height, length - top), top)
+                lax.cond(are_finite(totals), add_totals, lambda: exactly(add_without_padding))
+
+        @each_index(taps, inputs.width, span)
+        def write_panel(tap: Index, channel: Index, panel: Index) -> None:
+            run, k = unravel(tap, (-1, window.run))
+            at = part * taps + tables.taps[tap, 0], input_chunk * inputs.width + channel, group
+            start = output_chunk * outputs.width + panel * block.width
+            live = conv.outputs - start if outputs.is_ragged else None
+            store_lanes(
+                out.at[share, *at], start, sums[panel, run, k * inputs.width + channel], live
+            )
+
+    partial_sums = cpu.run(
+        conv_direct_gradient,
+        Result((grid[0], conv.taps, conv.inputs, conv.groups, conv.outputs), dtype),
+        grid,
+        (window.arrange(source), cotangent.reshape(row_shape(cotangent.shape)), window.tables()),
+        [
+            window.buffer(),
+            outputs.buffer(dtype, pixels=math.prod(window.box) + cpu.lanes(dtype)),
+            scratch(dtype, span, runs, round_up(length, block.height), block.width),
+        ],
+    )
+    return add_partial_sums(partial_sums).swapaxes(1, 2)

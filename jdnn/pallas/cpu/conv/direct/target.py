@@ -1,0 +1,137 @@
+"""Where the direct schedule keeps its sums, and how they reach the result.
+
+Sums that take several stages wait in scratch until the whole box is done. Those of a single stage,
+as in most 1x1 convolutions, are written a register block at a time. The result and a residual
+operand then move while the next block is multiplied.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.geometry.convolution import Convolution
+from jdnn.pallas.cpu.conv.direct.plan import Plan
+from jdnn.pallas.cpu.conv.output import Output
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.matmul.microkernel import Prefetch, turns
+from jdnn.pallas.cpu.tiles.rows import Run, Slabs, round_up
+from jdnn.pallas.cpu.tiles.streams import prefetch_rows
+from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, unravel, unsigned
+from jdnn.typing import GridPoint, Index, Ref
+
+
+def _is_written_by_block(plan: Plan, conv: Convolution, output: Output) -> bool:
+    """A block's pixels are then neighbours in the result, and each has its channels together."""
+    has_phases = conv.transposed and conv.is_strided
+    is_channels_last = output.result.shape[1] == 1 < output.result.shape[-1]
+    return plan.stages[:2] == (1, 1) and is_channels_last and not has_phases
+
+
+def sums_buffer(plan: Plan, conv: Convolution, output: Output) -> Ref:
+    block, lanes = plan.block, plan.block.cpu.lanes(plan.block.dtype)
+    if _is_written_by_block(plan, conv, output):
+        return scratch(block.dtype, 2 * block.height, block.width)
+    pixels = round_up(math.prod(plan.window.box), block.height) + 1
+    columns = plan.span * block.width + (lanes if plan.fold == 1 else 0)
+    return scratch(block.dtype, pixels * plan.phases + 2 * lanes, columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """In a kernel: a grid point's part of the result. `conv` is as it was before any folding."""
+
+    plan: Plan
+    conv: Convolution
+    output: Output
+    ids: GridPoint
+    sums: Ref
+    operands: Sequence[Ref]
+    out: Ref
+
+    @property
+    def by_block(self) -> bool:
+        return _is_written_by_block(self.plan, self.conv, self.output)
+
+    def sums_of(self, top: Index, pixel: Index, count: int, phase: Index, column: Index) -> Ref:
+        """For some pixels of the block that starts at `top`. They are `plan.phases` rows apart."""
+        if self.by_block:
+            return self.sums.at[lanes_at(unsigned(pixel - top), count)]
+        phases, width = self.plan.phases, self.plan.block.width
+        rows = lanes_at(unsigned(pixel * phases + phase), count * phases)
+        return self.sums.at[rows, lanes_at(unsigned(column * width), width)]
+
+    @property
+    def _slabs(self) -> Slabs:
+        block, conv = self.plan.block, self.conv
+        width = block.width if self.plan.fold == 1 else conv.outputs
+        return Slabs(block.cpu, conv.groups, conv.outputs, width)
+
+    def _slab(self, column: Index) -> Index:
+        _, _, group, span = self.ids
+        return group * self._slabs.per_group + span * self.plan.span + column
+
+    def _run(self, pixel: Index, length: int) -> Run:
+        """So many pixels of the result, from one of the box's."""
+        window, sweeps = self.plan.window, self.conv.sweeps(1)
+        first, _ = window.locate(self.ids[0])
+        phases = *unravel(self.ids[1], [sweep.phase_count for sweep in sweeps[:-1]]), 0
+        axes = zip(first, unravel(pixel, window.box), sweeps, phases, strict=True)
+        image, depth, row, start = ((a + k) * sweep.target_step + p for a, k, sweep, p in axes)
+        return Run(image, depth, row, start, length)
+
+    def _write(self, sums: Ref, run: Run, column: Index, pixels: Index | None = None) -> None:
+        epilogue = self.output.epilogue
+        self._slabs.write(sums, self.out, run, self._slab(column), epilogue, self.operands, pixels)
+
+    def write_block(self, top: Index, stop: Index, column: Index) -> None:
+        """Runs the epilogue on the box's pixels from `top` to `stop`, which may span rows."""
+        steps, height = self.plan.window.box[-1], self.plan.block.height
+
+        def write_row(pixel: Array) -> Array:
+            end = jnp.minimum((quotient(pixel, steps) + 1) * steps, stop)
+            sums = self.sums_of(top, pixel, height, 0, column)
+            self._write(sums, self._run(pixel, height), column, end - pixel)
+            return end
+
+        lax.while_loop(lambda pixel: pixel < stop, write_row, jnp.asarray(top, jnp.int32))
+
+    def prefetches(self, top: Index, column: Index) -> list[Prefetch]:
+        """Fetches what `write_block` will touch, if one tap's products are all there is to do."""
+        if not self.by_block or self.conv.taps > 1:
+            return []
+        block, (images, _, *sizes, channels) = self.plan.block, self.out.shape
+        digits = zip(self._run(top, 0), pl.strides_from_shape((images, *sizes)), strict=False)
+        pixel = sum(digit * stride for digit, stride in digits)
+        channel, _ = self._slabs.span(self._slab(column))
+        corner, shape = (pixel, channel), (block.height, block.width)
+        whole = [ref for ref in (self.out, *self.operands) if ref.shape == self.out.shape]
+        matrices = [ref.reshape(images * math.prod(sizes), channels) for ref in whole]
+        return [prefetch_rows(ref, corner, shape, turns(self.plan.panels.rows)) for ref in matrices]
+
+    def write_box(self) -> None:
+        """Runs the epilogue on each row, whose phases lie in the sums as in the result."""
+        plan, conv, sums, width = self.plan, self.conv, self.sums, self._slabs.width
+        (_, pixels), steps = plan.window.locate(self.ids[0]), plan.window.box[-1]
+        length, columns, skipped = steps * plan.phases * plan.fold, plan.span, 0
+        room = round_up(length, plan.block.cpu.lanes(sums.dtype))
+        if plan.fold > 1:
+            # Folded strides start with the kernel, so padding may cut into the first.
+            sums = sums.reshape(sums.shape[0] * plan.fold, width)
+            columns, skipped = 1, conv.axes[-1].low % plan.fold
+
+        @each(cdiv(pixels, steps))
+        def write_row(line: Index) -> None:
+            run = self._run(line * steps, length)
+            run = run._replace(start=run.start - skipped)
+
+            def write_panel(k: Index) -> None:
+                self._write(
+                    sums.at[lanes_at(line * length, room), lanes_at(k * width, width)], run, k
+                )
+
+            is_inside = (run.depth < self.out.shape[2]) & (run.row < self.out.shape[3])
+            pl.when(is_inside)(lambda: each(columns)(write_panel))

@@ -1,0 +1,231 @@
+"""The schedule for few outputs: one GEMM for all taps of a source pixel, then an overlap-add.
+
+With a few outputs a pixel, a direct convolution leaves most lanes idle. Here the lanes run along
+the taps too. It computes transposed convolutions, and so plain ones that have no stride.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry.convolution import Convolution
+from jdnn.geometry.polyphase import Axis
+from jdnn.geometry.window import extent
+from jdnn.pallas.cpu.conv.output import Output
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.matmul.microkernel import RegisterBlock
+from jdnn.pallas.cpu.tiles.padded import Padded
+from jdnn.pallas.cpu.tiles.rows import Run, Slabs, each_index, even_chunk, round_up, row_shape
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, unsigned, within
+from jdnn.typing import GridPoint, Index, Ref, Result, Shape, Shaped
+
+# The canvas stays in L2, and a row's products in L1.
+_CANVAS, _PRODUCTS = 96 << 10, 8 << 10
+_GRID_POINTS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tile:
+    """Along each axis a tile owns `box` strides of the target. Source pixels a `halo` before those
+    reach them too, so neighbouring tiles both multiply these."""
+
+    axes: tuple[Axis, ...]
+    outputs: int
+    box: Shape
+
+    @classmethod
+    def of(cls, conv: Convolution, images: int) -> "_Tile":
+        """Halves the tile where that costs least, until it fits and there are enough of them."""
+        axes = (conv if conv.transposed else conv.flipped).in_3d.axes
+        steps = [cdiv(a.output + a.low % a.stride, a.stride) for a in axes]
+        steps[-1] = even_chunk(steps[-1], max(_PRODUCTS // (conv.taps * conv.outputs), 64))
+        tile = cls(axes, conv.outputs, tuple(steps))
+        while halves := tile._halves():
+            smaller = min(halves, key=lambda half: half.overlap)
+            wants_more = images * math.prod(tile.counts) < _GRID_POINTS and smaller.overlap < 1.15
+            if tile.fits_cache and not wants_more:
+                break
+            tile = smaller
+        return tile
+
+    def _halves(self) -> list["_Tile"]:
+        """A row is kept long enough to fill register blocks."""
+        return [
+            dataclasses.replace(self, box=(*self.box[:k], cdiv(size, 2), *self.box[k + 1 :]))
+            for k, size in enumerate(self.box)
+            if size > (1, 1, 64)[k]
+        ]
+
+    @property
+    def halos(self) -> list[int]:
+        return [(extent(a.taps, a.dilation) - 1) // a.stride for a in self.axes]
+
+    @property
+    def counts(self) -> list[int]:
+        pairs = zip(self.axes, self.box, strict=True)
+        return [cdiv(a.output + a.low % a.stride, size * a.stride) for a, size in pairs]
+
+    @property
+    def canvas(self) -> Shape:
+        """The target pixels that the tile's source pixels reach."""
+        each_axis = zip(self.axes, self.box, self.halos, strict=True)
+        return tuple((size + 2 * halo) * axis.stride for axis, size, halo in each_axis)
+
+    @property
+    def fits_cache(self) -> bool:
+        return math.prod(self.canvas) * self.outputs <= _CANVAS
+
+    @property
+    def overlap(self) -> float:
+        """How many tiles multiply a source pixel, on average."""
+        each_axis = zip(self.axes, self.counts, self.halos, strict=True)
+        return math.prod(1 + (count - 1) * halo / axis.input for axis, count, halo in each_axis)
+
+    @property
+    def run(self) -> int:
+        """The number of taps whose products are neighbours on the canvas."""
+        return self.axes[-1].taps if self.axes[-1].dilation == 1 else 1
+
+
+def fits(conv: Convolution, source: Shaped) -> bool:
+    if conv.groups > 1 or (conv.is_strided and not conv.transposed):
+        return False
+    return conv.taps * conv.outputs <= 1024 and _Tile.of(conv, source.shape[0]).fits_cache
+
+
+def pays(cpu: Cpu, conv: Convolution, source: Shaped) -> bool:
+    """Whether it takes fewer cycles for a source pixel than the direct schedule, by an estimate."""
+    tile, dtype = _Tile.of(conv, source.shape[0]), accumulator_type(source)
+
+    def product(columns: int) -> float:
+        block = RegisterBlock.for_columns(cpu, dtype, columns)
+        return (conv.inputs + 2) * block.cycles_for(columns)
+
+    additions = conv.taps // tile.run * cdiv(tile.run * conv.outputs, cpu.lanes(dtype))
+    cycles = tile.overlap * (product(conv.taps * conv.outputs) + 4 * additions)
+    return conv.outputs < cpu.lanes(dtype) and cycles < 0.9 * conv.taps * product(conv.outputs)
+
+
+def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
+    """A grid point owns a tile of one image's target, on a canvas in scratch that has margins.
+
+    For each source row that reaches it, register blocks of pixels by taps and outputs sum over the
+    inputs, and the products are added to the canvas. Tiles are large, since they overlap.
+    """
+    dtype, tile, outputs = (
+        accumulator_type(source, filters),
+        _Tile.of(conv, len(source)),
+        conv.outputs,
+    )
+    lanes, last, halos = cpu.lanes(dtype), tile.axes[-1], tile.halos
+    pixels, length = min(tile.box[-1] + halos[-1], last.input), tile.run * outputs
+    block = RegisterBlock.for_columns(cpu, dtype, conv.taps * outputs).for_rows(pixels)
+    inputs, targets = (Slabs(cpu, 1, size, size) for size in (conv.inputs, outputs))
+    is_plain = source.shape[1] == 1 < source.shape[-1] and source.dtype == dtype
+    in_place = is_plain and not isinstance(source, Padded)
+
+    by_tap = conv.read_filters(filters).astype(dtype)[:: 1 if conv.transposed else -1, 0]
+    matrix = by_tap.swapaxes(0, 1).reshape(conv.inputs, -1)
+    matrix = jnp.pad(matrix, [(0, 0), (0, -matrix.shape[1] % block.width)])
+    panels = matrix.reshape(conv.inputs, -1, block.width).swapaxes(0, 1)
+
+    *lines, width = tile.canvas
+    line = (round_up(width, lanes) + 2 * lanes) * outputs
+    strides = lines[1] * line, line, outputs
+    taps = np.indices([axis.taps for axis in tile.axes]).reshape(3, -1).T[:: tile.run]
+    offsets = (taps * [axis.dilation for axis in tile.axes] @ strides).astype(np.int32)
+    # A load that overlaps a recent store stalls, so pixels that are this far apart go together.
+    apart = min(cdiv(round_up(length, lanes), last.stride * outputs), pixels)
+
+    def conv_scatter(
+        ids: GridPoint,
+        source: Ref,
+        panels: Ref,
+        bias: Ref,
+        offsets: Ref,
+        operands: Sequence[Ref],
+        out: Ref,
+        row: Ref,
+        products: Ref,
+        canvas: Ref,
+    ) -> None:
+        image, *index = ids
+        each_axis = list(zip(tile.axes, index, tile.box, halos, strict=True))
+        # The source pixel whose first tap is the canvas's corner, and those that exist.
+        corner = [a.low // a.stride + k * size - halo for a, k, size, halo in each_axis]
+        low = [jnp.maximum(start, 0) for start in corner]
+        counts = [
+            jnp.minimum(start + size + halo, a.input) - first
+            for (a, _, size, halo), start, first in zip(each_axis, corner, low, strict=True)
+        ]
+
+        @each(canvas.shape[0] // bias.shape[0])
+        def start_from_bias(k: Index) -> None:
+            canvas[lanes_at(unsigned(k * bias.shape[0]), bias.shape[0])] = bias[:]
+
+        @each_index(*counts[:2])
+        def add_row(z: Index, y: Index) -> None:
+            at = low[0] + z, low[1] + y, low[2]
+            if in_place:
+                values, first = source.at[image, 0, at[0], at[1], :, : conv.inputs], at[2]
+            else:
+                inputs.read(source, Run(image, *at, pixels), 0, row)
+                values, first = row.at[:, : conv.inputs], jnp.int32(0)
+
+            @each_index(panels.shape[0], quotient(counts[2] + block.height - 1, block.height))
+            def multiply_block(panel: Index, k: Index) -> None:
+                top = k * block.height
+                places = (simd.clamped(unsigned(first + top + i)) for i in range(block.height))
+                views = [values.at[place] for place in places]
+                into = products.at[
+                    lanes_at(top, block.height), lanes_at(panel * block.width, block.width)
+                ]
+                totals = block.add_products(block.zeros(), views, panels.at[panel].__getitem__)
+                for i, total in enumerate(totals):
+                    into[i] = total
+
+            moves = zip(at, corner, tile.axes, strides, strict=True)
+            origin = sum((own - start) * axis.stride * step for own, start, axis, step in moves)
+
+            @each_index(apart, offsets.shape[0])
+            def add_run(skipped: Index, run: Index) -> None:
+                terms, start = products.at[:, lanes_at(run * length, length)], origin + offsets[run]
+
+                @each(quotient(counts[2] - skipped + apart - 1, apart))
+                def add_pixel(k: Index) -> None:
+                    pixel = k * apart + skipped
+                    place = lanes_at(unsigned(start + pixel * last.stride * outputs), length)
+                    canvas[place] += terms[unsigned(pixel)]
+
+        starts = [k * size * a.stride - a.low % a.stride for a, k, size, _ in each_axis]
+        owned = [size * a.stride for a, _, size, _ in each_axis]
+        margins = [halo * a.stride for a, _, _, halo in each_axis]
+        by_pixel = canvas.reshape(*lines, line // outputs, outputs)
+
+        @each_index(*owned[:2])
+        def write_row(z: Index, y: Index) -> None:
+            run = Run(image, starts[0] + z, starts[1] + y, starts[2], owned[2])
+            room = lanes_at(margins[2], round_up(run.length, lanes))
+            sums = by_pixel.at[margins[0] + z, margins[1] + y, room]
+            inside = within(run.depth, out.shape[2], 0) & within(run.row, out.shape[3], 0)
+            pl.when(inside)(lambda: targets.write(sums, out, run, 0, output.epilogue, operands))
+
+    source, *operands = (a.reshape(row_shape(a.shape)) for a in (source, *output.operands))
+    return cpu.run(
+        conv_scatter,
+        Result(row_shape(output.result.shape), output.result.dtype),
+        (len(source), *tile.counts),
+        (source, panels, jnp.tile(output.bias, lanes), offsets, operands),
+        [
+            inputs.buffer(dtype, pixels=pixels),
+            scratch(dtype, round_up(pixels, block.height), len(panels) * block.width + lanes),
+            scratch(dtype, math.prod(lines) * line),
+        ],
+    )

@@ -1,0 +1,1 @@
+"""The "winograd" schedule: fewer products, through transforms of small tiles."""

@@ -1,0 +1,84 @@
+"""What Winograd's guards know of the data: each pixel's peak, its largest magnitude in any channel.
+
+The transforms mix a tile's pixels. So an output's rounding error follows its `noise`, a weighted
+sum of the whole tile's peaks, where a direct sum's follows only the peaks in its own window. A map
+of peaks has a strip's pixels in its lanes, and costs little beside the strip's products.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
+from jdnn.pallas.cpu.tiles.rows import Slabs
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import each, fold, lanes_at, unsigned
+from jdnn.typing import Index, Ref
+
+
+def _bits(numbers: Array) -> Array:
+    """Integers in the order of floats that are not negative, with NaN above infinity."""
+    return lax.bitcast_convert_type(numbers, jnp.int32)
+
+
+def larger(a: Array, b: Array) -> Array:
+    """`jnp.maximum` of peaks. To keep a NaN, that of floats takes three instructions on x86."""
+    return lax.bitcast_convert_type(lax.max(_bits(a), _bits(b)), FLOAT)
+
+
+def each_peak(
+    slabs: Slabs, slab: Index, pixels: Ref, count: int
+) -> Callable[[Callable[[Index, Array], None]], None]:
+    """Runs the decorated function on the index and peak of each pixel that `slabs.read` gave."""
+    _, channels = slabs.span(slab)
+
+    def peak(pixel: Index) -> Array:
+        bits = _bits(pixels[unsigned(pixel), : slabs.width]) & np.int32(2**31 - 1)
+        if slabs.is_ragged:
+            bits = jnp.where(lax.iota(jnp.int32, slabs.width) < channels, bits, 0)
+        return lax.bitcast_convert_type(bits.max(), FLOAT)
+
+    return lambda body: each(count)(lambda pixel: body(pixel, peak(pixel)))
+
+
+def window_peaks(peaks: Ref, columns: int, count: int, step: int = 1) -> Array:
+    """The largest of `peaks` in `count` windows, `step` apart, of all rows and so many columns."""
+    length = step * (count - 1) + 1
+
+    def add_row(row: Index, top: Array) -> Array:
+        return functools.reduce(larger, (peaks[row, b : b + length] for b in range(columns)), top)
+
+    return every(step, fold(peaks.shape[0], add_row, jnp.zeros(length, FLOAT)))
+
+
+def every(step: int, vector: Array) -> Array:
+    return simd.shuffle(vector, range(0, len(vector), step))
+
+
+def noise(tiling: Tiling, peaks: Ref, row: Index) -> Array:
+    """The size of the terms in each output of one of a strip's rows, per unit of filter.
+
+    `peaks` has the strip's source pixels, in one row phase or in all. Phases share a filter's
+    magnitudes among them, so the largest stands for them all.
+    """
+    leaks, step, phases = (
+        tiling.transforms.leaks,
+        tiling.source_step,
+        peaks.shape[0] // tiling.points,
+    )
+    count, down = tiling.phase_pixels + tiling.taps - 1, simd.constant(leaks.ravel(), FLOAT)
+
+    def add_row(k: Index, total: Array) -> Array:
+        line = window_peaks(peaks.at[lanes_at(k * phases, phases)], step, count, step)
+        return total + down[unsigned(row * tiling.points + k)] * line
+
+    line = fold(tiling.points, add_row, jnp.zeros(count, FLOAT))
+    tile, output = np.divmod(np.arange(tiling.phase_pixels), tiling.size)
+    terms = (
+        simd.constant(leaks[output, k], FLOAT) * simd.shuffle(line, tile * tiling.size + k)
+        for k in range(tiling.points)
+    )
+    return functools.reduce(jnp.add, terms)

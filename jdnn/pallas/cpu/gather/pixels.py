@@ -1,0 +1,202 @@
+"""The schedule "gather_pixels": a vector holds one channel of consecutive points.
+
+A tap is then a vector gather. The taps that a sample has in one line of the map are neighbours in
+memory, with all the channels of their block, so they are gathered as one run of pixels.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.dtypes import convert
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.gather.taps import (
+    Gather,
+    Samples,
+    Tiling,
+    by_sample,
+    prefetch,
+    store_gradients,
+    window,
+    window_length,
+)
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import cdiv, each, shifted
+from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
+
+# Points to a tile, whose taps stay in L1. With several planes it is longer, and they stay in L2:
+# the lines of a plane that two tiles share have left the cache by the time of the second.
+_TILE, _TILE_OF_PLANES = 128, 4096
+# Shorter tiles cost more, so their length does not follow the number of threads.
+_FEWEST_TILES = 32
+# A warp's points stray up and down, and some would be ahead of a nearer prefetch.
+_LINES_AHEAD = 4
+
+
+class _Runs:
+    """The runs of a tile's points. `starts` is scratch for their first rows."""
+
+    def __init__(self, call: Gather):
+        self.call = call
+        self.length = call.options.run if call.options.run <= call.pixels else 1
+        self.count = call.taps // self.length
+        share = cdiv(call.points * call.images, _FEWEST_TILES)
+        most = max(min(share, _TILE_OF_PLANES), _TILE) if call.blocks > 1 else _TILE
+        self.tiling: Tiling = call.tiling(call.points, window_length(call.points, most, call.lanes))
+        self.vectors = cdiv(self.tiling.length, call.lanes)
+
+    def scratch(self) -> list[Ref]:
+        """The starts, and a number for each pixel of each run."""
+        starts = scratch(jnp.uint32, self.vectors, self.count, self.call.lanes)
+        return [starts, scratch(self.call.dtype, self.vectors, self.call.taps, self.call.lanes)]
+
+    def points(self, tile: Lanes, vector: Index) -> Lanes:
+        return shifted(window(vector, self.call.lanes, tile.size), tile.start)
+
+    def locate(self, rows: list[Array]) -> tuple[list[Array], list[Array]]:
+        """Where each run starts, and each tap's place in its run. One outside the map is last."""
+        starts, places = [], []
+        for first in range(0, len(rows), self.length):
+            own = rows[first : first + self.length]
+            starts.append(
+                jnp.minimum(functools.reduce(jnp.minimum, own), self.call.pixels - self.length)
+            )
+            places += [jnp.minimum(row - starts[-1], self.length - 1) for row in own]
+        return starts, places
+
+    def start(self, x: Ref, image: Index, starts: Ref, vector: Index, rows: list[Array]) -> None:
+        """Notes where a vector's runs start, and prefetches from the first plane.
+
+        In a long warp of one plane, the last line of points has brought most of the runs in, so
+        this fetches what lies below them for the lines to come.
+        """
+        call = self.call
+        for run, row in enumerate(rows):
+            starts[vector, run] = row
+        if call.blocks == 1 and call.points > _TILE:
+            below = (rows[-1][0] + _LINES_AHEAD * (call.options.reach or 0)) * call.depth
+            prefetch(x, (image, 0, below), call.lanes * call.depth)
+        else:
+            self._prefetch(x, image, 0, starts, vector)
+
+    def read(
+        self, x: Ref, image: Index, block: Index, starts: Ref, vector: Index
+    ) -> list[list[Array]]:
+        """For each pixel of each run, its channels."""
+        plane, depth = x.at[image, block], self.call.depth
+        if self.call.blocks > 1:
+            self._prefetch(x, image, block + 1, starts, vector)
+        values = [
+            value.astype(self.call.dtype)
+            for run in range(self.count)
+            for value in simd.gather_runs(plane, starts[vector, run] * depth, self.length * depth)
+        ]
+        return [values[k : k + depth] for k in range(0, len(values), depth)]
+
+    def _prefetch(self, x: Ref, image: Index, block: Index, starts: Ref, vector: Index) -> None:
+        """Prefetches four of a vector's runs. In a smooth field, the rest share their lines."""
+        for k, lane in enumerate(range(0, self.call.lanes, cdiv(self.call.lanes, 4))):
+            simd.prefetch(x, image, block, starts[vector, ~k % self.count, lane] * self.call.depth)
+
+    def neighbours(self, tap: int) -> range:
+        """The taps, or the pixels, of the same run."""
+        first = tap - tap % self.length
+        return range(first, first + self.length)
+
+
+def _add(terms: list[Array]) -> Array:
+    return functools.reduce(lax.add, terms)
+
+
+def forward(call: Gather, result: Result, x: Array) -> Array:
+    """A grid point owns tiles of points. A vector's sums, one a channel, stay in registers."""
+    runs = _Runs(call)
+
+    def gather_pixels(
+        ids: GridPoint, x: Ref, samples: Samples, out: Ref, starts: Ref, weights: Ref
+    ) -> None:
+        @runs.tiling.each_tile(ids[0])
+        def one_tile(image: Index, tile: Lanes) -> None:
+            zeros = jnp.zeros(call.lanes, call.dtype)
+
+            @each(runs.vectors)
+            def weigh_pixels(vector: Index) -> None:
+                of_taps, rows = call.taps_of(samples, image, runs.points(tile, vector))
+                first_rows, places = runs.locate(rows)
+                runs.start(x, image, starts, vector, first_rows)
+                ahead = runs.points(tile, vector).start + _TILE
+                call.prefetch(samples, image, ahead)
+                prefetch(out, (image, 0, ahead, 0), call.lanes * call.depth)
+                for k in range(call.taps):
+                    here = {t: places[t] == k % runs.length for t in runs.neighbours(k)}
+                    weights[vector, k] = _add(
+                        [lax.select(here[t], of_taps[t], zeros) for t in here]
+                    )
+
+            def interpolate(block: Index, vector: Index) -> None:
+                first, *rest = runs.read(x, image, block, starts, vector)
+                weight = weights[vector, 0]
+                totals = [lax.select(weight != 0, value * weight, zeros) for value in first]
+                for k, pixel in enumerate(rest, 1):
+                    weight, pairs = weights[vector, k], zip(totals, pixel, strict=True)
+                    # One masked multiply-add each, on AVX-512.
+                    totals = [lax.select(weight != 0, t + v * weight, t) for t, v in pairs]
+                sums = jnp.stack(totals, axis=1)
+                out[image, block, runs.points(tile, vector)] = convert(sums, out.dtype)
+
+            each(call.blocks)(lambda block: each(runs.vectors)(lambda v: interpolate(block, v)))
+
+    arrays = lax.collapse(x, 2), call.samples
+    return call.cpu.run(gather_pixels, result, runs.tiling.grid, arrays, runs.scratch())
+
+
+def correlate(call: Gather, wanted: Results, x: Array, cotangent: Array) -> Arrays:
+    """The gradients of coordinates and scale, from each tap's dot product with the cotangent.
+
+    A grid point owns tiles of points. Their dot products add up in L1, one plane after another.
+    """
+    runs = _Runs(call)
+
+    def correlate_pixels(
+        ids: GridPoint,
+        x: Ref,
+        cotangent: Ref,
+        samples: Samples,
+        gradients: Refs,
+        starts: Ref,
+        dots: Ref,
+    ) -> None:
+        @runs.tiling.each_tile(ids[0])
+        def one_tile(image: Index, tile: Lanes) -> None:
+            @each(runs.vectors)
+            def locate(vector: Index) -> None:
+                _, rows = call.taps_of(samples, image, runs.points(tile, vector))
+                runs.start(x, image, starts, vector, runs.locate(rows)[0])
+                dots[vector] = jnp.zeros(dots.shape[1:], call.dtype)
+
+            def multiply(block: Index, vector: Index) -> None:
+                values = cotangent[image, block, runs.points(tile, vector)].astype(call.dtype)
+                by_channel = jnp.unstack(values, axis=1)
+                for k, pixel in enumerate(runs.read(x, image, block, starts, vector)):
+                    dots[vector, k] = _add([dots[vector, k], *map(lax.mul, pixel, by_channel)])
+
+            each(call.blocks)(lambda block: each(runs.vectors)(lambda v: multiply(block, v)))
+
+            @each(runs.vectors)
+            def transpose_rule(vector: Index) -> None:
+                which = runs.points(tile, vector)
+                rows, pull_back = call.rows_and_pull_back(samples, image, which)
+                of_pixels = [dots[vector, k] for k in range(call.taps)]
+                of_taps = [
+                    lax.select_n(
+                        place.astype(jnp.int32), *(of_pixels[k] for k in runs.neighbours(t))
+                    )
+                    for t, place in enumerate(runs.locate(rows)[1])
+                ]
+                store_gradients(gradients, image, which, *pull_back(of_taps))
+
+    arrays = lax.collapse(x, 2), cotangent, call.samples
+    return call.cpu.run(
+        correlate_pixels, by_sample(wanted), runs.tiling.grid, arrays, runs.scratch()
+    )

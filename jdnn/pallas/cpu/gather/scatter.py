@@ -1,0 +1,175 @@
+"""The gradient of x: each tap adds its share of the cotangent to a pixel.
+
+A grid point owns some channels in a band of rows, so it needs no atomics.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.gather.bands import Bands
+from jdnn.pallas.cpu.gather.taps import (
+    Gather,
+    Samples,
+    Vector,
+    Which,
+    numbers,
+    prefetch,
+    widened,
+    window,
+    window_length,
+)
+from jdnn.pallas.cpu.tiles.sampling import UNROLL
+from jdnn.pallas.loops import cdiv, clear, each, each_block, lanes_at, quotient, unsigned
+from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs, Result
+
+# Points to prefetch ahead, which take about as long as a load from memory.
+_AHEAD = 4
+
+
+class Slice(NamedTuple):
+    """The channels that a grid point owns in a group: `width` in each of so many `blocks`."""
+
+    blocks: int
+    width: int
+    lanes: int  # All of them, padded to whole vectors or a power of two.
+    per_group: tuple[int, int]  # How many such slices cover the blocks, and the depth.
+
+    @classmethod
+    def of(cls, call: Gather) -> "Slice":
+        """Up to 8 registers, from at most 8 blocks: as many streams as a set of L1 has lines."""
+        most = call.cpu.vector_block(call.dtype)
+        width = window_length(call.depth, most, call.cpu.lanes(call.dtype))
+        blocks = window_length(call.blocks, min(max(most // 2 // width, 1), 8))
+        multiple = min(pl.next_power_of_2(blocks * width), call.cpu.lanes(call.dtype))
+        lanes = cdiv(blocks * width, multiple) * multiple
+        return cls(blocks, width, lanes, (cdiv(call.blocks, blocks), cdiv(call.depth, width)))
+
+
+class _Taps(NamedTuple):
+    """Scratch for a vector of samples: each tap's row in the band and weight, and their sums."""
+
+    rows: Ref
+    weights: Ref
+    sums: Ref
+
+    @classmethod
+    def scratch(cls, call: Gather) -> "_Taps":
+        rows, weights = (scratch(kind, call.taps, call.lanes) for kind in (jnp.uint32, call.dtype))
+        return cls(rows, weights, scratch(jnp.uint32, call.lanes))
+
+    def fill(self, bands: Bands, samples: Samples, image: Index, band: Index, which: Which) -> None:
+        """A tap that is outside the band, or has no weight, gets a row of its own past the band."""
+        call, (count, top) = bands.call, map(unsigned, bands.rows(band))
+        for t, (weight, row) in enumerate(zip(*call.taps_of(samples, image, which), strict=True)):
+            live = (row - top < count) & (weight != 0)
+            self.rows[t], self.weights[t] = jnp.where(live, row - top, bands.tallest + t), weight
+        self.sums[...] = quotient(numbers(which), call.positions)
+
+
+def in_place(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Array:
+    """The schedule "scatter_in_place", for one block and one group of channels.
+
+    A grid point owns all the channels of a band, and adds to the result itself. Up to 8 registers
+    of a sample's cotangent serve all its taps.
+    """
+
+    def scatter_in_place(
+        ids: GridPoint, cotangent: Ref, samples: Samples, lists: Refs, gradient: Ref, taps: _Taps
+    ) -> None:
+        image, band = ids
+        count, top = bands.rows(band)
+        each(count, top)(lambda row: clear(gradient, (image, 0, row), call.depth))
+
+        @bands.each_vector(lists, image, 0, band)
+        def add_vector(vector: Vector) -> None:
+            taps.fill(bands, samples, image, band, vector.which)
+
+            @each(*vector.live)
+            def add_sample(i: Index) -> None:
+                i = unsigned(i)
+
+                @each_block(call.depth, call.cpu.vector_block(call.dtype))
+                def add_lanes(lanes: Lanes) -> None:
+                    values = cotangent[image, 0, taps.sums[i], lanes].astype(call.dtype)
+
+                    @each(call.taps, unroll=UNROLL)
+                    def add_tap(t: Index) -> None:
+                        row, weight = taps.rows[t, i], taps.weights[t, i]
+
+                        @pl.when(row < bands.tallest)
+                        def add() -> None:
+                            gradient[image, 0, unsigned(top) + row, lanes] += weight * values
+
+    arrays, grid = (cotangent, call.samples, bands.sort()), (call.images, bands.count)
+    return call.cpu.run(scatter_in_place, result, grid, arrays, [_Taps.scratch(call)])
+
+
+def packed(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Array:
+    """The schedule "scatter_packed": a grid point adds up a `Slice` of a band in scratch.
+
+    There a pixel's channels are one vector whatever x's layout and type, and no other head or
+    thread shares their cache lines. A sample's cotangent stays in registers for all its taps.
+    Dead taps go to spare rows, which saves a branch.
+    """
+    own = Slice.of(call)
+    # Narrow pixels are cleared and stored several at a time.
+    step = call.cpu.lanes(call.dtype) // pl.next_power_of_2(call.depth) if call.groups == 1 else 1
+    step = min(max(step, 1), bands.height)
+
+    def scatter_packed(
+        ids: GridPoint,
+        cotangent: Ref,
+        samples: Samples,
+        lists: Refs,
+        gradient: Ref,
+        taps: _Taps,
+        totals: Ref,
+    ) -> None:
+        image, group, of_blocks, of_depth, band = ids
+        first_block = window(of_blocks, own.blocks, call.blocks).start
+        channels = window(of_depth, own.width, call.depth)
+        count, top = bands.rows(band)
+
+        @each(cdiv(totals.shape[0], step))
+        def store_zeros(k: Index) -> None:
+            totals[window(k, step, totals.shape[0])] = jnp.zeros((step, own.lanes), call.dtype)
+
+        @bands.each_vector(lists, image, group, band)
+        def add_vector(vector: Vector) -> None:
+            if call.groups > 1:  # A group's stretches are too short for the processor's prefetcher.
+                ahead = numbers(vector.which)[0] + _AHEAD * call.groups * call.positions
+                at = image, first_block, quotient(ahead, call.positions), channels.start
+                call.prefetch(samples, image, ahead)
+                prefetch(cotangent, at, own.width)
+            taps.fill(bands, samples, image, band, vector.which)
+
+            @each(*vector.live)
+            def add_sample(i: Index) -> None:
+                i, number = unsigned(i), taps.sums[unsigned(i)]
+                parts = [
+                    cotangent[image, first_block + b, number, channels] for b in range(own.blocks)
+                ]
+                values = widened(jnp.concatenate(parts).astype(call.dtype), own.lanes)
+
+                @each(call.taps, unroll=UNROLL)
+                def add_tap(t: Index) -> None:
+                    totals[taps.rows[t, i]] += taps.weights[t, i] * values
+
+        @each(quotient(count + step - 1, step))
+        def store(k: Index) -> None:
+            start = unsigned(jnp.minimum(k * step, count - step))
+            values = totals[lanes_at(start, step)].astype(gradient.dtype)
+            for b in range(own.blocks):
+                at = image, first_block + b, lanes_at(unsigned(top) + start, step), group, channels
+                gradient[at] = values[:, b * own.width : (b + 1) * own.width]
+
+    buffers = _Taps.scratch(call), scratch(call.dtype, bands.tallest + call.taps, own.lanes)
+    by_sum = cotangent.reshape(call.images, call.blocks, call.sums, call.depth)
+    arrays = by_sum, call.samples, bands.sort()
+    grouped = Result((*result.shape[:3], call.groups, call.depth), result.dtype)
+    grid = call.images, call.groups, *own.per_group, bands.count
+    return call.cpu.run(scatter_packed, grouped, grid, arrays, buffers)

@@ -1,0 +1,1 @@
+"""The matrix product that every convolution multiplies through."""

@@ -1,1 +1,0 @@
-"""Microkernels: the innermost loops that several kernels share, and the packing that they need."""

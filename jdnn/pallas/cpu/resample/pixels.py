@@ -1,0 +1,136 @@
+"""Line filters for few channels, with lanes along the pixels."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.pallas.cpu.resample.filters import LineFilter
+from jdnn.pallas.cpu.tiles.write import Store
+from jdnn.pallas.llvm import intrinsics
+from jdnn.pallas.loops import each, fold, lanes_at
+from jdnn.typing import Index, Ref
+
+_UNROLL = 4
+_LARGEST_WINDOW_BYTES = 256
+
+
+class _PixelFilter(LineFilter):
+    """Lanes along the flat line, so that a vector is full however few the channels are.
+
+    A vector's taps are consecutive pixels, so one vector of indices serves them all, moved by a
+    pixel each time. Each has a vector of weights.
+    """
+
+    @property
+    def lanes(self) -> int:
+        return min(self.cpu.lanes(self.dtype), self.length * self.channels)
+
+    @functools.cached_property
+    def _elements(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each lane's target, and the element of its first tap: [segments, vectors, lanes]."""
+        size = self.length * self.channels
+        starts = np.minimum(np.arange(0, size, self.lanes), size - self.lanes)
+        pixel, channel = np.divmod(starts[:, None] + range(self.lanes), self.channels)
+        targets = self.targets[:, pixel]
+        return targets, self.stencil.band.first[targets] * self.channels + channel
+
+    @property
+    def is_possible(self) -> bool:
+        """The tables repeat every weight for each channel."""
+        return self.channels < self.cpu.lanes(self.dtype)
+
+    @property
+    def _weights(self) -> np.ndarray:
+        return self.stencil.band.weights.astype(self.sums)[self._elements[0]].swapaxes(-1, -2)
+
+    def _sum_taps(
+        self,
+        weights: Ref,
+        segment: Index,
+        store: Store,
+        reader: Callable[[Index], Callable[[Index], Array]],
+    ) -> None:
+        """`reader(vector)(t)` reads tap t for each lane of one vector."""
+        band, size = self.stencil.band, self.length * self.channels
+
+        @each(weights.shape[1])
+        def one_vector(vector: Index) -> None:
+            read = reader(vector)
+
+            def add(t: Index, total: Array) -> Array:
+                weight = weights[segment, vector, t]
+                added = total + read(t) * weight
+                return added if band.weights.all() else jnp.where(weight == 0, total, added)
+
+            zeros = jnp.zeros(self.lanes, self.sums)
+            total = read(0) if self.stencil.copies else fold(band.width, add, zeros, _UNROLL)
+            store(lanes_at(jnp.minimum(vector * self.lanes, size - self.lanes), self.lanes), total)
+
+
+class PermuteFilter(_PixelFilter):
+    """Loads the few registers that hold a tap of every lane, and permutes them."""
+
+    needs_staging = True
+
+    @functools.cached_property
+    def padding(self) -> int:
+        """The length of the window that is loaded."""
+        needed = int(np.ptp(self._elements[1], axis=-1).max()) + 1
+        return max(pl.next_power_of_2(needed), self.cpu.lanes(self.dtype))
+
+    @property
+    def is_possible(self) -> bool:
+        return super().is_possible and self.padding * self.dtype.itemsize <= _LARGEST_WINDOW_BYTES
+
+    @property
+    def cost(self) -> float:
+        registers = self.padding / self.cpu.lanes(self.dtype)
+        return (3 + self.stencil.band.width * (1 + 1.5 * registers)) * self.channels / self.lanes
+
+    @property
+    def tables(self) -> list[np.ndarray]:
+        elements = self._elements[1] - self.starts[:, None, None] * self.channels
+        windows = elements.min(-1)
+        indices = (elements - windows[..., None]).astype(np.uint32)
+        return [windows.astype(np.uint32), indices, self._weights]
+
+    def apply(
+        self, tables: Sequence[Ref], segment: Index, source: Ref, skipped: Index, store: Store
+    ) -> None:
+        windows, indices, weights = tables
+
+        def reader(vector: Index) -> Callable[[Index], Array]:
+            start, places = windows[segment, vector], indices[segment, vector]
+            return lambda t: intrinsics.permute(
+                source[lanes_at(start + jnp.uint32(t * self.channels), self.padding)], places
+            )
+
+        self._sum_taps(weights, segment, store, reader)
+
+
+class GatherFilter(_PixelFilter):
+    """Gathers each tap, where they lie too far apart for a permute."""
+
+    @property
+    def cost(self) -> float:
+        per_lane = 0.75 if self.cpu.target.gathers else 1.5
+        return self.channels * (3 / self.lanes + self.stencil.band.width * per_lane)
+
+    @property
+    def tables(self) -> list[np.ndarray]:
+        return [self._elements[1].astype(np.uint32), self._weights]
+
+    def apply(
+        self, tables: Sequence[Ref], segment: Index, source: Ref, skipped: Index, store: Store
+    ) -> None:
+        elements, weights = tables
+
+        def reader(vector: Index) -> Callable[[Index], Array]:
+            first = elements[segment, vector] - jnp.uint32(skipped * self.channels)
+            return lambda t: source[first + jnp.uint32(t * self.channels)].astype(self.dtype)
+
+        self._sum_taps(weights, segment, store, reader)

@@ -1,0 +1,1 @@
+"""Moves tiles between arrays in any layout and a kernel's registers or scratch."""
