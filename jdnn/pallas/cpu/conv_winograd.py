@@ -68,8 +68,8 @@ def _transform_strip(
             line = peaks.at[row * tiling.source_step + source_phase]
 
             @each_peak(inputs, slab, rows.at[row], run.length)
-            def raise_peak(pixel: Index, peak: Array) -> None:
-                line[pixel] = larger(line[pixel], peak)
+            def raise_peaks(pixels: Lanes, own: Array) -> None:
+                line[pixels] = larger(line[pixels], own)
 
         def store(phase: Index, a: Index, b: int, tile: Index, lanes: Lanes, v: Array) -> None:
             stage = (source_phase * tiling.stride + phase) * inputs.per_group + chunk
@@ -102,7 +102,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         group, row_phase, part, strips = ids
         rows, peaks, tiles, products, half, sums = buffers
         count, first = chunk(strips, plan.strips, tiling.strips)
-        is_masked = guard.has_zero_tap(conv, filters, group)
+        is_masked = guard.has_zero_tap(cpu, conv, filters, group)
 
         @each(jnp.where(is_masked, jnp.int32(0), count))
         def transform_strip(strip: Index) -> None:

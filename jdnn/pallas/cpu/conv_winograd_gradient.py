@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jdnn.geometry.boxes import divisors
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv_winograd_gradient_guard import Strip
 from jdnn.pallas.cpu.conv_winograd_tiles import (
@@ -18,7 +19,8 @@ from jdnn.pallas.cpu.conv_winograd_tiles import (
     tile_buffer,
 )
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.micro.gemm import BLOCK_HEIGHT, SPLIT_K_PARTS, add_partial_sums
+from jdnn.pallas.cpu.micro.gemm import SPLIT_K_PARTS, add_partial_sums
+from jdnn.pallas.cpu.micro.register_block import RegisterBlock
 from jdnn.pallas.cpu.micro.rows import (
     Slabs,
     clear_buffer,
@@ -59,7 +61,8 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     width = round_up(even_chunk(conv.inputs, _SLAB), cpu.lanes(FLOAT))
     inputs = Slabs(cpu, conv.groups, conv.inputs, width)
     outputs, panel = output_slabs(cpu, conv)
-    height = next(rows for rows in (BLOCK_HEIGHT, 4) if phases * width % rows == 0)
+    tallest = RegisterBlock.of_width(cpu, FLOAT, panel).height
+    height = max(rows for rows in divisors(width) if rows <= tallest)
     blocks, batch = (
         (conv.groups, phases, inputs.per_group, outputs.per_group),
         cdiv(_BATCH_TILES, across),

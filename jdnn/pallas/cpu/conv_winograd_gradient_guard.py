@@ -16,8 +16,9 @@ from jdnn.pallas.cpu.conv_winograd_peaks import each_peak, every, noise, window_
 from jdnn.pallas.cpu.conv_winograd_tiles import FLOAT, Tiling
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.micro.rows import Slabs
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
-from jdnn.typing import Index, Ref
+from jdnn.typing import Index, Lanes, Ref
 
 # The most noise for each unit of a tap's own terms. Even data has 85 in the largest tiles.
 MOST_NOISE = 256
@@ -70,8 +71,8 @@ class Strip(NamedTuple):
             inputs.read(source, run, input_slab, self.pixels.at[row])
 
             @each_peak(inputs, input_slab, self.pixels.at[row], run.length)
-            def store_peak(pixel: Index, peak: Array) -> None:
-                self.pixel_peaks[row, pixel] = peak
+            def store_peaks(pixels: Lanes, peaks: Array) -> None:
+                self.pixel_peaks[row, pixels] = peaks
 
         @each(tiling.size)
         def read_cotangents(row: Index) -> None:
@@ -79,8 +80,11 @@ class Strip(NamedTuple):
             outputs.read(cotangent, run, output_slab, self.cotangents.at[row])
 
             @each_peak(outputs, output_slab, self.cotangents.at[row], run.length)
-            def store_peak(pixel: Index, peak: Array) -> None:
-                own[row, tiling.stride * pixel] = peak
+            def store_peaks(pixels: Lanes, peaks: Array) -> None:
+                step = tiling.stride
+                spread = simd.interleave([peaks, *[jnp.zeros_like(peaks)] * (step - 1)])
+                length = len(spread) - step + 1
+                own[row, lanes_at(step * pixels.start, length)] = spread[:length]
 
         _clear_unmet(tiling, self.pixels, self.pixel_peaks, self.cotangent_peaks, 1)
         _clear_unmet(tiling, self.cotangents, own, self.pixel_peaks, tiling.stride)

@@ -18,9 +18,9 @@ from jdnn.pallas.cpu.conv_winograd_peaks import noise, window_peaks
 from jdnn.pallas.cpu.conv_winograd_plan import Plan
 from jdnn.pallas.cpu.conv_winograd_products import SlabFilters
 from jdnn.pallas.cpu.conv_winograd_tiles import FLOAT, Tiling
-from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.micro.register_block import RegisterBlock
-from jdnn.pallas.cpu.micro.rows import each_index
+from jdnn.pallas.cpu.micro.rows import Run, each_index
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, unsigned, within
 from jdnn.typing import Index, Ref
@@ -32,28 +32,36 @@ TRANSFORM, BIAS, DIRECT = map(np.int32, range(3))
 SPARE_NOISE = 32
 
 
-def has_zero_tap(conv: Convolution, filters: Ref, group: Index) -> Array:
-    """Whether a group's filters are masked. Most taps are cleared by their first weight."""
+def has_zero_tap(cpu: Cpu, conv: Convolution, filters: Ref, group: Index) -> Array:
+    """Whether a group's filters are masked. A tap is mostly cleared by the first look at it."""
+    *outer, last = conv.order
+    lanes = 1 if last in "gk" else cpu.lanes(FLOAT)
     sizes = dict(zip(conv.order, conv.filter_shape, strict=True))
-    channels = {letter: size for letter, size in sizes.items() if letter not in "gk"}
-    weights = filters.reshape(conv.filter_shape)
+    sizes[last] = cdiv(sizes[last], lanes)
+    looks = {letter: size for letter, size in sizes.items() if letter not in "gk"}
 
     def look(at: tuple[Array, Array]) -> tuple[Array, Array]:
         tap, n = at
-        index = dict(zip(channels, unravel(n, [*channels.values()]), strict=True), g=group, k=tap)
-        is_zero = weights[*(index[letter] for letter in conv.order)].astype(FLOAT) == 0
+        index = dict(zip(looks, unravel(n, [*looks.values()]), strict=True), g=group, k=tap)
+        row = filters.reshape(conv.filter_shape).at[*(index[letter] for letter in outer)]
+        is_zero = (simd.load(row, index[last] * lanes, lanes).astype(FLOAT) == 0).all()
         return jnp.where(is_zero, tap, tap + 1), jnp.where(is_zero, n + 1, 0)
 
-    count, start = math.prod(channels.values()), (jnp.int32(0), jnp.int32(0))
+    count, start = math.prod(looks.values()), (jnp.int32(0), jnp.int32(0))
     tap, _ = lax.while_loop(lambda at: (at[0] < conv.taps) & (at[1] < count), look, start)
     return tap < conv.taps
+
+
+def _is_stored(tiling: Tiling, run: Run, phase: Index, pixel: Index) -> Array:
+    """Whether a pixel of one column phase of a target run lies in the map."""
+    height, width = tiling.conv.target
+    return tiling.target_step * pixel + phase < jnp.where(run.row < height, width - run.start, 0)
 
 
 def judge(tiling: Tiling, strip: Index, row_phase: Index, peaks: Ref, origins: Ref) -> Array:
     """Fills a strip's `origins` [column phase, row, pixel], and returns the costliest."""
     count, step, gains = tiling.phase_pixels, tiling.source_step, tiling.transforms.leaks.sum(1)
     down, across = (simd.constant(g, FLOAT) for g in (gains, np.tile(gains, tiling.strip_tiles)))
-    height, width = tiling.conv.target
 
     def judge_row(index: Index, costliest: Array) -> Array:
         phase, row = unravel(index, (tiling.target_step, tiling.size))
@@ -63,8 +71,7 @@ def judge(tiling: Tiling, strip: Index, row_phase: Index, peaks: Ref, origins: R
         allowed = (down[unsigned(row)] * across + SPARE_NOISE) * own
         origin = jnp.where(noise(tiling, peaks.at[:, columns], row) <= allowed, TRANSFORM, DIRECT)
         run = tiling.target_run(strip, row_phase, row)
-        pixels = run.start + phase + tiling.target_step * lax.iota(jnp.int32, count)
-        is_stored = pixels < jnp.where(run.row < height, jnp.int32(width), 0)
+        is_stored = _is_stored(tiling, run, phase, lax.iota(jnp.int32, count))
         origin = jnp.where(is_stored, jnp.where(own == 0, BIAS, origin), TRANSFORM)
         origins[phase, row] = origin
         return jnp.maximum(costliest, origin)
@@ -132,8 +139,10 @@ def sum_directly(
 
         def list_output(output: Index, end: Array) -> Array:
             listed[end] = jnp.int32(output)
-            is_direct = repairs.origin(strip, phase, *unravel(output, shape)) == DIRECT
-            return end + is_direct.astype(jnp.int32)
+            row, pixel = unravel(output, shape)
+            run = tiling.target_run(first + strip, filters.row_phase, row)
+            is_direct = repairs.origin(strip, phase, row, pixel) == DIRECT
+            return end + (is_direct & _is_stored(tiling, run, phase, pixel)).astype(jnp.int32)
 
         outputs = fold(math.prod(shape), list_output, jnp.int32(0))
         top = tiling.source_run(first + strip, filters.row_phase + source_phase, 0)

@@ -13,10 +13,13 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn.pallas.cpu.conv_winograd_tiles import FLOAT, Tiling
-from jdnn.pallas.cpu.micro.rows import Slabs
+from jdnn.pallas.cpu.micro.rows import Slabs, round_up
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import each, fold, lanes_at, unsigned
-from jdnn.typing import Index, Ref
+from jdnn.pallas.loops import cover, fold, lanes_at, unsigned
+from jdnn.typing import Index, Lanes, Ref
+
+# Pixels whose channels are reduced together, so that they share the shuffles.
+_TOGETHER = 4
 
 
 def _bits(numbers: Array) -> Array:
@@ -31,17 +34,30 @@ def larger(a: Array, b: Array) -> Array:
 
 def each_peak(
     slabs: Slabs, slab: Index, pixels: Ref, count: int
-) -> Callable[[Callable[[Index, Array], None]], None]:
-    """Runs the decorated function on the index and peak of each pixel that `slabs.read` gave."""
-    _, channels = slabs.span(slab)
+) -> Callable[[Callable[[Lanes, Array], None]], None]:
+    """Runs the decorated function on some of the pixels that `slabs.read` gave, and their peaks.
 
-    def peak(pixel: Index) -> Array:
-        bits = _bits(pixels[unsigned(pixel), : slabs.width]) & np.int32(2**31 - 1)
-        if slabs.is_ragged:
-            bits = jnp.where(lax.iota(jnp.int32, slabs.width) < channels, bits, 0)
-        return lax.bitcast_convert_type(bits.max(), FLOAT)
+    It may see a pixel twice.
+    """
+    width, lanes, (_, channels) = slabs.width, slabs.cpu.lanes(FLOAT), slabs.span(slab)
+    magnitude = jnp.full(width, 2**31 - 1, jnp.int32)
+    if slabs.is_ragged:
+        magnitude = jnp.where(lax.iota(jnp.int32, width) < channels, magnitude, 0)
 
-    return lambda body: each(count)(lambda pixel: body(pixel, peak(pixel)))
+    def in_one_vector(pixel: Ref) -> Array:
+        bits = lax.bitwise_and(_bits(pixel[:width]), magnitude)
+        positions = np.arange(round_up(width, lanes)).reshape(-1, lanes) % width
+        return functools.reduce(lax.max, (simd.shuffle(bits, some) for some in positions))
+
+    def peaks(some: Lanes) -> Array:
+        together = pixels.at[lanes_at(unsigned(some.start), some.size)]
+        bits = jnp.concatenate([in_one_vector(together.at[k]) for k in range(some.size)])
+        while len(bits) > some.size:
+            halves = np.arange(len(bits)).reshape(some.size, 2, -1).swapaxes(0, 1)
+            bits = lax.max(*(simd.shuffle(bits, half.ravel()) for half in halves))
+        return lax.bitcast_convert_type(bits, FLOAT)
+
+    return lambda body: cover(count, _TOGETHER, _TOGETHER)(lambda some: body(some, peaks(some)))
 
 
 def window_peaks(peaks: Ref, columns: int, count: int, step: int = 1) -> Array:
