@@ -167,8 +167,12 @@ def sum_directly(
                 return row + a, tiling.source_column(column_phase, pixel + b)
 
             pixels = [rows.at[*under_tap(k), : inputs.width] for k in range(block.height)]
-            weights = filters.buffers.plain.at[a, b, :, lanes].__getitem__
-            for k, total in enumerate(block.add_products(block.zeros(), pixels, weights)):
+
+            def add_input(i: Index, sums: list[Array]) -> list[Array]:
+                weights = filters.buffers.plain[a, b, i, lanes]
+                return [total + row[i] * weights for total, row in zip(sums, pixels, strict=True)]
+
+            for k, total in enumerate(fold(inputs.width, add_input, block.zeros())):
                 totals[k] = total
 
             @each(jnp.minimum(outputs - start, block.height))
