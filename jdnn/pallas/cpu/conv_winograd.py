@@ -10,15 +10,17 @@ finite, and everything if the filters are masked: a causal one must not see late
 """
 
 import math
+from functools import partial
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu import conv_winograd_guard as guard
 from jdnn.pallas.cpu.conv_output import Output
 from jdnn.pallas.cpu.conv_panels import in_cheapest_order
+from jdnn.pallas.cpu.conv_winograd_direct import sum_directly
 from jdnn.pallas.cpu.conv_winograd_peaks import each_peak, larger
 from jdnn.pallas.cpu.conv_winograd_plan import Plan, plan_for
 from jdnn.pallas.cpu.conv_winograd_products import FilterBuffers, SlabFilters, multiply
@@ -120,6 +122,12 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
             def multiply_tiles() -> None:
                 simd.outline(lambda: multiply(own_filters, matrix, count * across, tiles, products))
 
+            def transform_back(strip: Index) -> Array:
+                """Fills `sums`, and says whether they are finite."""
+                own = products.at[:, :, lanes_at(strip * across, across)]
+                _transform_products(plan, own, bias, half, sums)
+                return is_finite(sums, tiling.target_pixels, outputs.width)
+
             def write_strip(strip: Index) -> None:
                 needs_repair = repairs.origin(strip) != guard.TRANSFORM
                 pl.when(needs_repair)(lambda: repairs.apply(tiling, strip, bias, sums))
@@ -132,23 +140,16 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
                     index = group * outputs.per_group + slab
                     outputs.write(sums.at[row], out, run, index, output.epilogue, operands)
 
-            # Strips that need direct sums wait for a second turn, to share a copy of the filters.
-            def finish_strips(turn: Index, any_waits: Array) -> Array:
-                @pl.when(any_waits)
-                def sum_directly() -> None:
-                    guard.sum_directly(own_filters, source, (count, first), repairs, rows)
+            def take_turn(turn: Index, any_waits: Array) -> Array:
+                """Strips that need direct sums wait for the second, and have them made together."""
+                together = partial(sum_directly, own_filters, source, (count, first), repairs, rows)
+                pl.when(any_waits)(together)
 
                 def finish_strip(strip: Index, any_waits: Array) -> Array:
-                    @pl.when(~is_masked & ((turn == 0) | (repairs.origin(strip) == guard.DIRECT)))
-                    def transform() -> None:
-                        own = products.at[:, :, lanes_at(strip * across, across)]
-                        _transform_products(plan, own, bias, half, sums)
-                        is_spoilt = ~is_finite(sums, tiling.target_pixels, outputs.width)
-                        repairs.is_spoilt[strip] = is_spoilt.astype(jnp.int32)
-
-                    @pl.when(is_masked)
-                    def distrust() -> None:
-                        repairs.is_spoilt[strip] = jnp.int32(1)
+                    @pl.when((turn == 0) | (repairs.origin(strip) == guard.DIRECT))
+                    def prepare_sums() -> None:
+                        is_sound = lax.cond(is_masked, lambda: False, lambda: transform_back(strip))
+                        repairs.is_spoilt[strip] = (~is_sound).astype(jnp.int32)
 
                     waits = repairs.origin(strip) == guard.DIRECT
                     pl.when(waits == (turn == 1))(lambda: write_strip(strip))
@@ -156,7 +157,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
 
                 return fold(count, finish_strip, any_waits)
 
-            fold(2, finish_strips, jnp.bool(False))
+            fold(2, take_turn, jnp.bool(False))
 
     spare = outputs.per_group * outputs.width - outputs.channels
     biases = jnp.pad(output.bias.astype(FLOAT).reshape(outputs.groups, -1), [(0, 0), (0, spare)])

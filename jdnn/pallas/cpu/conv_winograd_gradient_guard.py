@@ -21,7 +21,7 @@ from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
 from jdnn.typing import Index, Lanes, Ref
 
 # The most noise for each unit of a tap's own terms. Even data has 85 in the largest tiles.
-MOST_NOISE = 256
+_MOST_NOISE = 256
 # No sum of transformed products overflows while both factors are below this.
 _LARGEST_PEAK = 2.0**40
 
@@ -103,7 +103,7 @@ class Strip(NamedTuple):
             a, b = unravel(tap, (tiling.taps, tiling.window))
             under = self.pixel_peaks.at[lanes_at(a, tiling.size), lanes_at(b, length)]
             terms = fold(tiling.size, lambda k, t: t + own[k] * under[k], jnp.zeros(length, FLOAT))
-            return is_safe & (total < MOST_NOISE * terms.sum())
+            return is_safe & (total < _MOST_NOISE * terms.sum())
 
         peaks = (window_peaks(peaks, 1, peaks.shape[1]) for peaks in (self.pixel_peaks, own))
         are_small = jnp.logical_and(*((peak < _LARGEST_PEAK).all() for peak in peaks))
@@ -126,7 +126,6 @@ class Strip(NamedTuple):
 
         def copy_row(row: Index, end: Array) -> Array:
             run = tiling.source_run(strip, row_phase, row + a)
-            target = tiling.target_run(strip, 0, row)
 
             def copy_pair(pixel: Index, end: Array) -> Array:
                 column = tiling.source_column(phase, pixel + b)
@@ -141,9 +140,8 @@ class Strip(NamedTuple):
 
                 return end + is_term.astype(jnp.int32)
 
-            is_inside = within(run.row, conv.source[0], 0) & (target.row < conv.target[0])
-            length = jnp.minimum(target.length, conv.target[1] - target.start)
-            return fold(jnp.where(is_inside, length, 0), copy_pair, end)
+            is_inside = within(run.row, conv.source[0], 0)
+            return fold(jnp.where(is_inside, tiling.stored(strip, (0, 0), row), 0), copy_pair, end)
 
         return fold(tiling.size, copy_row, jnp.int32(0))
 

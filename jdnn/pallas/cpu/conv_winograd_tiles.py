@@ -174,6 +174,12 @@ class Tiling:
         top = self.target_step * (down * self.size + row) + row_phase
         return Run(image, 0, top, across * self.target_pixels, self.target_pixels)
 
+    def stored(self, strip: Index, phases: Sequence[Index], row: Index) -> Array:
+        """How many of the pixels that a row of a strip has in one phase lie in the target."""
+        (height, width), run = self.conv.target, self.target_run(strip, phases[0], row)
+        count = cdiv(width - run.start - phases[1], self.target_step)
+        return jnp.where(run.row < height, jnp.minimum(count, self.phase_pixels), 0)
+
     def source_column(self, phase: Index, pixel: Index) -> Index:
         """Where a pixel of one phase is in a source run."""
         return self.source_step * pixel + self.shift(1, phase) - self.shift(1, 0)

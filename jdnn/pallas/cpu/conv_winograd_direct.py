@@ -1,0 +1,114 @@
+"""Direct sums for the outputs that `conv_winograd_guard` does not trust to the transforms.
+
+They may be few and scattered, so they are listed, and a register block takes some of the list
+through one tap. A stage's filters are copied once for all of a grid point's strips.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.pallas.cpu.conv_winograd_guard import DIRECT, Repairs
+from jdnn.pallas.cpu.conv_winograd_products import SlabFilters
+from jdnn.pallas.cpu.conv_winograd_tiles import FLOAT, Tiling
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.micro.register_block import RegisterBlock
+from jdnn.pallas.cpu.micro.rows import clear_buffer, each_index, round_up
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
+from jdnn.typing import Index, Ref
+
+
+def sum_directly(
+    filters: SlabFilters, source: Ref, strips: tuple[Index, Index], repairs: Repairs, rows: Ref
+) -> None:
+    """Fills `repairs.sums` for one slab. `strips` are a grid point's count and first."""
+    plan, (count, first) = filters.plan, strips
+    tiling, inputs, width = plan.tiling, plan.inputs, plan.outputs.width
+    block = RegisterBlock.of_width(plan.block.cpu, FLOAT, plan.block.width)
+    height, length = tiling.conv.source
+
+    def add_strip(stage: Index, strip: Index, listed: Ref, totals: Ref) -> None:
+        source_phase, column_phase, chunk = unravel(stage, plan.stages)
+        phase, summed = unravel(stage, (-1, math.prod(plan.stages) // tiling.target_step))
+        outputs = _list(tiling, repairs, (first, strip, filters.row_phase, phase), listed)
+        top = tiling.source_run(first + strip, filters.row_phase + source_phase, 0)
+        sums = repairs.sums.at[strip, phase]
+
+        @each(jnp.where(summed == 0, outputs, 0))
+        def start_sum(k: Index) -> None:
+            sums[listed[k, 0], listed[k, 1]] = jnp.zeros(width, FLOAT)
+
+        @each(tiling.points)
+        def read_row(row: Index) -> None:
+            run = top._replace(row=top.row + tiling.source_step * row)
+            inputs.read(source, run, filters.group * inputs.per_group + chunk, rows.at[row])
+
+        taps = (tiling.used(tiling.taps, phase) for phase in (source_phase, column_phase))
+
+        @each_index(*taps, width // block.width, cdiv(outputs, block.height))
+        def add_block(a: Index, b: Index, panel: Index, index: Index) -> None:
+            own = listed.at[lanes_at(index * block.height, block.height)]
+            lanes = lanes_at(panel * block.width, block.width)
+            left = tiling.source_column(column_phase, b)
+
+            def under_tap(k: Index) -> tuple[Index, Index]:
+                return own[k, 0] + a, tiling.source_step * own[k, 1] + left
+
+            pixels = [rows.at[*under_tap(k)] for k in range(block.height)]
+
+            # Not unrolled, unlike the block's own loop: that would only take longer to compile.
+            def add_input(i: Index, sums: list[Array]) -> list[Array]:
+                weights = filters.buffers.plain[a, b, i, lanes]
+                return [total + row[i] * weights for total, row in zip(sums, pixels, strict=True)]
+
+            for k, total in enumerate(fold(inputs.width, add_input, block.zeros())):
+                totals[k] = total
+
+            @each(jnp.minimum(outputs - index * block.height, block.height))
+            def add_total(k: Index) -> None:
+                row, column = under_tap(k)
+                is_inside = within(top.row + tiling.source_step * row, height, 0)
+
+                # Padding is in no sum: zero times a weight that is not finite would be NaN.
+                @pl.when(is_inside & within(top.start + column, length, 0))
+                def add() -> None:
+                    sums[own[k, 0], own[k, 1], lanes] += totals[k]
+
+    def add_stages(listed: Ref, totals: Ref) -> None:
+        clear_buffer(listed)  # A block may reach past the list's end.
+
+        @each(math.prod(plan.stages))
+        def add_stage(stage: Index) -> None:
+            filters.copy(stage)
+
+            @each(count)
+            def visit(strip: Index) -> None:
+                is_needed = repairs.origin(strip) == DIRECT
+                pl.when(is_needed)(lambda: add_strip(stage, strip, listed, totals))
+
+    listed = scratch(np.int32, round_up(tiling.size * tiling.phase_pixels, block.height), 2)
+    totals = scratch(FLOAT, block.height, block.width)
+    simd.outline(lambda: pl.run_scoped(add_stages, listed, totals))
+
+
+def _list(
+    tiling: Tiling, repairs: Repairs, at: tuple[Index, Index, Index, Index], listed: Ref
+) -> Array:
+    """Lists the row and pixel of each output that needs a direct sum, and counts them.
+
+    `at` is the grid point's first strip, a strip from there, and the row and column phases.
+    """
+    first, strip, *phases = at
+
+    def list_row(row: Index, end: Array) -> Array:
+        def list_pixel(pixel: Index, end: Array) -> Array:
+            listed[end, 0], listed[end, 1] = row, pixel
+            return end + (repairs.origin(strip, phases[1], row, pixel) == DIRECT).astype(jnp.int32)
+
+        return fold(tiling.stored(first + strip, phases, row), list_pixel, end)
+
+    return fold(tiling.size, list_row, jnp.int32(0))
