@@ -32,7 +32,7 @@ _SPARE_NOISE = 32
 
 def has_zero_tap(cpu: Cpu, conv: Convolution, filters: Ref, group: Index) -> Array:
     """Whether a group's filters are masked. A tap is mostly cleared by the first look at it."""
-    *outer, last = conv.order
+    outer, last = conv.order[:-1], conv.order[-1]
     lanes = 1 if last in "gk" else cpu.lanes(FLOAT)
     sizes = dict(zip(conv.order, conv.filter_shape, strict=True))
     sizes[last] = cdiv(sizes[last], lanes)
@@ -41,7 +41,7 @@ def has_zero_tap(cpu: Cpu, conv: Convolution, filters: Ref, group: Index) -> Arr
     def look(at: tuple[Array, Array]) -> tuple[Array, Array]:
         tap, n = at
         index = dict(zip(looks, unravel(n, [*looks.values()]), strict=True), g=group, k=tap)
-        row = filters.reshape(conv.filter_shape).at[*(index[letter] for letter in outer)]
+        row = filters.reshape(*conv.filter_shape).at[*(index[letter] for letter in outer)]
         is_zero = (simd.load(row, index[last] * lanes, lanes).astype(FLOAT) == 0).all()
         return jnp.where(is_zero, tap, tap + 1), jnp.where(is_zero, n + 1, 0)
 
