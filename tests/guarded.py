@@ -131,7 +131,7 @@ def guarded_call(kernel, results, grid, target, args, updated=()):
 class _Guarded:
     """Runs every kernel through `guarded_call`."""
 
-    traps = False
+    traps = True
 
     def compile(self, kernel, results, grid, name, updated=()):
         def call(*args):
@@ -164,7 +164,7 @@ class GuardedCpu(_Guarded, Cpu):
 
 
 class GuardedGpu(_Guarded, Gpu):
-    pass
+    traps = False
 
 
 def _where_equal(first, second):
