@@ -5,6 +5,8 @@ import hypothesis
 import jax
 import pytest
 
+from tests.forcing import forced_schedules_must_run
+
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -18,6 +20,12 @@ gc.set_threshold(100_000, 20, 100)
 
 hypothesis.settings.register_profile("jdnn", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("jdnn")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with forced_schedules_must_run():
+        return (yield)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,10 @@
 """What a CPU kernel knows of its device, and how it is launched there."""
 
 import dataclasses
+import functools
+import importlib
 import os
+import pkgutil
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
@@ -22,6 +25,15 @@ def scratch(dtype: DTypeLike, *shape: int) -> Ref:
     return cast(Ref, pl.MemorySpace.ANY(shape, np.dtype(dtype)))
 
 
+@functools.cache
+def all_schedules() -> tuple[str, ...]:
+    """The names that the modules of this package list in their `SCHEDULES`."""
+    package = importlib.import_module(__name__.rpartition(".")[0])
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    modules = (importlib.import_module(module.name) for module in found)
+    return tuple(sorted({name for module in modules for name in getattr(module, "SCHEDULES", ())}))
+
+
 @dataclasses.dataclass(frozen=True)
 class Cpu:
     """`threads` may decide how work is shared out, but never the order of a sum.
@@ -32,6 +44,11 @@ class Cpu:
     target: llvm.Target
     threads: int
     forced: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in self.forced:
+            if name not in all_schedules():
+                raise ValueError(f"no schedule is called {name!r}; there are {all_schedules()}")
 
     @classmethod
     def host(cls) -> "Cpu":

@@ -38,7 +38,7 @@ def schedule_for(
 ) -> str:
     """If taps can be listed, the schedule with the lowest estimate of cycles for each pixel."""
     if any(axis.is_long for axis in options.axes):
-        return _LONG
+        return cpu.choose(_LONG, [_LONG])
     plans = {name: _plan(name, cpu, options.axes, x, result, transposed) for name in _LISTED}
     costs = {name: plan.cost for name, plan in plans.items() if plan.is_possible}
     stencils = [axis.stencil for axis in options.axes]

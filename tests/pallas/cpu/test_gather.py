@@ -27,6 +27,7 @@ pytestmark = cpu_only
 
 PIXELS = "gather_pixels", "scatter_packed", "scatter_bands"
 CHANNELS = "gather_channels", "scatter_in_place", "scatter_bands"
+PACKED = "gather_channels", "scatter_packed", "scatter_bands"
 WHOLE = "gather_channels", "scatter_packed", "scatter_whole"
 
 
@@ -54,12 +55,12 @@ def sampler(layout, **options):
     [
         (cpu(PIXELS), "channels_last", (2, 9, 5, 3), (7, 21), "linear", "zeros"),
         (cpu(PIXELS), "channels_first", (1, 11, 3, 9), (5, 7), "cubic", "reflection"),
-        (cpu(PIXELS, "sse4.2"), "nChw4c", (2, 1, 1, 6), (1, 3), "linear", "border"),
+        (cpu(PIXELS[:2], "sse4.2"), "nChw4c", (2, 1, 1, 6), (1, 3), "linear", "border"),
         (cpu(PIXELS, "avx2"), "channels_last", (2, 6, 3, 4, 1), (3, 3, 3), "linear", "zeros"),
         (cpu(PIXELS, "interpreter"), "channels_first", (1, 6, 3, 2), (3, 7), "linear", "zeros"),
         (cpu(CHANNELS), "channels_last", (1, 7, 3, 150), (3, 7), "linear", "reflection"),
         (cpu(WHOLE, "sse4.2"), "channels_last", (1, 4, 5, 70), (3, 7), "nearest", "border"),
-        (cpu(CHANNELS, "avx2"), "nChw8c", (2, 7, 4, 37), (2, 9), "linear", "zeros"),
+        (cpu(PACKED, "avx2"), "nChw8c", (2, 7, 4, 37), (2, 9), "linear", "zeros"),
     ],
 )
 @pytest.mark.slow
@@ -104,7 +105,7 @@ def test_integers_are_converted_in_the_kernel(forced, source, dtype):
     exact = reference.grid_sample(x, grid, align_corners=True)
     if dtype != "bfloat16":
         exact = exact.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    y = jdnn.grid_sample(x, grid, align_corners=True, dtype=dtype, implementation=cpu(forced))
+    y = jdnn.grid_sample(x, grid, align_corners=True, dtype=dtype, implementation=cpu(forced[:1]))
     np.testing.assert_array_equal(y, exact.astype(jnp.dtype(dtype)), strict=True)
 
 
@@ -134,7 +135,7 @@ def test_the_gradient_of_x_has_the_same_bits_in_any_bands():
     chex.assert_trees_all_equal(*results)
 
 
-@pytest.mark.parametrize(("forced", "wrt"), [(CHANNELS, (0, 1, 2)), (WHOLE, (0, 2))])
+@pytest.mark.parametrize(("forced", "wrt"), [(PACKED, (0, 1, 2)), (WHOLE, (0, 2))])
 def test_attention_has_the_same_bits_in_every_schedule(forced, wrt):
     machines = None, GuardedCpu(HOST, 20, forced)
     results = (step(attention_on(jdnn, implementation=m), ATTENTION, wrt) for m in machines)
@@ -148,9 +149,7 @@ def test_attention_with_whole_vectors_of_samples_in_a_head():
     def on(module, **options):
         return lambda value, *rest: module.deform_attention(value, shapes, *rest, **options)
 
-    assert_matches_reference(
-        on(jdnn, implementation=cpu(CHANNELS)), on(reference), arrays, range(3)
-    )
+    assert_matches_reference(on(jdnn, implementation=cpu(PACKED)), on(reference), arrays, range(3))
 
 
 def test_attention_never_stores_the_samples():
