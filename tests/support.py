@@ -16,6 +16,8 @@ from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.llvm import unvarying
 from tests.guarded import GuardedCpu, GuardedGpu  # noqa: F401
+from tests.reference import f64
+from tests.rounding import TOLERANCE, assert_close, assert_close_to_reference, typical_size  # noqa: F401
 
 
 class InterpretedCpu(Cpu):
@@ -56,8 +58,6 @@ all_routes = pytest.mark.parametrize(
     ],
 )
 
-TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
-
 
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
@@ -77,15 +77,6 @@ def random_boxes(count, images, height, width, *, seed=0, margin=3):
     start = rng.uniform(-margin, (width, height), (count, 2))
     end = start + rng.uniform(-0.1, 0.9, (count, 2)) * (width, height)
     return np.c_[rng.integers(0, images, count), start, end].astype(np.float32)
-
-
-def assert_close(got, expected, dtype=None):
-    """To the precision of the type, relative to the largest finite value expected."""
-    tolerance = TOLERANCE.get(np.dtype(dtype or got.dtype).name, 0)
-    got, expected = (np.asarray(array).astype(np.float64) for array in (got, expected))
-    assert got.shape == expected.shape
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
 
 
 def step(function, arrays, wrt):
@@ -114,23 +105,27 @@ def moving(function, arrays, wrt):
 def assert_matches_reference(function, reference, arrays, wrt=(), dtype=None):
     """The values, and the gradients for the arguments listed."""
     if not wrt:
-        return assert_close(function(*arrays), reference(*arrays), dtype)
+        return assert_close_to_reference(function(*arrays), reference, arrays, dtype)
     y, cotangent, gradients = step(function, arrays, wrt)
-    assert_close(y, reference(*arrays), dtype)
+    assert_close_to_reference(y, reference, arrays, dtype)
     assert_gradients_match(gradients, cotangent, reference, arrays, wrt, dtype)
 
 
 def assert_gradients_match(gradients, cotangent, reference, arrays, wrt, dtype=None):
-    """Each against the reference's central difference, along a random direction."""
+    """Each against the reference's central difference, along a random direction.
+
+    That is shorter where the gradient is larger, so that no element's error drowns another's.
+    """
     for k, gradient in zip(wrt, gradients, strict=True):
         assert (gradient.shape, gradient.dtype) == (arrays[k].shape, arrays[k].dtype)
         direction = normal(*gradient.shape, seed=k + 1, dtype=np.float64)
+        direction /= np.clip(abs(f64(gradient)) / (typical_size(gradient) or 1), 1, 1000)
         if gradient.shape[-1:] == (5,) and gradient.ndim == 2:
             direction[:, 0] = 0  # A box's image index is whole.
-        along, at = moving(reference, arrays, [k]), np.asarray(arrays[k]).astype(np.float64)
+        along, at = moving(reference, arrays, [k]), f64(arrays[k])
         slope = (along(at + 1e-7 * direction) - along(at - 1e-7 * direction)) / 2e-7
-        terms = np.asarray(gradient).astype(np.float64) * direction
-        expected = (slope * np.asarray(cotangent).astype(np.float64)).sum()
+        terms = f64(gradient) * direction
+        expected = (slope * f64(cotangent)).sum()
         limit = max(TOLERANCE[np.dtype(dtype or gradient.dtype).name], 1e-7)
         assert abs(terms.sum() - expected) <= 4 * limit * np.linalg.norm(terms) + 1e-6, k
 

@@ -5,35 +5,44 @@ import numpy as np
 
 from jdnn.primitive.form import Accelerator
 from tests.examples import FILTERS
+from tests.forcing import schedules_taken
 from tests.random_calls import Data
+from tests.reference import f64
+from tests.rounding import TOLERANCE, assert_same_up_to_rounding, roles, winograd_slack
 from tests.stress.programs import Program
 from tests.stress.variations import CallWithPostOps
-from tests.support import GUARDED_GPU, TOLERANCE
 
 EXACT = "binarize", "binary_conv", "nms"
 CONVOLUTIONS = "conv", "conv_transpose"
 
 
-def assert_same(got, expected, tolerance):
+def infinity_as_nan(array):
     """Sums in another order can turn an infinity into NaN, but never either into a number."""
-    is_rounded = got.dtype == np.uint8 != expected.dtype
-    got, expected = (np.asarray(array).astype(np.float64) for array in (got, expected))
-    finite = np.isfinite(expected)
-    np.testing.assert_array_equal(np.isfinite(got), finite)
-    error = tolerance * max(np.abs(expected[finite]).max(initial=0), 1)
-    if is_rounded:
-        expected, error = expected.clip(0, 255), error + 0.5
-    np.testing.assert_allclose(got[finite], expected[finite], rtol=0, atol=error)
+    return np.where(np.isfinite(f64(array)), f64(array), np.nan)
 
 
-def tolerance_of(program, *results):
-    """That of the coarsest type that the numbers pass through."""
-    if program.call.name in EXACT or results[0].dtype == np.uint8:
-        return 0
+def assert_same(program, got, expected, oracle, arrays, schedules):
+    call = program.call
+    if call.name in EXACT or expected[0].dtype == np.uint8:
+        return np.testing.assert_array_equal(got[0], expected[0], strict=True)
+    dtypes = [coarsest_type(program, expected[0], result) for result in expected]
+    if got[0].dtype == np.uint8:  # Of the numbers that round to it, the nearest to the expected.
+        low, high = f64(got[0]) - 0.5, f64(got[0]) + 0.5
+        low[got[0] == 0], high[got[0] == 255] = -np.inf, np.inf
+        got = [f64(expected[0]).clip(low, high), *got[1:]]
+    got, expected = (list(map(infinity_as_nan, results)) for results in (got, expected))
+    played = roles(call.name, call.options, arrays)
+    if "winograd" in schedules:
+        played["slack"] = winograd_slack(oracle, arrays, program.layout == "channels_first")
+    assert_same_up_to_rounding(got, expected, dtypes, oracle, arrays, **played)
+
+
+def coarsest_type(program, *results):
+    """Of those that the numbers pass through."""
     dtypes = [array.dtype for array in results]
-    if program.call.name == "deform_conv" and program.route is GUARDED_GPU:
-        dtypes.append(program.dtype)  # That of its samples.
-    return max(TOLERANCE[dtype.name] for dtype in dtypes)
+    if program.rounds_samples:
+        dtypes.append(program.dtype)
+    return max(dtypes, key=lambda dtype: TOLERANCE[dtype.name])
 
 
 def taps_that_meet_nan(x, weight, *, stride, dilation, padding, output_padding, **_):
@@ -51,10 +60,15 @@ def taps_that_meet_nan(x, weight, *, stride, dilation, padding, output_padding, 
 
 
 def check_program(seed, draws, route=None):
+    """Returns the schedules that the program took."""
     program = Program.of(seed, route)
     call, dtype = program.call, program.dtype
     compiled, plain = jax.jit(program.results), jax.jit(program.on_xla().results)
-    with jax.enable_x64(dtype == np.float64):
+
+    def oracle(*arrays):
+        return plain(list(arrays[:-1]), arrays[-1])
+
+    with jax.enable_x64(dtype == np.float64), schedules_taken() as taken:
         for draw in range(draws):
             data = Data([seed, draw], dtype, hostile=draw > 0)
             drawn = call.draw(data)
@@ -82,9 +96,9 @@ def check_program(seed, draws, route=None):
                 # By the same rules, it may spread a NaN further, though never drop one.
                 pairs = zip(got, expected, strict=True)
                 expected = [np.where(np.isfinite(ours), theirs, ours) for ours, theirs in pairs]
-            for k, pair in enumerate(zip(got, expected, strict=True)):
-                try:
-                    assert_same(*pair, tolerance_of(program, expected[0], expected[k]))
-                except AssertionError as error:
-                    what = f"draw {draw}, result {k}: {program}"
-                    raise AssertionError(what) from error
+            schedules = set().union(*taken.values())
+            try:
+                assert_same(program, got, expected, oracle, [*arrays, cotangent], schedules)
+            except AssertionError as error:
+                raise AssertionError(f"draw {draw}: {program}") from error
+    return schedules

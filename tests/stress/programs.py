@@ -7,30 +7,22 @@ One in twelve of the rest takes the XLA forms of a GPU.
 """
 
 import dataclasses
-import importlib
-import pkgutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from jdnn.pallas import cpu
-from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.device import Cpu, all_schedules
 from jdnn.primitive.form import Accelerator
 from tests.examples import EXAMPLES, MAP, channels_first
+from tests.forcing import Preferences
 from tests.random_calls import DTYPES, Chooser, RandomCall, random_call
 from tests.stress.variations import vary
 from tests.support import CPU_MACHINES, GUARDED_GPU, HOST, GuardedCpu, moving
 
 GUARDED_CPU = GuardedCpu(HOST, threads=3)
 CPU_ROUTES = [GUARDED_CPU, "pallas", CPU_MACHINES["sse4.2"], CPU_MACHINES["wide"]]
-SCHEDULES = sorted(
-    {
-        name
-        for module in pkgutil.iter_modules(cpu.__path__, f"{cpu.__name__}.")
-        for name in getattr(importlib.import_module(module.name), "SCHEDULES", ())
-    }
-)
 WITH_GPU_KERNELS = {name.split()[0] for name in EXAMPLES if EXAMPLES[name].has_gpu_kernels}
 
 
@@ -56,12 +48,19 @@ class Program:
             route = choose(*[choose(*CPU_ROUTES)] * 11, Accelerator())
             route = GUARDED_GPU if on_gpu else route
         if isinstance(route, Cpu):
-            route = dataclasses.replace(route, forced=tuple(choose.rng.permutation(SCHEDULES)))
+            order = choose.rng.permutation(all_schedules()).tolist()
+            route = dataclasses.replace(route, forced=Preferences(order))
         return cls(call, dtype, layout, block, route)
 
     def __str__(self):
         route = self.route if isinstance(self.route, str) else type(self.route).__name__
         return f"{self.call.name} {self.call.options} {self.dtype} {self.layout} {route}"
+
+    @property
+    def rounds_samples(self):
+        """Whether it may multiply `deform_conv`'s samples and cotangents in the type of x."""
+        in_pairs = self.dtype == jnp.bfloat16 and self.route != Accelerator()
+        return self.call.name == "deform_conv" and (in_pairs or self.route is GUARDED_GPU)
 
     def place(self, array, kind):
         return array if self.layout == "channels_last" else channels_first(array, kind)

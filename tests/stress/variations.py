@@ -12,7 +12,6 @@ from jdnn import post_ops
 from tests.examples import MAP, PLAIN
 from tests.random_calls import Data, RandomCall
 
-# None of these shrinks the largest value, against which errors are measured.
 SMOOTH_STEPS = [
     lambda other: [post_ops.sum(other, 0.5)],
     lambda other: [post_ops.binary("mul", 3.0), post_ops.binary("sub", other)],

@@ -86,8 +86,11 @@ def check_step(cpu, operator, x, weight, *, layout="channels_last", hostile=True
         arrays[k].flat[[0, -1]] = np.nan, np.inf
     for arrays in trials:
         y, *gradients = exact_step(operator, *arrays, **options)
-        for got, expected in zip(step(*arrays), (y + np.float64(bias), *gradients), strict=True):
-            assert_close(got, expected)
+        expected = y + np.float64(bias), *gradients
+        y, *gradients = exact_step(operator, *map(np.abs, arrays), **options)
+        terms = y + np.abs(np.float64(bias)), *gradients
+        for got, wanted, size in zip(step(*arrays), expected, terms, strict=True):
+            assert_close(got, wanted, terms=size)
 
 
 def check_epilogue(cpu, x, weight, layout, **options):
