@@ -16,11 +16,12 @@ from jdnn.pallas.cpu.conv.winograd.peaks import each_peak, every, noise, window_
 from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.tiles.rows import Slabs
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
-from jdnn.typing import Index, Ref
+from jdnn.typing import Index, Lanes, Ref
 
 # The most noise for each unit of a tap's own terms. Even data has 85 in the largest tiles.
-MOST_NOISE = 256
+_MOST_NOISE = 256
 # No sum of transformed products overflows while both factors are below this.
 _LARGEST_PEAK = 2.0**40
 
@@ -70,8 +71,8 @@ class Strip(NamedTuple):
             inputs.read(source, run, input_slab, self.pixels.at[row])
 
             @each_peak(inputs, input_slab, self.pixels.at[row], run.length)
-            def store_peak(pixel: Index, peak: Array) -> None:
-                self.pixel_peaks[row, pixel] = peak
+            def store_peaks(pixels: Lanes, peaks: Array) -> None:
+                self.pixel_peaks[row, pixels] = peaks
 
         @each(tiling.size)
         def read_cotangents(row: Index) -> None:
@@ -79,8 +80,11 @@ class Strip(NamedTuple):
             outputs.read(cotangent, run, output_slab, self.cotangents.at[row])
 
             @each_peak(outputs, output_slab, self.cotangents.at[row], run.length)
-            def store_peak(pixel: Index, peak: Array) -> None:
-                own[row, tiling.stride * pixel] = peak
+            def store_peaks(pixels: Lanes, peaks: Array) -> None:
+                step = tiling.stride
+                spread = simd.interleave([peaks, *[jnp.zeros_like(peaks)] * (step - 1)])
+                length = len(spread) - step + 1
+                own[row, lanes_at(step * pixels.start, length)] = spread[:length]
 
         _clear_unmet(tiling, self.pixels, self.pixel_peaks, self.cotangent_peaks, 1)
         _clear_unmet(tiling, self.cotangents, own, self.pixel_peaks, tiling.stride)
@@ -99,7 +103,7 @@ class Strip(NamedTuple):
             a, b = unravel(tap, (tiling.taps, tiling.window))
             under = self.pixel_peaks.at[lanes_at(a, tiling.size), lanes_at(b, length)]
             terms = fold(tiling.size, lambda k, t: t + own[k] * under[k], jnp.zeros(length, FLOAT))
-            return is_safe & (total < MOST_NOISE * terms.sum())
+            return is_safe & (total < _MOST_NOISE * terms.sum())
 
         peaks = (window_peaks(peaks, 1, peaks.shape[1]) for peaks in (self.pixel_peaks, own))
         are_small = jnp.logical_and(*((peak < _LARGEST_PEAK).all() for peak in peaks))
@@ -122,7 +126,6 @@ class Strip(NamedTuple):
 
         def copy_row(row: Index, end: Array) -> Array:
             run = tiling.source_run(strip, row_phase, row + a)
-            target = tiling.target_run(strip, 0, row)
 
             def copy_pair(pixel: Index, end: Array) -> Array:
                 column = tiling.source_column(phase, pixel + b)
@@ -137,9 +140,8 @@ class Strip(NamedTuple):
 
                 return end + is_term.astype(jnp.int32)
 
-            is_inside = within(run.row, conv.source[0], 0) & (target.row < conv.target[0])
-            length = jnp.minimum(target.length, conv.target[1] - target.start)
-            return fold(jnp.where(is_inside, length, 0), copy_pair, end)
+            is_inside = within(run.row, conv.source[0], 0)
+            return fold(jnp.where(is_inside, tiling.stored(strip, (0, 0), row), 0), copy_pair, end)
 
         return fold(tiling.size, copy_row, jnp.int32(0))
 
