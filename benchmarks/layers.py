@@ -180,6 +180,11 @@ LAYERS = [
     ),
     Layer("deform_conv: DCNv2 1x50x76x256 to 256", lambda: deform_conv((1, 50, 76, 256), 256)),
     Layer(
+        "deform_conv, small map: DCNv2 1x13x19x512 to 512",
+        lambda: deform_conv((1, 13, 19, 512), 512),
+        goal=1.1,
+    ),
+    Layer(
         "deform_conv: InternImage 1x28x28x128, depthwise",
         lambda: deform_conv((1, 28, 28, 128), 128, groups=128),
     ),
@@ -252,6 +257,11 @@ LAYERS = [
         goal=1.1,
     ),
     Layer(
+        "conv_transpose, kernel = stride: Mask R-CNN mask head 100x14x14x256 to 256",
+        lambda: conv_transpose((100, 14, 14, 256), 256, 2, 2),
+        goal=1.1,
+    ),
+    Layer(
         "conv_transpose, channels-first: U-Net 1x128x128x256 to 128",
         lambda: channels_first(conv_transpose((1, 128, 128, 256), 128, 2, 2)),
         goal=1.1,
@@ -281,7 +291,16 @@ LAYERS = [
         "conv, few inputs: ResNet stem 8x224x224x3 to 64, 7x7",
         lambda: conv((8, 224, 224, 3), 64, 7, 2, 3),
     ),
+    Layer(
+        "conv, few inputs: MobileNetV2 stem 8x224x224x3 to 32, 3x3",
+        lambda: conv((8, 224, 224, 3), 32, 3, 2, 1),
+        goal=1.1,
+    ),
     Layer("conv, 1x1: ResNet 8x28x28x512 to 128", lambda: conv((8, 28, 28, 512), 128, 1)),
+    Layer(
+        "conv, 1x1, few outputs: MobileNetV2 8x56x56x144 to 24",
+        lambda: conv((8, 56, 56, 144), 24, 1),
+    ),
     Layer(
         "conv, strided: ResNet 8x56x56x128, 3x3, stride 2",
         lambda: conv((8, 56, 56, 128), 128, 3, 2, 1),

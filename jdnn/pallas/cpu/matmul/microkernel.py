@@ -1,39 +1,247 @@
-"""The microkernel of the direct convolutions: a block of sums that stays in registers.
+"""The table of microkernels, and the one inner loop of every matrix product.
 
-Each step broadcasts one element for each row of the block, and multiplies it by one row of a panel.
+A microkernel keeps a block of sums in registers. Each step of its loop takes one element for each
+row of the block from the left matrix, and multiplies it by one row of a *panel*: a packed strip of
+the right matrix's columns. Where an instruction takes several steps of the depth at once, a row of
+the panel holds them all.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any, NewType, Protocol
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.tuning import matmul as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, fold, lanes_at
 from jdnn.typing import Index, Ref
 
-# Two multiply-add units with a latency of four cycles need this many independent sums.
-_SUMS_IN_FLIGHT = 8
-# Each row needs a pointer, and x86 has about this many registers to spare.
-_MOST_ROWS = 10
-UNROLL = 4
-
+# A block's sums while they are being added up: a pytree that only its `Unit` looks into.
+Accumulator = NewType("Accumulator", tuple[Any, ...])
+# Reads a panel's row, given its number.
+Panel = Callable[[Index], Array]
 # Starts some loads from memory, given the number of a turn of the microkernel's loop.
 Prefetch = Callable[[Index], None]
+
+
+class Unit(Protocol):
+    """The part of a processor that multiplies, and the registers in which it keeps its sums."""
+
+    def tallest(self, kernel: "Microkernel") -> int:
+        """The most rows of the kernel's width for which there are registers."""
+
+    def cycles(self, kernel: "Microkernel") -> float:
+        """An estimate for one step of the loop."""
+
+    def zeros(self, kernel: "Microkernel") -> Accumulator: ...
+
+    def step(self, sums: Accumulator, left: Sequence[Ref], right: Array) -> Accumulator:
+        """Multiplies the `steps` elements that `left` has for each row by a row of a panel."""
+
+    def read(self, sums: Accumulator) -> list[Array]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class _VectorUnit:
+    """Keeps each row of sums in vector registers, and broadcasts the left side's elements."""
+
+    multiply_add: Callable[[Array, Ref, Array], Array]
+
+    def tallest(self, kernel: "Microkernel") -> int:
+        """Registers are left for a row of the panel and for a broadcast element."""
+        return min((kernel.cpu.target.registers - 1) // kernel.vectors - 1, tuning.MOST_ROWS)
+
+    def cycles(self, kernel: "Microkernel") -> float:
+        """Two units multiply. Loads hide behind the products, but not entirely."""
+        products, loads = kernel.height * kernel.vectors, kernel.height + 2 * kernel.vectors
+        return max(products, tuning.SUMS_IN_FLIGHT) / 2 + loads / 8
+
+    def zeros(self, kernel: "Microkernel") -> Accumulator:
+        return Accumulator((jnp.zeros(kernel.width, kernel.sums),) * kernel.height)
+
+    def step(self, sums: Accumulator, left: Sequence[Ref], right: Array) -> Accumulator:
+        rows = zip(sums, left, strict=True)
+        return Accumulator(tuple(self.multiply_add(total, own, right) for total, own in rows))
+
+    def read(self, sums: Accumulator) -> list[Array]:
+        return list(sums)
+
+
+def _interleave(rows: Sequence[Array]) -> Array:
+    """Along the last axis, puts each column's elements side by side."""
+    if rows[0].ndim == 1:
+        return simd.interleave(rows)
+    return jnp.stack(rows, -1).reshape(*rows[0].shape[:-1], -1)
+
+
+_FMA = _VectorUnit(lambda total, left, right: total + left[0] * right)
+_DOT = _VectorUnit(
+    lambda total, left, right: simd.dot_add(total, jnp.tile(left[:], len(total)), right)
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Microkernel:
+    """A row of the table, which `for_columns` and `for_rows` fit to a product.
+
+    Attributes:
+      left: The type of the left matrix.
+      right: The type of a panel.
+      sums: The type in which products are added up.
+      height: The rows of the block of sums.
+      width: Its columns, which are those of a panel.
+      steps: How many steps of the depth one instruction takes.
+      packer: Makes one row of a panel from `steps` rows of the right matrix. It takes vectors in
+        a kernel, and stacks of them outside one.
+    """
+
+    cpu: Cpu
+    left: np.dtype
+    right: np.dtype
+    sums: np.dtype
+    height: int
+    width: int
+    steps: int
+    packer: Callable[[Sequence[Array]], Array]
+    unit: Unit
+
+    @property
+    def lanes(self) -> int:
+        """The number of sums in one vector."""
+        return self.cpu.lanes(self.sums)
+
+    @property
+    def vectors(self) -> int:
+        return cdiv(self.width, self.lanes)
+
+    @property
+    def widest(self) -> int:
+        """The most columns worth having. A wider block is too short to repay loading its panel."""
+        return (self.cpu.target.registers // 8 + 1) * self.lanes
+
+    @property
+    def cycles(self) -> float:
+        """An estimate for one step of the loop."""
+        return self.unit.cycles(self)
+
+    def cycles_for(self, columns: int) -> float:
+        """An estimate for one step of one row, across so many columns."""
+        return cdiv(columns, self.width) * self.cycles / self.height
+
+    def turns(self, depth: int) -> int:
+        """How many times the unrolled loop runs for a depth of `depth`."""
+        return max(depth // self.steps // tuning.UNROLL, 1)
+
+    def with_height(self, height: int) -> "Microkernel":
+        return dataclasses.replace(self, height=height)
+
+    def narrowed(self, width: int) -> "Microkernel":
+        """This block with fewer columns and as many rows, for a matrix's last panel."""
+        return dataclasses.replace(self, width=width)
+
+    def with_width(self, width: int) -> "Microkernel":
+        """The tallest block that has so many columns."""
+        kernel = self.narrowed(width)
+        return kernel.with_height(self.unit.tallest(kernel))
+
+    def for_columns(self, columns: int) -> "Microkernel":
+        """The block of whole vectors that covers so many columns soonest."""
+        kernels = map(self.with_width, range(self.widest, 0, -self.lanes))
+        return min(kernels, key=lambda kernel: kernel.cycles_for(columns))
+
+    def for_rows(self, rows: int) -> "Microkernel":
+        """This block, or a shorter one that wastes less on so many rows."""
+        kernels = map(self.with_height, range(self.height, 0, -1))
+        return min(kernels, key=lambda kernel: cdiv(rows, kernel.height) * kernel.cycles)
+
+    def zeros(self) -> Accumulator:
+        return self.unit.zeros(self)
+
+    def read(self, sums: Accumulator) -> list[Array]:
+        """The block's rows, once all of its products are added."""
+        return self.unit.read(sums)
+
+    def add_products(
+        self,
+        sums: Accumulator,
+        rows: Sequence[Ref],
+        panel: Panel,
+        prefetches: Sequence[Prefetch] = (),
+        *,
+        is_cold: bool = False,
+    ) -> Accumulator:
+        """Adds `rows[i] @ panel` to row i of the sums. The prefetches run once a turn.
+
+        A loop that `is_cold` is not unrolled, since that would only take longer to compile.
+        """
+        count, unroll = rows[0].shape[0] // self.steps, 1 if is_cold else tuning.UNROLL
+
+        def step(d: Index, sums: Accumulator) -> Accumulator:
+            return self.unit.step(sums, [self._packed(row, d) for row in rows], panel(d))
+
+        if not prefetches or count % unroll:
+            return fold(count, step, sums, unroll)
+
+        def turn(n: Index, sums: Accumulator) -> Accumulator:
+            for prefetch in prefetches:
+                prefetch(n)
+            return fold(unroll, lambda d, sums: step(n * unroll + d, sums), sums, unroll)
+
+        return fold(count // unroll, turn, sums)
+
+    def add_transposed_products(
+        self, sums: Accumulator, count: Index, left: Callable[[Index], Ref], panel: Panel
+    ) -> Accumulator:
+        """Adds `left.T @ panel`. Both have `count` rows, which are packed alike."""
+
+        def step(d: Index, sums: Accumulator) -> Accumulator:
+            row = left(d)
+            columns = [self._packed(row, i) for i in range(self.height)]
+            return self.unit.step(sums, columns, panel(d))
+
+        return fold(count, step, sums, tuning.TRANSPOSED_UNROLL)
+
+    def _packed(self, row: Ref, index: Index) -> Ref:
+        return row.at[lanes_at(index if self.steps == 1 else index * self.steps, self.steps)]
+
+
+def microkernels(cpu: Cpu) -> list[Microkernel]:
+    """A processor's table. Every row is right on every processor, if not fast."""
+    f64, f32, bf16 = map(np.dtype, (jnp.float64, jnp.float32, jnp.bfloat16))
+    # Six rows of so many vectors take three quarters of the registers.
+    row_bytes = cpu.target.registers // 8 * cpu.target.vector_bytes
+    return [
+        Microkernel(cpu, f32, f32, f32, 6, row_bytes // 4, 1, _interleave, _FMA),
+        Microkernel(cpu, f64, f64, f64, 6, row_bytes // 8, 1, _interleave, _FMA),
+        Microkernel(cpu, bf16, bf16, f32, 6, row_bytes // 4, 2, _interleave, _DOT),
+    ]
+
+
+def microkernel(cpu: Cpu, left: DTypeLike, right: DTypeLike | None = None) -> Microkernel:
+    """The table's first row for sides of these types. The right one defaults to the left."""
+    types = np.dtype(left), np.dtype(left if right is None else right)
+    return next(row for row in microkernels(cpu) if (row.left, row.right) == types)
+
+
+def are_finite(rows: Sequence[Array]) -> Array:
+    """Whether rows of sums are finite. It may also be false for those near the largest float."""
+    return jnp.abs(functools.reduce(jnp.add, rows).sum()) < jnp.inf
+
+
+_SUMS_IN_FLIGHT = 8
+_MOST_ROWS = 10
+UNROLL = 4
 
 
 def turns(depth: int) -> int:
     """Those of the microkernel's loop, for so many steps."""
     return max(depth // UNROLL, 1)
-
-
-def are_finite(sums: Sequence[Array]) -> Array:
-    """It may also be false for finite sums that are near the largest float."""
-    return jnp.abs(functools.reduce(jnp.add, sums).sum()) < jnp.inf
 
 
 @dataclasses.dataclass(frozen=True)

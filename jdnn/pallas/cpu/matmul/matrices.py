@@ -1,0 +1,146 @@
+"""Products of whole matrices in a kernel: the loops around a microkernel.
+
+A panel stays in L1 while the left matrix's rows pass by it. The matrices have the type of the
+sums, and are rounded here if the microkernel multiplies a narrower one.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, quotient, shifted
+from jdnn.typing import Index, Lanes, Ref
+
+
+class Rows(NamedTuple):
+    """A matrix of at most `limit` rows in a ref. Row i is at `row(i)`, from column `start` on."""
+
+    ref: Ref
+    limit: int
+    row: Callable[[Index], tuple[Index, ...]] = lambda i: (i,)
+    start: Index = 0
+
+    def at(self, i: Index, lanes: Lanes) -> tuple[Any, ...]:
+        return *self.row(i), shifted(lanes, self.start)
+
+
+def multiply(
+    kernel: Microkernel,
+    shape: tuple[Index, int, int],
+    left: Rows,
+    panels: Ref,
+    out: Rows,
+    *,
+    add: bool,
+) -> None:
+    """Stores or adds `left @ right`, where `panels` is `pack(kernel, right)`.
+
+    `shape` is (rows, depth, columns).
+    """
+    count, depth, columns = shape
+    whole = lanes_at(0, panels.shape[1] * kernel.steps)
+
+    def multiply_rows(left: Rows) -> None:
+        @each_block(columns, kernel.width)
+        def multiply_panel(lanes: Lanes) -> None:
+            block = kernel.narrowed(lanes.size)
+            panel = panels.at[quotient(lanes.start, kernel.width), :, : lanes.size * kernel.steps]
+
+            @each(cdiv(count, block.height))
+            def multiply_block(index: Index) -> None:
+                # A short block repeats its last row, and stores the same value twice.
+                top, last = index * block.height, jnp.asarray(count - 1, jnp.int32)
+                rows = [jnp.minimum(top + i, last) for i in range(block.height)]
+                views = [left.ref.at[left.at(i, whole)] for i in rows]
+                sums = block.add_products(block.zeros(), views, panel.__getitem__)
+                _store(block, sums, [out.ref.at[out.at(i, lanes)] for i in rows], add=add)
+
+    def round_and_multiply(rounded: Ref) -> None:
+        @each(count)
+        def round_row(i: Index) -> None:
+            if whole.size > depth:
+                rounded[i, depth : whole.size] = jnp.zeros(whole.size - depth, kernel.left)
+
+            @each_block(depth, kernel.width)
+            def round_lanes(lanes: Lanes) -> None:
+                rounded[i, lanes] = left.ref[left.at(i, lanes)].astype(kernel.left)
+
+        multiply_rows(Rows(rounded, left.limit))
+
+    if left.ref.dtype == kernel.left and whole.size == depth:
+        return multiply_rows(left)
+    pl.run_scoped(round_and_multiply, _spread_rows(kernel, left.limit, whole.size))
+
+
+def add_transposed_product(
+    kernel: Microkernel, shape: tuple[int, Index, int], left: Rows, right: Rows, out: Ref
+) -> None:
+    """`out += left.T @ right`. `shape` is (rows, depth, columns) of that product.
+
+    Each panel is copied first, since the rows of `right` would evict each other from L1.
+    """
+    height, count, columns = shape
+    steps = kernel.steps
+    depth, limit = cdiv(count, steps), cdiv(left.limit, steps)
+
+    def packed_row(matrix: Rows, d: Index, lanes: Lanes) -> Array:
+        rows = [matrix.ref[matrix.at(d * steps, lanes)]]
+        for k in range(1, steps):  # The last row may lack its partners.
+            *row, channels = matrix.at(d * steps + k, lanes)
+            partner = matrix.ref[*map(simd.clamped, row), channels]
+            rows.append(jnp.where(d * steps + k < count, partner, 0))
+        return kernel.packer(rows)
+
+    def multiply_panel(left: Rows, lanes: Lanes, panel: Ref) -> None:
+        @each(depth)
+        def copy_row(d: Index) -> None:
+            panel[d] = packed_row(right, d, lanes).astype(kernel.right)
+
+        @each_block(height, kernel.height)
+        def multiply_block(rows: Lanes) -> None:
+            block = kernel.narrowed(lanes.size).with_height(rows.size)
+            own = lanes_at(rows.start * steps, rows.size * steps)
+            sums = block.add_transposed_products(
+                block.zeros(), depth, lambda d: left.ref.at[left.at(d, own)], panel.__getitem__
+            )
+            _store(block, sums, [out.at[rows.start + i, lanes] for i in range(rows.size)], add=True)
+
+    def multiply_panels(left: Rows) -> None:
+        @each_block(columns, kernel.width)
+        def with_panel(lanes: Lanes) -> None:
+            buffer = scratch(kernel.right, limit, lanes.size * steps)
+            pl.run_scoped(lambda panel: multiply_panel(left, lanes, panel), buffer)
+
+    def pack_and_multiply(packed: Ref) -> None:
+        @each(depth)
+        def pack_row(d: Index) -> None:
+            @each_block(height, kernel.width)
+            def pack_lanes(lanes: Lanes) -> None:
+                into = lanes_at(lanes.start * steps, lanes.size * steps)
+                packed[d, into] = packed_row(left, d, lanes).astype(kernel.left)
+
+        multiply_panels(Rows(packed, limit))
+
+    if left.ref.dtype == kernel.left and steps == 1:
+        return multiply_panels(left)
+    pl.run_scoped(pack_and_multiply, _spread_rows(kernel, limit, height * steps))
+
+
+def _store(kernel: Microkernel, sums: Accumulator, places: list[Ref], *, add: bool) -> None:
+    """All places are read before any is written, so one may be listed twice."""
+    totals = kernel.read(sums)
+    if add:
+        totals = [place[:] + total for place, total in zip(places, totals, strict=True)]
+    for place, total in zip(places, totals, strict=True):
+        place[:] = total
+
+
+def _spread_rows(kernel: Microkernel, rows: int, length: int) -> Ref:
+    """The extra vector keeps rows of a power-of-two length out of each other's cache sets."""
+    return scratch(kernel.left, rows, length + kernel.cpu.lanes(kernel.left))
