@@ -1,5 +1,6 @@
 """Loops for kernels. Unlike `pl.loop`'s, their counters are int32 whether or not x64 is on."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast, overload
 
@@ -15,6 +16,8 @@ Item = TypeVar("Item")
 # A loop over some items, given its step and its first carry.
 Fold = Callable[[Callable[[Item, Carry], Carry], Carry], Carry]
 LaneLoop = Callable[[Callable[[Lanes], None]], None]
+# A count and a start, as `each` takes them.
+Range = tuple[Index, Index]
 
 
 def lanes_at(start: Index, size: int) -> Lanes:
@@ -51,6 +54,14 @@ def each(
 ) -> Callable[[Callable[[Index], None]], None]:
     """Runs the decorated function on `count` numbers from `start`."""
     return lambda body: fold(count, lambda index, _: body(start + index), None, unroll)
+
+
+def each_index(*counts: Index) -> Callable[[Callable[..., None]], None]:
+    """Nested loops. The decorated function takes an index for each count."""
+    if not counts:
+        return lambda body: body()
+    inner = each_index(*counts[1:])
+    return lambda body: each(counts[0])(lambda i: inner(functools.partial(body, i)))
 
 
 def fold_blocks(
@@ -94,10 +105,19 @@ def shifted(lanes: Lanes, by: Index) -> Lanes:
     return lanes_at(lanes.start + by, lanes.size)
 
 
-def chunk(index: Index, length: int, size: int) -> tuple[Index, Index]:
+def chunk(index: Index, length: int, size: int) -> Range:
     """The count and start of one chunk of an axis that is cut into chunks of `length`."""
     start = index * length
     return length if size % length == 0 else jnp.minimum(length, size - start), start
+
+
+def even_chunk(size: int, longest: int) -> int:
+    """The shortest length that cuts `size` into as few chunks as `longest` does."""
+    return cdiv(size, cdiv(size, max(longest, 1)))
+
+
+def round_up(size: int, step: int) -> int:
+    return cdiv(size, step) * step
 
 
 def split_k_tiles(tiles: int, parts: int, blocks: int, copies: int) -> int:
@@ -157,3 +177,18 @@ def clear(ref: Ref, at: tuple[Index, ...], size: int, start: Index = 0) -> None:
     @each_block(size, 32)
     def store_zeros(lanes: Lanes) -> None:
         ref[*at, shifted(lanes, start)] = jnp.zeros(lanes.size, ref.dtype)
+
+
+def clear_buffer(buffer: Ref) -> None:
+    @each_index(*buffer.shape[:-1])
+    def store_zeros(*at: Index) -> None:
+        buffer[at] = jnp.zeros(buffer.shape[-1], buffer.dtype)
+
+
+def is_finite(buffer: Ref, pixels: int, width: int) -> Array:
+    """Whether all of `buffer[:, :pixels, :width]` is finite. Zero times anything else is NaN."""
+
+    def add_row(row: Index, total: Array) -> Array:
+        return fold(pixels, lambda k, total: total + 0 * buffer[row, k, :width], total)
+
+    return fold(buffer.shape[0], add_row, jnp.zeros(width, buffer.dtype)).sum() == 0

@@ -1,4 +1,4 @@
-"""An array with margins that repeat its pixels. They take no memory: row readers look them up."""
+"""An array with margins that repeat its pixels. They take no memory: `read_run` looks them up."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import pallas as pl
 
 from jdnn.geometry.margins import Margins, PaddingMode, repeated_pixel
+from jdnn.pallas.cpu.tiles.runs import Run
 from jdnn.pallas.loops import each, within
 from jdnn.typing import Index, Shape
 
@@ -24,7 +26,7 @@ def margin_place(k: Index, low: int, size: int) -> Array:
 class Padded:
     """Pixels count from the corner of the margins, and those beyond the margins are outside.
 
-    It stands in for `data`, whose shape and type it has, on the way to a row reader.
+    It stands in for `data`, whose shape and type it has, on the way to `read_run`.
 
     Attributes:
       data: An array, or in a kernel its ref.
@@ -50,28 +52,31 @@ class Padded:
     def reshape(self, *shape: int | Shape) -> "Padded":
         return dataclasses.replace(self, data=self.data.reshape(*shape))
 
-    def locate(self, depth: Index, row: Index, start: Index) -> tuple[Index, Index, Index]:
-        """The row of `data` that holds a run of pixels, and where the run would start in it."""
-        return self._pixel(0, depth), self._pixel(1, row), start - self.margins[2][0]
+    def locate(self, run: Run) -> Run:
+        """The same run, counted in `data`. Pixels in the margins of its row are then outside."""
+        depth, row = self._pixel(0, run.depth), self._pixel(1, run.row)
+        return Run(run.image, depth, row, run.start - self.margins[2][0], run.length)
 
     def each_in_margins(
-        self, start: Index, length: int
+        self, run: Run, located: Run
     ) -> Callable[[Callable[[Array, Array], None]], None]:
         """For each pixel of a run that is in a margin: its place in the run, and its column."""
-        (low, high), width = self.margins[2], self.sizes[2]
+        (low, high), (depths, rows, width) = self.margins[2], self.sizes
 
         def count_before(place: Index) -> Array:
-            return jnp.clip(place, 0, low) + jnp.clip(place - low - width, 0, high)
+            count = jnp.clip(place, 0, low) + jnp.clip(place - low - width, 0, high)
+            return count.astype(jnp.int32)
 
-        def decorate(body: Callable[[Array, Array], None]) -> None:
-            first = count_before(start).astype(jnp.int32)
+        def visit_all(body: Callable[[Array, Array], None]) -> None:
+            first = count_before(run.start)
 
-            @each(count_before(start + length).astype(jnp.int32) - first, first)
+            @each(count_before(run.start + run.length) - first, first)
             def visit(k: Index) -> None:
                 place = margin_place(k, low, width)
-                body(place - start, repeated_pixel(self.mode, place - low, width))
+                body(place - run.start, repeated_pixel(self.mode, place - low, width))
 
-        return decorate
+        has_row = pl.when(within(located.depth, depths, 0) & within(located.row, rows, 0))
+        return lambda body: has_row(lambda: visit_all(body))
 
     def _pixel(self, axis: int, place: Index) -> Index:
         (low, high), size = self.margins[axis], self.sizes[axis]

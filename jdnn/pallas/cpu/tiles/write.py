@@ -1,7 +1,7 @@
-"""Runs an `Epilogue` on vectors in registers, and stores them in a line of the result.
+"""Runs an `Epilogue` on a kernel's sums, and stores them in the result.
 
-A line is the result's last two axes, pixels and channels, laid flat. A vector may start anywhere in
-it and span several pixels, so each operand is read in a way that follows how it is broadcast.
+`write_run` takes them from scratch of [pixels, channels] to any layout. A kernel that has its
+lanes along the result's own memory stores straight from registers, through a `LineWriter`.
 """
 
 import dataclasses
@@ -14,18 +14,91 @@ from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.epilogue import Epilogue
-from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.tiles.lanes import load_lanes, store_lanes
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, has_planes
 from jdnn.pallas.cpu.tiles.streams import prefetch_ahead, streamed
-from jdnn.pallas.llvm import intrinsics
-from jdnn.pallas.loops import cdiv, lanes_at, unravel
+from jdnn.pallas.cpu.tiles.transpose import copy_transposed
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import broadcast_index, cdiv, each, lanes_at, round_up, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref, Result, Shape
 
 Store = Callable[[Lanes, Array], None]
+_CONVERSION = Epilogue()
+
+
+def write_run(
+    tiles: ChannelTiles,
+    buffer: Ref,
+    out: Ref,
+    run: Run,
+    tile: Index,
+    epilogue: Epilogue = _CONVERSION,
+    operands: Sequence[Ref] = (),
+    pixels: Index | None = None,
+) -> None:
+    """Stores the run, or its first `pixels`, as far as it is inside `out`. Its row must be inside.
+
+    `out` and the operands are in their `row_shape`.
+    """
+    first, count = tiles.span(tile)
+    length = jnp.minimum(run.length if pixels is None else pixels, out.shape[4] - run.start)
+
+    def finish(sums: Array, at: Sequence[Index], start: Index, live: Index | None) -> None:
+        values = [_read_operand(ref, at, start, len(sums), live) for ref in operands]
+        store_lanes(out.at[*at], start, epilogue.apply(sums, values, out.dtype), live)
+
+    def write_planes(planes: Ref) -> None:
+        @each(cdiv(tiles.width, side) * squares)
+        def transpose_square(index: Index) -> None:
+            channel, pixel = (side * k for k in unravel(index, (-1, squares)))
+            copy_transposed(buffer, (pixel, channel), planes, (channel, pixel), side)
+
+        @each(count)
+        def write_plane(c: Index) -> None:
+            @each(cdiv(length, side))
+            def write_vector(k: Index) -> None:
+                at = run.image, first + c, run.depth, run.row
+                sums = planes[c, lanes_at(unsigned(k * side), side)]
+                finish(sums, at, run.start + k * side, length - k * side)
+
+    if has_planes(out):
+        side = tiles.cpu.lanes(buffer.dtype)
+        squares = cdiv(run.length, side)
+        shape = round_up(tiles.width, side), (squares | 1) * side
+        return pl.run_scoped(write_planes, scratch(buffer.dtype, *shape))
+    piece, skipped = tiles.piece(out), jnp.maximum(-run.start, 0)
+
+    @each(cdiv(count, piece))
+    def write_piece(k: Index) -> None:
+        block, lane = unravel(first + k * piece, (-1, out.shape[-1]))
+        live = count - k * piece if tiles.channels % piece else None
+
+        @each(length - skipped, skipped)
+        def write_pixel(i: Index) -> None:
+            at = run.image, block, run.depth, run.row, unsigned(run.start + i)
+            finish(buffer[unsigned(i), lanes_at(k * piece, piece)], at, lane, live)
+
+
+def _read_operand(
+    ref: Ref, at: Sequence[Index], start: Index, lanes: int, live: Index | None
+) -> Array:
+    """An operand has the result's axes or 1 in their place, and perhaps no axis for a block."""
+    index = broadcast_index(ref, *at)
+    if len(ref.shape) == len(at):
+        return ref[*index]
+    if ref.shape[-1] == 1:
+        return ref[*index, 0]
+    return load_lanes(ref.at[*index], start, lanes, may_overhang=live is not None)
 
 
 @dataclasses.dataclass(frozen=True)
 class LineWriter:
-    """Pass `arrays` to the kernel, let it return `lines`, and write each line through `store`."""
+    """Pass `arrays` to the kernel, let it return `lines`, and write each line through `store`.
+
+    A line is the result's last two axes, pixels and channels, laid flat. A vector may start
+    anywhere in it and span several pixels, so each operand is read as its broadcasting requires.
+    """
 
     cpu: Cpu
     epilogue: Epilogue
@@ -78,9 +151,9 @@ class LineWriter:
             size = self.cpu.lanes(wide)
             for skipped in range(0, lanes.size, size):
                 pixel, channel = divided(lanes.start + skipped)
-                near = intrinsics.load(ref.at[row], pixel, size).astype(wide)
+                near = simd.load(ref.at[row], pixel, size).astype(wide)
                 places = channel + lax.iota(jnp.uint32, min(size, lanes.size - skipped))
-                parts.append(intrinsics.permute(near, places // channels))
+                parts.append(simd.permute(near, places // channels))
             return jnp.concatenate(parts)
 
         if shape[-2:] == (1, 1):

@@ -1,0 +1,150 @@
+"""Reads a tile of a run of pixels from any layout, into scratch of [pixels, channels].
+
+An array is in its `row_shape`. One with a few channels, all in one tile, may instead have flat
+rows, [N, depth, height, width · channels], so that a vector holds several pixels. Its scratch
+then has exactly those channels.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.tiles.lanes import load_lanes
+from jdnn.pallas.cpu.tiles.padded import Padded
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, has_planes
+from jdnn.pallas.cpu.tiles.transpose import copy_transposed
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import Range, cdiv, each, lanes_at, unravel, unsigned, within
+from jdnn.typing import Index, Ref
+
+Fill = Array | float
+
+
+def read_run(
+    tiles: ChannelTiles, array: Ref | Padded, run: Run, tile: Index, buffer: Ref, fill: Fill = 0
+) -> None:
+    """Pixels outside the array get `fill`. Lanes past the tile's channels hold anything."""
+    if isinstance(array, Padded):
+        own = array.locate(run)
+        read_run(tiles, array.data, own, tile, buffer, fill)
+
+        @array.each_in_margins(run, own)
+        def read_margin(place: Index, column: Index) -> None:
+            pixel = own._replace(start=column, length=1)
+            _read_pixel(tiles, array.data, pixel, tile, buffer.at[lanes_at(unsigned(place), 1)])
+
+    elif len(array.shape) == 4:
+        _read_flat(tiles, array, run, buffer, fill)
+    else:
+        inside = within(run.depth, array.shape[2], 0) & within(run.row, array.shape[3], 0)
+        read = _read_planes if has_planes(array) else _read_blocks
+        read(tiles, array, run, tiles.span(tile)[0], inside, buffer, fill)
+
+
+def _load_filled(line: Ref, start: Index, lanes: int, dtype: jnp.dtype, fill: Fill) -> Array:
+    vector = simd.load(line, start, lanes).astype(dtype)
+    if not isinstance(fill, Array) and fill == 0:
+        return vector
+    inside = within(start + lax.iota(jnp.int32, lanes), line.shape[0], 0)
+    return jnp.where(inside, vector, jnp.asarray(fill, dtype))
+
+
+def _read_blocks(
+    tiles: ChannelTiles, array: Ref, run: Run, first: Index, inside: Array, buffer: Ref, fill: Fill
+) -> None:
+    low = jnp.where(inside, jnp.clip(-run.start, 0, run.length), run.length)
+    high = jnp.clip(array.shape[4] - run.start, low, run.length)
+
+    @each(run.length - (high - low))
+    def fill_pixel(i: Index) -> None:
+        pixel = jnp.where(i < low, i, i + high - low)
+        buffer[pixel, : tiles.width] = jnp.full(tiles.width, fill, buffer.dtype)
+
+    _copy_pieces(tiles, array, run, first, (high - low, low), buffer)
+
+
+def _copy_pieces(
+    tiles: ChannelTiles, array: Ref, run: Run, first: Index, pixels: Range, buffer: Ref
+) -> None:
+    """Copies channels from `first` on, for some `pixels` of the run that are inside the array."""
+    piece, may_overhang = tiles.piece(array), tiles.is_ragged and array.shape[1] == 1
+
+    @each(tiles.width // piece)
+    def copy_piece(k: Index) -> None:
+        block, lane = unravel(first + k * piece, (-1, array.shape[-1]))
+        row = array.at[run.image, simd.clamped(block), run.depth, run.row]
+
+        @each(*pixels)
+        def copy_pixel(i: Index) -> None:
+            pixel = row.at[unsigned(run.start + i)]
+            vector = load_lanes(pixel, lane, piece, may_overhang=may_overhang)
+            buffer[unsigned(i), lanes_at(k * piece, piece)] = vector.astype(buffer.dtype)
+
+
+def _read_planes(
+    tiles: ChannelTiles, array: Ref, run: Run, first: Index, inside: Array, buffer: Ref, fill: Fill
+) -> None:
+    side = tiles.cpu.lanes(buffer.dtype)
+    squares = cdiv(tiles.width, side), cdiv(run.length, side)
+
+    @each(math.prod(squares))
+    def read_square(index: Index) -> None:
+        channel, pixel = (side * k for k in unravel(index, squares))
+        start = jnp.where(inside, run.start + pixel, -side)
+
+        def through(square: Ref) -> None:
+            @each(side, unroll=side)
+            def read_plane(c: Index) -> None:
+                at = unsigned(first + channel + c), run.depth, run.row
+                row = array.at[run.image, *map(simd.clamped, at)]
+                square[c] = _load_filled(row, start, side, buffer.dtype, fill)
+
+            copy_transposed(square, (0, 0), buffer, (pixel, channel), side)
+
+        pl.run_scoped(through, scratch(buffer.dtype, side, side))
+
+
+def _read_flat(tiles: ChannelTiles, array: Ref, run: Run, buffer: Ref, fill: Fill) -> None:
+    channels, pixels = tiles.width, tiles.cpu.lanes(buffer.dtype)
+    line = array.at[run.image, simd.clamped(run.depth), simd.clamped(run.row)]
+    inside = within(run.depth, array.shape[1], 0) & within(run.row, array.shape[2], 0)
+    width = array.shape[-1] // channels
+    start = jnp.where(inside, jnp.clip(run.start, -run.length, width), width)
+
+    @each(cdiv(run.length, pixels))
+    def read_pixels(k: Index) -> None:
+        first = (start + k * pixels) * channels
+        vector = _load_filled(line, first, pixels * channels, buffer.dtype, fill)
+        buffer[lanes_at(k * pixels, pixels)] = vector.reshape(pixels, channels)
+
+
+def _read_pixel(tiles: ChannelTiles, array: Ref, run: Run, tile: Index, buffer: Ref) -> None:
+    """Reads a run of one pixel, which is inside the array, and touches no other in the buffer."""
+    first, count = tiles.span(tile)
+    if len(array.shape) == 4:
+        channels = lanes_at(run.start * tiles.width, tiles.width)
+        buffer[0] = array[run.image, run.depth, run.row, channels].astype(buffer.dtype)
+    elif has_planes(array):
+
+        @each(count)
+        def read_plane(c: Index) -> None:
+            value = array[run.image, unsigned(first + c), run.depth, run.row, run.start]
+            buffer[0, c] = value.astype(buffer.dtype)
+
+    else:
+        _copy_pieces(tiles, array, run, first, (1, 0), buffer)
+
+
+def prefetch_run(array: Ref | Padded, run: Run, channel: Index) -> None:
+    """Fetches each pixel's cache line that holds a channel. Planes are left to the processor."""
+    if isinstance(array, Padded):
+        return prefetch_run(array.data, array.locate(run), channel)
+    if not has_planes(array):
+        block, lane = unravel(channel, (-1, array.shape[-1]))
+        length = min(run.length, array.shape[4])
+        pixels = lanes_at(unsigned(jnp.maximum(run.start, 0)), length)
+        row = array.at[run.image, block, run.depth, run.row, pixels]
+        each(length, unroll=length)(lambda i: simd.prefetch(row, i, lane))
