@@ -7,16 +7,12 @@ from typing import NamedTuple, Protocol, TypeVar
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.loops import cdiv, unravel
 from jdnn.typing import GridPoint, Shape
 
-# Smaller grid points keep more threads busy, but may add only this much to the work of two threads.
-_MOST_WORK = 1.15
-# Threads seldom finish together: the last is late by about this much of a grid point.
-_STRAGGLING = 0.3
 
-
-class _Cut(Protocol):
+class _Estimated(Protocol):
     @property
     def grid(self) -> Shape: ...
     @property
@@ -24,18 +20,19 @@ class _Cut(Protocol):
         """An estimate for one grid point."""
 
 
-Plan = TypeVar("Plan", bound=_Cut)
+AnyPlan = TypeVar("AnyPlan", bound=_Estimated)
 
 
-def soonest(plans: Sequence[Plan], threads: int) -> Plan:
+def soonest(plans: Sequence[AnyPlan], threads: int) -> AnyPlan:
+    """The plan that so many threads finish first, of those that add little to the work of two."""
     costs = [(math.prod(plan.grid), plan.cycles, plan) for plan in plans]
 
-    def time(cost: tuple[int, float, Plan], threads: int) -> float:
+    def time(cost: tuple[int, float, AnyPlan], threads: int) -> float:
         points, cycles, _ = cost
-        return (cdiv(points, threads) + _STRAGGLING * (threads > 1)) * cycles
+        return (cdiv(points, threads) + tuning.STRAGGLING * (threads > 1)) * cycles
 
     points, cycles, _ = min(costs, key=lambda cost: time(cost, 2))
-    thrifty = [cost for cost in costs if cost[0] * cost[1] <= _MOST_WORK * points * cycles]
+    thrifty = [cost for cost in costs if cost[0] * cost[1] <= tuning.MOST_WORK * points * cycles]
     return min(thrifty, key=lambda cost: time(cost, threads))[2]
 
 

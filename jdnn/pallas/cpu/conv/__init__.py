@@ -6,8 +6,9 @@ gradient from a source and the target's cotangent. It is always asked for as tha
 convolution, since a transposed one's is its adjoint's.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,74 +17,88 @@ from jax import Array
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.options import ConvOptions
-from jdnn.pallas.cpu.conv import margins as conv_margins
-from jdnn.pallas.cpu.conv import overlap_add as conv_scatter
-from jdnn.pallas.cpu.conv.depthwise import kernels as conv_depthwise
-from jdnn.pallas.cpu.conv.depthwise import window as conv_depthwise_window
-from jdnn.pallas.cpu.conv.direct import forward as conv_direct
-from jdnn.pallas.cpu.conv.direct import gradient as conv_direct_gradient
+from jdnn.pallas.cpu.conv import margins, overlap_add
+from jdnn.pallas.cpu.conv.depthwise import kernels as depthwise
+from jdnn.pallas.cpu.conv.depthwise import window as depthwise_window
+from jdnn.pallas.cpu.conv.direct import forward as direct
+from jdnn.pallas.cpu.conv.direct import gradient as direct_gradient
 from jdnn.pallas.cpu.conv.output import Output
-from jdnn.pallas.cpu.conv.winograd import forward as conv_winograd
-from jdnn.pallas.cpu.conv.winograd import gradient as conv_winograd_gradient
-from jdnn.pallas.cpu.conv.winograd import plan as conv_winograd_plan
-from jdnn.pallas.cpu.conv.winograd import tiles as conv_winograd_tiles
+from jdnn.pallas.cpu.conv.winograd import forward as winograd
+from jdnn.pallas.cpu.conv.winograd import gradient as winograd_gradient
+from jdnn.pallas.cpu.conv.winograd import plan as winograd_plan
+from jdnn.pallas.cpu.conv.winograd import tiles as winograd_tiles
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.schedule import Schedule, pick
 from jdnn.typing import Kernels, Result, Shaped
 
 
-class Schedule(NamedTuple):
-    """Activations are [N, blocks, spatial..., block], and filters lie in the convolution's order.
+class ConvCase(NamedTuple):
+    """`source` is [N, blocks, spatial..., block]. `is_exact` asks for the sums as defined."""
 
-    Attributes:
-      fits: `(conv, source)`: whether this schedule can compute that convolution.
-      run: `(cpu, conv, source, filters, output)` to convolve, and `(cpu, conv, source, cotangent)`
-        to correlate.
-    """
+    conv: Convolution
+    source: Shaped
+    is_exact: bool
 
-    fits: Callable[[Convolution, Shaped], bool]
-    run: Callable[..., Array]
-
-
-_SCHEDULES = {
-    "convolve": {
-        "direct": Schedule(lambda conv, source: True, conv_direct.convolve),
-        "direct_bfloat16": Schedule(
-            conv_direct.fits_in_pairs, functools.partial(conv_direct.convolve, in_pairs=True)
-        ),
-        "overlap_add": Schedule(conv_scatter.fits, conv_scatter.convolve),
-        "depthwise": Schedule(conv_depthwise_window.fits, conv_depthwise.convolve),
-        "winograd": Schedule(
-            functools.partial(conv_winograd_tiles.fits, takes_short_phase=True),
-            conv_winograd.convolve,
-        ),
-    },
-    "correlate": {
-        "direct": Schedule(lambda conv, source: True, conv_direct_gradient.correlate),
-        "depthwise": Schedule(conv_depthwise_window.fits, conv_depthwise.correlate),
-        "winograd": Schedule(conv_winograd_tiles.fits, conv_winograd_gradient.correlate),
-    },
-}
-SCHEDULES = tuple(_SCHEDULES["convolve"])
+    @property
+    def images(self) -> int:
+        return self.source.shape[0]
 
 
-def schedule_for(
-    cpu: Cpu, conv: Convolution, source: Shaped, *, kind: str, is_exact: bool = False
-) -> str:
-    """The schedule for a pass of this `kind`. `is_exact` asks for the sums as they are defined."""
-    possible = [name for name, schedule in _SCHEDULES[kind].items() if schedule.fits(conv, source)]
-    if "depthwise" in possible and conv_depthwise_window.pays(conv):
-        return cpu.choose("depthwise", possible)
-    in_pairs = cpu.target.gains_from_bfloat16_dot and "direct_bfloat16" in possible
-    winograd_pays = (
-        functools.partial(conv_winograd_plan.pays, against_pairs=in_pairs)
-        if kind == "convolve"
-        else conv_winograd_gradient.pays
+def _fits_pairs(cpu: Cpu, case: ConvCase) -> bool:
+    return case.source.dtype == jnp.bfloat16 and case.conv.inputs % 2 == 0
+
+
+def _pairs_pay(cpu: Cpu, case: ConvCase) -> bool:
+    return cpu.target.gains_from_bfloat16_dot and _fits_pairs(cpu, case)
+
+
+def _winograd_pays(cpu: Cpu, case: ConvCase) -> bool:
+    pairs = _pairs_pay(cpu, case)
+    return not case.is_exact and winograd_plan.pays(
+        cpu, case.conv, case.images, against_pairs=pairs
     )
-    if "winograd" in possible and not is_exact and winograd_pays(cpu, conv, source.shape[0]):
-        return cpu.choose("winograd", possible)
-    if "overlap_add" in possible and conv_scatter.pays(cpu, conv, source):
-        return cpu.choose("overlap_add", possible)
-    return cpu.choose("direct_bfloat16" if in_pairs else "direct", possible)
+
+
+_DEPTHWISE: Schedule[ConvCase] = Schedule(
+    "depthwise",
+    depthwise.convolve,
+    fits=lambda cpu, case: depthwise_window.fits(case.conv, case.source),
+    pays=lambda cpu, case: depthwise_window.pays(case.conv),
+)
+# These run as `(cpu, conv, source, filters, output)`, with filters in the convolution's order.
+_CONVOLVE: tuple[Schedule[ConvCase], ...] = (
+    _DEPTHWISE,
+    Schedule(
+        "winograd",
+        winograd.convolve,
+        fits=lambda cpu, case: winograd_tiles.fits(case.conv, case.source, takes_short_phase=True),
+        pays=_winograd_pays,
+    ),
+    Schedule(
+        "overlap_add",
+        overlap_add.convolve,
+        fits=lambda cpu, case: overlap_add.fits(cpu, case.conv, case.source),
+        pays=lambda cpu, case: overlap_add.pays(cpu, case.conv, case.source),
+    ),
+    Schedule(
+        "direct_bfloat16", functools.partial(direct.convolve, widens=False), _fits_pairs, _pairs_pay
+    ),
+    Schedule("direct", direct.convolve),
+)
+# These run as `(cpu, conv, source, cotangent)`.
+_CORRELATE: tuple[Schedule[ConvCase], ...] = (
+    dataclasses.replace(_DEPTHWISE, run=depthwise.correlate),
+    Schedule(
+        "winograd",
+        winograd_gradient.correlate,
+        fits=lambda cpu, case: winograd_tiles.fits(case.conv, case.source),
+        pays=lambda cpu, case: (
+            not case.is_exact and winograd_gradient.pays(cpu, case.conv, case.images)
+        ),
+    ),
+    Schedule("direct", direct_gradient.correlate),
+)
+SCHEDULES = *_CONVOLVE, *_CORRELATE
 
 
 def _convolve(
@@ -91,9 +106,9 @@ def _convolve(
 ) -> Array:
     if conv.padding_mode != "zeros":
         with_zeros = functools.partial(_convolve, cpu, options)
-        return conv_margins.convolve(with_zeros, conv, source, filters, output)
-    name = schedule_for(cpu, conv, source, kind="convolve", is_exact=options.is_exact)
-    return _SCHEDULES["convolve"][name].run(cpu, conv, source, filters, output)
+        return margins.convolve(with_zeros, conv, source, filters, output)
+    schedule = pick(cpu, _CONVOLVE, ConvCase(conv, source, options.is_exact))
+    return schedule.run(cpu, conv, source, filters, output)
 
 
 def _forward(
@@ -138,9 +153,9 @@ def _filter_gradient(
 ) -> Array:
     conv, out = options.conv, options.epilogue.transpose(out, options.epilogue.merge(**lists))
     conv, source, cotangent = (conv.adjoint, out, x) if conv.transposed else (conv, x, out)
-    conv, source = conv_margins.with_margins(conv, source)
-    name = schedule_for(cpu, conv, source, kind="correlate", is_exact=options.is_exact)
-    return _SCHEDULES["correlate"][name].run(cpu, conv, source, cotangent)
+    conv, source = margins.with_margins(conv, source)
+    schedule = pick(cpu, _CORRELATE, ConvCase(conv, source, options.is_exact))
+    return schedule.run(cpu, conv, source, cotangent)
 
 
 KERNELS: Kernels = {"out": _forward, "x": _input_gradient, "filters": _filter_gradient}

@@ -19,48 +19,64 @@ from jdnn.geometry.polyphase import Axis
 from jdnn.geometry.window import extent
 from jdnn.pallas.cpu.conv.output import Output
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.microkernel import RegisterBlock
+from jdnn.pallas.cpu.matmul.microkernel import microkernel
+from jdnn.pallas.cpu.matmul.pack import pack
 from jdnn.pallas.cpu.tiles.padded import Padded
-from jdnn.pallas.cpu.tiles.rows import Run, Slabs, each_index, even_chunk, round_up, row_shape
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
+from jdnn.pallas.cpu.tiles.write import write_run
+from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, unsigned, within
+from jdnn.pallas.loops import (
+    cdiv,
+    each,
+    each_index,
+    even_chunk,
+    lanes_at,
+    quotient,
+    round_up,
+    unsigned,
+    within,
+)
 from jdnn.typing import GridPoint, Index, Ref, Result, Shape, Shaped
-
-# The canvas stays in L2, and a row's products in L1.
-_CANVAS, _PRODUCTS = 96 << 10, 8 << 10
-_GRID_POINTS = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tile:
+class _CanvasTile:
     """Along each axis a tile owns `box` strides of the target. Source pixels a `halo` before those
     reach them too, so neighbouring tiles both multiply these."""
 
     axes: tuple[Axis, ...]
     outputs: int
     box: Shape
+    room: float  # The most sums that its canvas may have.
 
     @classmethod
-    def of(cls, conv: Convolution, images: int) -> "_Tile":
+    def of(cls, cpu: Cpu, conv: Convolution, source: Shaped) -> "_CanvasTile":
         """Halves the tile where that costs least, until it fits and there are enough of them."""
         axes = (conv if conv.transposed else conv.flipped).in_3d.axes
         steps = [cdiv(a.output + a.low % a.stride, a.stride) for a in axes]
-        steps[-1] = even_chunk(steps[-1], max(_PRODUCTS // (conv.taps * conv.outputs), 64))
-        tile = cls(axes, conv.outputs, tuple(steps))
+        itemsize, caches = accumulator_type(source).itemsize, cpu.target
+        row = int(tuning.PRODUCTS_SHARE * caches.l1_bytes) // (conv.taps * conv.outputs * itemsize)
+        steps[-1] = even_chunk(steps[-1], max(row, tuning.SHORTEST_ROW))
+        tile = cls(
+            axes, conv.outputs, tuple(steps), tuning.CANVAS_SHARE * caches.l2_bytes / itemsize
+        )
         while halves := tile._halves():
             smaller = min(halves, key=lambda half: half.overlap)
-            wants_more = images * math.prod(tile.counts) < _GRID_POINTS and smaller.overlap < 1.15
+            wants_more = source.shape[0] * math.prod(tile.counts) < tuning.TILES
+            wants_more &= smaller.overlap < tuning.MOST_WORK
             if tile.fits_cache and not wants_more:
                 break
             tile = smaller
         return tile
 
-    def _halves(self) -> list["_Tile"]:
-        """A row is kept long enough to fill register blocks."""
+    def _halves(self) -> list["_CanvasTile"]:
+        """This tile cut in two along each axis, except where its rows would be too short."""
         return [
             dataclasses.replace(self, box=(*self.box[:k], cdiv(size, 2), *self.box[k + 1 :]))
             for k, size in enumerate(self.box)
-            if size > (1, 1, 64)[k]
+            if size > (1, 1, tuning.SHORTEST_ROW)[k]
         ]
 
     @property
@@ -80,7 +96,7 @@ class _Tile:
 
     @property
     def fits_cache(self) -> bool:
-        return math.prod(self.canvas) * self.outputs <= _CANVAS
+        return math.prod(self.canvas) * self.outputs <= self.room
 
     @property
     def overlap(self) -> float:
@@ -94,47 +110,44 @@ class _Tile:
         return self.axes[-1].taps if self.axes[-1].dilation == 1 else 1
 
 
-def fits(conv: Convolution, source: Shaped) -> bool:
+def fits(cpu: Cpu, conv: Convolution, source: Shaped) -> bool:
     if conv.groups > 1 or (conv.is_strided and not conv.transposed):
         return False
-    return conv.taps * conv.outputs <= 1024 and _Tile.of(conv, source.shape[0]).fits_cache
+    return conv.taps * conv.outputs <= 1024 and _CanvasTile.of(cpu, conv, source).fits_cache
 
 
 def pays(cpu: Cpu, conv: Convolution, source: Shaped) -> bool:
     """Whether it takes fewer cycles for a source pixel than the direct schedule, by an estimate."""
-    tile, dtype = _Tile.of(conv, source.shape[0]), accumulator_type(source)
+    tile, dtype = _CanvasTile.of(cpu, conv, source), accumulator_type(source)
 
     def product(columns: int) -> float:
-        block = RegisterBlock.for_columns(cpu, dtype, columns)
+        block = microkernel(cpu, dtype).for_columns(columns)
         return (conv.inputs + 2) * block.cycles_for(columns)
 
     additions = conv.taps // tile.run * cdiv(tile.run * conv.outputs, cpu.lanes(dtype))
-    cycles = tile.overlap * (product(conv.taps * conv.outputs) + 4 * additions)
-    return conv.outputs < cpu.lanes(dtype) and cycles < 0.9 * conv.taps * product(conv.outputs)
+    cycles = tile.overlap * (product(conv.taps * conv.outputs) + tuning.ADD_CYCLES * additions)
+    return conv.outputs < cpu.lanes(dtype) and cycles < tuning.REQUIRED_GAIN * conv.taps * product(
+        conv.outputs
+    )
 
 
 def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
     """A grid point owns a tile of one image's target, on a canvas in scratch that has margins.
 
-    For each source row that reaches it, register blocks of pixels by taps and outputs sum over the
+    For each source row that reaches it, blocks of pixels by taps and outputs sum over the
     inputs, and the products are added to the canvas. Tiles are large, since they overlap.
     """
-    dtype, tile, outputs = (
-        accumulator_type(source, filters),
-        _Tile.of(conv, len(source)),
-        conv.outputs,
-    )
+    dtype, outputs = accumulator_type(source, filters), conv.outputs
+    tile = _CanvasTile.of(cpu, conv, source)
     lanes, last, halos = cpu.lanes(dtype), tile.axes[-1], tile.halos
     pixels, length = min(tile.box[-1] + halos[-1], last.input), tile.run * outputs
-    block = RegisterBlock.for_columns(cpu, dtype, conv.taps * outputs).for_rows(pixels)
-    inputs, targets = (Slabs(cpu, 1, size, size) for size in (conv.inputs, outputs))
+    block = microkernel(cpu, dtype).for_columns(conv.taps * outputs).for_rows(pixels)
+    inputs, targets = (ChannelTiles(cpu, 1, size, size) for size in (conv.inputs, outputs))
     is_plain = source.shape[1] == 1 < source.shape[-1] and source.dtype == dtype
     in_place = is_plain and not isinstance(source, Padded)
 
-    by_tap = conv.read_filters(filters).astype(dtype)[:: 1 if conv.transposed else -1, 0]
-    matrix = by_tap.swapaxes(0, 1).reshape(conv.inputs, -1)
-    matrix = jnp.pad(matrix, [(0, 0), (0, -matrix.shape[1] % block.width)])
-    panels = matrix.reshape(conv.inputs, -1, block.width).swapaxes(0, 1)
+    by_tap = conv.read_filters(filters)[:: 1 if conv.transposed else -1, 0]
+    panels = pack(block, by_tap.swapaxes(0, 1).reshape(conv.inputs, -1))
 
     *lines, width = tile.canvas
     line = (round_up(width, lanes) + 2 * lanes) * outputs
@@ -144,7 +157,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
     # A load that overlaps a recent store stalls, so pixels that are this far apart go together.
     apart = min(cdiv(round_up(length, lanes), last.stride * outputs), pixels)
 
-    def conv_scatter(
+    def conv_overlap_add(
         ids: GridPoint,
         source: Ref,
         panels: Ref,
@@ -176,7 +189,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
             if in_place:
                 values, first = source.at[image, 0, at[0], at[1], :, : conv.inputs], at[2]
             else:
-                inputs.read(source, Run(image, *at, pixels), 0, row)
+                read_run(inputs, source, Run(image, *at, pixels), 0, row)
                 values, first = row.at[:, : conv.inputs], jnp.int32(0)
 
             @each_index(panels.shape[0], quotient(counts[2] + block.height - 1, block.height))
@@ -188,7 +201,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
                     lanes_at(top, block.height), lanes_at(panel * block.width, block.width)
                 ]
                 totals = block.add_products(block.zeros(), views, panels.at[panel].__getitem__)
-                for i, total in enumerate(totals):
+                for i, total in enumerate(block.read(totals)):
                     into[i] = total
 
             moves = zip(at, corner, tile.axes, strides, strict=True)
@@ -215,11 +228,13 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
             room = lanes_at(margins[2], round_up(run.length, lanes))
             sums = by_pixel.at[margins[0] + z, margins[1] + y, room]
             inside = within(run.depth, out.shape[2], 0) & within(run.row, out.shape[3], 0)
-            pl.when(inside)(lambda: targets.write(sums, out, run, 0, output.epilogue, operands))
+            pl.when(inside)(
+                lambda: write_run(targets, sums, out, run, 0, output.epilogue, operands)
+            )
 
     source, *operands = (a.reshape(row_shape(a.shape)) for a in (source, *output.operands))
     return cpu.run(
-        conv_scatter,
+        conv_overlap_add,
         Result(row_shape(output.result.shape), output.result.dtype),
         (len(source), *tile.counts),
         (source, panels, jnp.tile(output.bias, lanes), offsets, operands),

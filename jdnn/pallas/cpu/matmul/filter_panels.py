@@ -18,11 +18,19 @@ from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.matmul.filter_reader import filter_reader
 from jdnn.pallas.cpu.matmul.microkernel import Microkernel, Prefetch
-from jdnn.pallas.cpu.tiles.rows import load_lanes
+from jdnn.pallas.cpu.tiles.lanes import load_lanes
 from jdnn.pallas.cpu.tiles.streams import CACHE_LINE
+from jdnn.pallas.cpu.tiles.transpose import columns_of
 from jdnn.pallas.cpu.tuning import matmul as tuning
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, unravel, unsigned
+from jdnn.pallas.loops import (
+    cdiv,
+    each,
+    each_block,
+    lanes_at,
+    unravel,
+    unsigned,
+)
 from jdnn.typing import Index, Lanes, Ref
 
 
@@ -141,7 +149,7 @@ class FilterPanels:
             def copy_square(inputs: Lanes) -> None:
                 square = [self._words(row[inputs].astype(dtype), side) for row in rows]
                 into = buffer.at[lanes_at(inputs.start // steps, inputs.size // steps)]
-                for k, column in enumerate(simd.transpose(square)[: into.shape[0]]):
+                for k, column in enumerate(columns_of(square)[: into.shape[0]]):
                     into[k, lanes] = simd.reinterpret(column, dtype)[: lanes.size]
 
     def _words(self, vector: Array, count: int) -> Array:

@@ -9,26 +9,34 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv.direct.plan import Plan, plan_for
-from jdnn.pallas.cpu.conv.direct.target import Target, sums_buffer
-from jdnn.pallas.cpu.conv.direct.window import Place, Tables
+from jdnn.pallas.cpu.conv.direct.plan import DirectPlan, plan_for
+from jdnn.pallas.cpu.conv.direct.sums import BoxSums, sums_buffer
+from jdnn.pallas.cpu.conv.direct.window import PlacedWindow, WindowTables
 from jdnn.pallas.cpu.conv.output import Output
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.matmul.microkernel import Prefetch, are_finite
-from jdnn.pallas.cpu.matmul.panels import Corner
+from jdnn.pallas.cpu.matmul.filter_panels import PanelCorner
+from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel, Prefetch, are_finite
 from jdnn.pallas.cpu.threads import Apart
-from jdnn.pallas.cpu.tiles.rows import row_shape
+from jdnn.pallas.cpu.tiles.runs import row_shape
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, unsigned
-from jdnn.typing import GridPoint, Index, Ref, Result, Shaped
+from jdnn.pallas.loops import (
+    cdiv,
+    each,
+    fold,
+    lanes_at,
+    unravel,
+    unsigned,
+)
+from jdnn.typing import GridPoint, Index, Ref, Result
 
 
 class _Refs(NamedTuple):
     source: Ref
     filters: Ref
     bias: Ref
-    tables: Tables
+    tables: WindowTables
     window: Ref
     panel: Ref
 
@@ -36,9 +44,9 @@ class _Refs(NamedTuple):
 class _Stage:
     """One panel's pass over a box, for one chunk of inputs and one phase."""
 
-    def __init__(self, plan: Plan, refs: _Refs, target: Target, index: Index):
-        self.plan, self.refs, self.target, window = plan, refs, target, plan.window
-        box, outer_phase, self.group, span = target.ids
+    def __init__(self, plan: DirectPlan, refs: _Refs, sums: BoxSums, index: Index):
+        self.plan, self.refs, self.sums, window = plan, refs, sums, plan.window
+        box, outer_phase, self.group, span = sums.ids
         self.part, self.chunk, self.phase, self.column = unravel(index, plan.stages)
         phase = outer_phase * plan.phases + self.phase
         self.first_tap, self.runs = refs.tables.phases[phase, 0], refs.tables.phases[phase, 1]
@@ -46,14 +54,14 @@ class _Stage:
         first_step, self.pixels = window.locate(box)
         chunk = self.group * window.chunks.per_group + self.chunk
         corner = window.corner(first_step, self.part)
-        self.place = Place(window, refs.source, refs.tables, corner, chunk, refs.window)
+        self.place = PlacedWindow(window, refs.source, refs.tables, corner, chunk, refs.window)
         self.is_packed = plan.panels.is_packed(refs.filters.dtype) and window.run == 1
 
-    def filters_at(self, n: Index) -> Corner:
+    def filters_at(self, n: Index) -> PanelCorner:
         """Where the filters of this phase's n-th tap lie. A prefetch may ask for one it lacks."""
         tap = self.refs.tables.taps[simd.clamped(unsigned(self.first_tap + n)), 0]
         tap += self.part * self.plan.window.kernel.taps
-        return Corner(self.group, tap, self.chunk * self.plan.panels.depth, self.first_output)
+        return PanelCorner(self.group, tap, self.chunk * self.plan.panels.depth, self.first_output)
 
     def panel_rows(self, n: Index, taps: int) -> Ref:
         rows = self.plan.panels.rows
@@ -72,12 +80,12 @@ class _Stage:
         def add_block(index: Index) -> None:
             top = index * block.height
 
-            def add_run(run: Index, totals: list[Array]) -> list[Array]:
+            def add_run(run: Index, totals: Accumulator) -> Accumulator:
                 n = run * plan.window.run
-                ahead = following.prefetches(n, index) + self.target.prefetches(top, self.column)
-                return self.multiply(totals, top, n, plan.window.run, ahead)
+                ahead = following.prefetches(n, index) + self.sums.prefetches(top, self.column)
+                return self.multiply(block, totals, top, n, plan.window.run, ahead)
 
-            totals = fold(self.runs, add_run, block.zeros())
+            totals = block.read(fold(self.runs, add_run, block.zeros()))
             if plan.window.kernel.is_padded:
                 again = functools.partial(self.add_without_padding, top)
                 lax.cond(
@@ -87,41 +95,43 @@ class _Stage:
                 )
             else:
                 self.store(totals, top, top)
-            if self.target.by_block:
+            if self.sums.by_block:
                 stop = jnp.minimum(top + block.height, self.pixels)
-                self.target.write_block(top, stop, self.column)
+                self.sums.write_block(top, stop, self.column)
 
     def multiply(
         self,
-        totals: list[Array],
+        block: Microkernel,
+        totals: Accumulator,
         top: Index,
         n: Index,
         taps: int,
         prefetches: Sequence[Prefetch] = (),
-    ) -> list[Array]:
+    ) -> Accumulator:
         """Adds so many taps from the n-th, for the pixels from `top`."""
         panels, tap = self.plan.panels, self.first_tap + n
-        rows = [self.place.view(top + i, tap, taps * panels.depth) for i in range(len(totals))]
+        rows = [self.place.view(top + i, tap, taps * panels.depth) for i in range(block.height)]
         if self.is_packed:
             weights = panels.row_reader(self.refs.filters, self.filters_at(n))
         else:
             weights = self.panel_rows(n, taps).__getitem__
-        return self.plan.block.add_products(totals, rows, weights, prefetches)
+        return block.add_products(totals, rows, weights, prefetches)
 
     def add_without_padding(self, top: Index, pixel: Index) -> None:
         """The same sum, for when a weight may not be finite: zero times that is NaN."""
+        row = self.plan.block.with_height(1)
 
-        def add_tap(n: Index, totals: list[Array]) -> list[Array]:
+        def add_tap(n: Index, totals: Accumulator) -> Accumulator:
             inside = self.place.is_inside(pixel, self.first_tap + n)
-            return lax.cond(inside, lambda: self.multiply(totals, pixel, n, 1), lambda: totals)
+            return lax.cond(inside, lambda: self.multiply(row, totals, pixel, n, 1), lambda: totals)
 
         taps = self.runs * self.plan.window.run
-        self.store(fold(taps, add_tap, self.plan.block.zeros()[:1]), top, pixel)
+        self.store(row.read(fold(taps, add_tap, row.zeros())), top, pixel)
 
     def store(self, totals: list[Array], top: Index, pixel: Index) -> None:
-        """Those of some pixels of the block that starts at `top`."""
+        """Adds some pixels' totals to the box's sums. The first chunk starts from the bias."""
         plan, width = self.plan, self.plan.block.width
-        sums = self.target.sums_of(top, pixel, len(totals), self.phase, self.column)
+        sums = self.sums.sums_of(top, pixel, len(totals), self.phase, self.column)
 
         def start_from_bias() -> None:
             channel = self.group * plan.panels.conv.outputs + self.first_output
@@ -146,10 +156,6 @@ class _Stage:
         return plan.panels.prefetches(self.refs.filters, self.filters_at(n), block, blocks)
 
 
-def fits_in_pairs(conv: Convolution, source: Shaped) -> bool:
-    return source.dtype == jnp.bfloat16 and conv.inputs % 2 == 0
-
-
 def convolve(
     cpu: Cpu,
     conv: Convolution,
@@ -157,42 +163,41 @@ def convolve(
     filters: Array,
     output: Output,
     *,
-    in_pairs: bool = False,
+    widens: bool = True,
 ) -> Array:
-    """A grid point owns a box of target pixels and some panels of outputs (see `Plan`).
+    """A grid point owns a box of target pixels and some panels of outputs (see `DirectPlan`).
 
     For each chunk of inputs it reads the box's window. Each panel then passes over the box, a
-    register block of pixels at a time, whose sums stay in registers over all taps of the chunk.
+    block of pixels at a time, whose sums stay in registers over all taps of the chunk.
     A box has some hundreds of pixels, to repay the copy of a panel, and stays in L2.
-    `in_pairs` multiplies bfloat16 filters with the processor's dot product.
+    Unless it `widens` them to the type of the sums, both sides are multiplied in their own type.
     """
-    in_pairs &= filters.dtype == source.dtype
-    plan, filters = plan_for(cpu, conv, source, filters, in_pairs=in_pairs)
+    widens |= filters.dtype != source.dtype
+    dtype = accumulator_type(source, filters) if widens else source.dtype
+    plan, filters = plan_for(cpu, conv, source, filters, dtype)
     window, stages, order = plan.window, math.prod(plan.stages), Apart(plan.grid, cpu.threads)
 
     def conv_direct(
         ids: GridPoint,
-        arrays: tuple[Ref, Ref, Ref, Tables],
+        arrays: tuple[Ref, Ref, Ref, WindowTables],
         operands: Sequence[Ref],
         out: Ref,
         buffers: tuple[Ref, Ref, Ref],
     ) -> None:
-        *copies, sums = buffers
+        *copies, sums_ref = buffers
         refs = _Refs(*arrays, *copies)
 
         @order.at(ids)
         def compute_box(point: GridPoint) -> None:
-            target = Target(plan, conv, output, point, sums, operands, out)
+            sums = BoxSums(plan, conv, output, point, sums_ref, operands, out)
 
             @each(stages)
             def run_stage(index: Index) -> None:
-                following = _Stage(
-                    plan, refs, target, jnp.minimum(index + 1, jnp.int32(stages - 1))
-                )
-                _Stage(plan, refs, target, index).run(following)
+                following = _Stage(plan, refs, sums, jnp.minimum(index + 1, jnp.int32(stages - 1)))
+                _Stage(plan, refs, sums, index).run(following)
 
-            if not target.by_block:
-                target.write_box()
+            if not sums.by_block:
+                sums.write_box()
 
     sums = sums_buffer(plan, conv, output)
     arrays = window.arrange(source), filters, jnp.tile(output.bias, plan.fold), window.tables()

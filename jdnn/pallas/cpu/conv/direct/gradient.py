@@ -1,5 +1,6 @@
 """The direct schedule for the filters' gradient: a GEMM whose depth is the pixels."""
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -8,40 +9,31 @@ from jax import Array, lax
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.boxes import KernelParts, box_of, chunk_of
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv.direct.window import SHORT_RUN, Place, Tables, Window
+from jdnn.pallas.cpu.conv.direct.plan import fits_buffer
+from jdnn.pallas.cpu.conv.direct.window import BoxWindow, PlacedWindow, WindowTables
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.gemm import SPLIT_K_PARTS, add_partial_sums
-from jdnn.pallas.cpu.matmul.microkernel import RegisterBlock, are_finite
-from jdnn.pallas.cpu.tiles.rows import (
-    Run,
-    Slabs,
-    clear_buffer,
-    each_index,
-    round_up,
-    row_shape,
-    store_lanes,
-)
+from jdnn.pallas.cpu.matmul.microkernel import are_finite, microkernel
+from jdnn.pallas.cpu.matmul.split_k import add_partial_sums, tiles_per_part
+from jdnn.pallas.cpu.tiles.lanes import store_lanes
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
+from jdnn.pallas.cpu.tiles.transpose import columns_of
+from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
     cdiv,
     chunk,
+    clear_buffer,
     each,
+    each_index,
     fold,
     lanes_at,
     quotient,
-    split_k_tiles,
+    round_up,
     unravel,
     unsigned,
 )
 from jdnn.typing import GridPoint, Index, Ref, Result
-
-# A grid point's share of the gradient: at most about so many taps times inputs, by so many outputs.
-_ROWS, _COLUMNS = 512, 128
-# Sums leave the registers once for so many pixels.
-_BOX_PIXELS = 128
-_WINDOW_BYTES = 256 << 10
-# Each partial sum costs a pass over the gradient, which it takes this many pixels to repay.
-_PIXELS_PER_PART = 1024
 
 
 def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
@@ -67,7 +59,7 @@ def _taps_last(cpu: Cpu, gradient: Array) -> Array:
         def transpose_square(index: Index) -> None:
             places = (unravel(index * side + k, (inputs, taps)) for k in range(side))
             rows = [simd.load(gradient.at[tap, simd.clamped(i)], first, side) for i, tap in places]
-            for k, column in enumerate(simd.transpose(rows)):
+            for k, column in enumerate(columns_of(rows)):
                 count = jnp.where(first + k < outputs, side, 0)
                 simd.store(out.at[simd.clamped(first + k)], index * side, column, count)
 
@@ -79,27 +71,36 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
     """[taps, groups, inputs, outputs].
 
     A grid point owns the gradient for a chunk of inputs and some panels of outputs, summed over
-    its own share of the boxes. It copies each box's window and cotangent to scratch. A register
-    block is some consecutive inputs of a run of taps, and sums over the box's pixels. Nothing
+    its own share of the boxes. It copies each box's window and cotangent to scratch. A block
+    of sums is some consecutive inputs of a run of taps, and sums over the box's pixels. Nothing
     depends on the number of threads.
     """
     dtype = accumulator_type(source, cotangent)
-    block = RegisterBlock.for_columns(cpu, dtype, conv.outputs)
-    least = min(conv.inputs, SHORT_RUN)
-    kernel = KernelParts.of(conv.sweeps(len(source)), 2 * _ROWS // least)
+    block = microkernel(cpu, dtype).for_columns(conv.outputs)
+    least = min(conv.inputs, tuning.SHORT_RUN)
+    kernel = KernelParts.of(conv.sweeps(len(source)), 2 * tuning.GRADIENT_ROWS // least)
     taps, steps = kernel.taps, kernel.steps
-    depth = chunk_of(conv.inputs, max(min(_ROWS // taps, 2 * _COLUMNS), 2 * least))
-    inputs = Slabs(cpu, conv.groups, conv.inputs, depth)
+    depth = chunk_of(
+        conv.inputs, max(min(tuning.GRADIENT_ROWS // taps, 2 * tuning.GRADIENT_COLUMNS), 2 * least)
+    )
+    inputs = ChannelTiles(cpu, conv.groups, conv.inputs, depth)
     panels = cdiv(conv.outputs, block.width)
     span = cdiv(
         panels,
-        cdiv(panels * block.width, max(_COLUMNS, _COLUMNS * _ROWS // (taps * inputs.width))),
+        cdiv(
+            panels * block.width,
+            max(
+                tuning.GRADIENT_COLUMNS,
+                tuning.GRADIENT_COLUMNS * tuning.GRADIENT_ROWS // (taps * inputs.width),
+            ),
+        ),
     )
-    outputs = Slabs(cpu, conv.groups, conv.outputs, span * block.width)
-    windows = [Window(kernel, box_of(steps, _BOX_PIXELS >> k), inputs, dtype) for k in range(8)]
-    window = next(
-        (w for w in windows if w.size * w.pitch * dtype.itemsize <= _WINDOW_BYTES), windows[-1]
-    )
+    outputs = ChannelTiles(cpu, conv.groups, conv.outputs, span * block.width)
+    windows = [
+        BoxWindow(kernel, box_of(steps, tuning.GRADIENT_BOX_PIXELS >> k), inputs, dtype)
+        for k in range(8)
+    ]
+    window = next((w for w in windows if fits_buffer(block, w.size * w.pitch)), windows[-1])
     length, (*lines, width) = window.run * inputs.width, window.box
     block, runs = block.for_rows(length), taps // window.run
 
@@ -107,15 +108,15 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
         math.prod(window.counts),
         (conv.groups, kernel.parts, inputs.per_group, outputs.per_group),
     )
-    copies = math.prod(steps) // _PIXELS_PER_PART
-    per_part = split_k_tiles(boxes, SPLIT_K_PARTS, math.prod(shares), copies)
+    copies = math.prod(steps) // tuning.PIXELS_PER_PART
+    per_part = tiles_per_part(boxes, math.prod(shares), copies)
     grid = cdiv(boxes, per_part), *shares
 
     def conv_direct_gradient(
         ids: GridPoint,
         source: Ref,
         cotangent: Ref,
-        tables: Tables,
+        tables: WindowTables,
         out: Ref,
         pixels: Ref,
         factors: Ref,
@@ -128,8 +129,8 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
         @each(*chunk(share, per_part, boxes))
         def add_box(box: Index) -> None:
             first, count = window.locate(box)
-            slab = group * inputs.per_group + input_chunk
-            place = Place(window, source, tables, window.corner(first, part), slab, pixels)
+            tile = group * inputs.per_group + input_chunk
+            place = PlacedWindow(window, source, tables, window.corner(first, part), tile, pixels)
             place.read()
 
             @each(quotient(count + width - 1, width))
@@ -138,19 +139,21 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
                     a + b for a, b in zip(first, unravel(line, lines), strict=False)
                 )
                 into = factors.at[lanes_at(line * width, round_up(width, cpu.lanes(dtype)))]
-                slab = group * outputs.per_group + output_chunk
-                outputs.read(cotangent, Run(image, depth, row, first[-1], width), slab, into)
+                tile = group * outputs.per_group + output_chunk
+                read_run(outputs, cotangent, Run(image, depth, row, first[-1], width), tile, into)
 
             @each_index(span, runs, cdiv(length, block.height))
             def add_block(panel: Index, run: Index, index: Index) -> None:
                 top, lanes = index * block.height, lanes_at(panel * block.width, block.width)
                 tap, columns = run * window.run, factors.at[:, lanes]
 
-                def add_pixel(p: Index, totals: list[Array]) -> list[Array]:
-                    values, factor = place.view(p, tap, block.height, top), columns[unsigned(p)]
-                    return [total + values[i] * factor for i, total in enumerate(totals)]
-
-                totals, into = fold(count, add_pixel, block.zeros(), unroll=2), sums.at[panel, run]
+                values = functools.partial(place.view, tap=tap, size=block.height, skipped=top)
+                totals = block.read(
+                    block.add_transposed_products(
+                        block.zeros(), count, values, lambda p: columns[unsigned(p)]
+                    )
+                )
+                into = sums.at[panel, run]
 
                 def add_totals() -> None:
                     rows = into.at[lanes_at(top, block.height)]
@@ -165,7 +168,7 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
                         value = place.view(p, tap, 1, row)[0]
                         return lax.cond(inside, lambda: total + value * columns[p], lambda: total)
 
-                    into[row] += fold(count, add_inside, block.zeros()[0])
+                    into[row] += fold(count, add_inside, jnp.zeros(block.width, dtype))
 
                 if not kernel.is_padded:
                     return add_totals()

@@ -1,45 +1,38 @@
-"""How the direct schedule cuts a convolution into grid points, chunks and register blocks."""
+"""How the direct schedule cuts a convolution into grid points, chunks and blocks of sums."""
 
 import dataclasses
 import math
 
+import numpy as np
 from jax import Array
 
-from jdnn.dtypes import accumulator_type
 from jdnn.geometry.boxes import KernelParts, box_of, chunk_of, divisors
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv.direct.window import SHORT_RUN, Window
+from jdnn.pallas.cpu.conv.direct.window import BoxWindow
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.matmul.microkernel import RegisterBlock
-from jdnn.pallas.cpu.matmul.panels import Panels, in_cheapest_order
+from jdnn.pallas.cpu.matmul.filter_panels import FilterPanels, in_cheapest_order
+from jdnn.pallas.cpu.matmul.microkernel import Microkernel, microkernel
 from jdnn.pallas.cpu.threads import soonest
 from jdnn.pallas.cpu.tiles.padded import Padded
-from jdnn.pallas.cpu.tiles.rows import Slabs
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles
+from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.loops import cdiv
 from jdnn.typing import Shape
 
-# Rows of a panel. Sums leave the registers once for so many steps.
-_DEPTH = 576
-# With few pixels the filters' fetching counts, and a grid point's first panel is not prefetched.
-_FEW_PIXELS, _SHALLOW_DEPTH = 128, 128
-# The most that the window and the sums may each take, so that both stay in L2 beside a panel.
-_BUFFER_BYTES = 256 << 10
 _BOX_PIXELS = sorted({round(2 ** (k / 3)) for k in range(31)}, reverse=True)
-# Estimates in cycles: to copy a vector into scratch, and to start a grid point.
-_COPY, _START = 6, 1000
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class DirectPlan:
     """A grid point owns one box of `window`, in every phase of its last axis, and `span` panels.
 
     Attributes:
       fold: The phases of the last axis that are columns of one panel, or 1.
     """
 
-    window: Window
-    panels: Panels
-    block: RegisterBlock
+    window: BoxWindow
+    panels: FilterPanels
+    block: Microkernel
     span: int
     fold: int
 
@@ -66,26 +59,33 @@ class Plan:
         window, pixels = self.window, math.prod(self.window.box)
         sources = window.size * window.chunks.width
         sums = pixels * self.phases * self.span * self.block.width
-        return max(sources, sums) * self.block.dtype.itemsize <= _BUFFER_BYTES
+        return fits_buffer(self.block, max(sources, sums))
 
     @property
     def cycles(self) -> float:
         """An estimate for one grid point."""
         conv, window, block = self.panels.conv, self.window, self.block
-        pixels, lanes = math.prod(window.box), block.cpu.lanes(block.dtype)
+        pixels, lanes = math.prod(window.box), block.lanes
         steps = conv.taps / self.grid[1] * conv.inputs * self.span
-        per_step = cdiv(pixels, block.height) * block.cycles + block.vectors * _COPY
+        per_step = cdiv(pixels, block.height) * block.cycles + block.vectors * tuning.COPY_CYCLES
         sources = window.size * window.kernel.parts * conv.inputs / lanes
-        return steps * per_step + sources * _COPY + _START
+        return steps * per_step + sources * tuning.COPY_CYCLES + tuning.START_CYCLES
+
+
+def fits_buffer(block: Microkernel, elements: int) -> bool:
+    """Whether scratch for so many sums stays in L2, beside the others that a grid point has."""
+    return elements * block.sums.itemsize <= tuning.BUFFER_SHARE * block.cpu.target.l2_bytes
 
 
 def plan_for(
-    cpu: Cpu, conv: Convolution, source: Array, filters: Array, *, in_pairs: bool
-) -> tuple[Plan, Array]:
-    """The plan, and the filters as it reads them. Threads change its tiles, but no sum's order."""
-    images, sums = len(source), accumulator_type(source, filters)
-    dtype, fold = filters.dtype if in_pairs else sums, 1
-    block = RegisterBlock.for_columns(cpu, sums, conv.outputs)
+    cpu: Cpu, conv: Convolution, source: Array, filters: Array, dtype: np.dtype
+) -> tuple[DirectPlan, Array]:
+    """The plan, and the filters as it reads them, for products of this type.
+
+    Threads change the size of a grid point, but no sum's order.
+    """
+    images, fold = len(source), 1
+    block = microkernel(cpu, dtype).for_columns(conv.outputs)
     pixels = math.prod(sweep.steps for sweep in conv.sweeps(images))
     if folded := _folded_block(conv, block):
         fold, block = conv.axes[-1].stride, folded
@@ -93,20 +93,20 @@ def plan_for(
     else:
         conv, filters = in_cheapest_order(conv, filters, images)
 
-    least = min(conv.inputs, SHORT_RUN)
-    kernel = KernelParts.of(conv.sweeps(images), 2 * _DEPTH // least)
-    rows = _SHALLOW_DEPTH if pixels <= _FEW_PIXELS else _DEPTH
-    depth = chunk_of(conv.inputs, max(rows // kernel.taps_per_phase, least), 1 + in_pairs)
-    chunks = Slabs(cpu, conv.groups, conv.inputs, depth)
-    panels = Panels(cpu, conv, depth, block.width, dtype)
+    least = min(conv.inputs, tuning.SHORT_RUN)
+    kernel = KernelParts.of(conv.sweeps(images), 2 * tuning.DEPTH // least)
+    rows = tuning.SHALLOW_DEPTH if pixels <= tuning.FEW_PIXELS else tuning.DEPTH
+    depth = chunk_of(conv.inputs, max(rows // kernel.taps_per_phase, least), block.steps)
+    chunks = ChannelTiles(cpu, conv.groups, conv.inputs, depth)
+    panels = FilterPanels(block, conv, depth, block.width)
     is_plain = source.shape[1] == 1 and source.dtype == dtype and not isinstance(source, Padded)
-    in_place = is_plain and depth >= SHORT_RUN and not kernel.is_padded
+    in_place = is_plain and depth >= tuning.SHORT_RUN and not kernel.is_padded
 
     count = cdiv(conv.outputs, block.width)
     boxes = dict.fromkeys(box_of(kernel.steps, size) for size in _BOX_PIXELS)
     plans = [
-        Plan(window, panels, block.for_rows(math.prod(window.box)), span, fold)
-        for window in (Window(kernel, box, chunks, dtype, in_place) for box in boxes)
+        DirectPlan(window, panels, block.for_rows(math.prod(window.box)), span, fold)
+        for window in (BoxWindow(kernel, box, chunks, dtype, in_place) for box in boxes)
         for span in (divisors(count) if fold == 1 else [count])
     ]
     smallest = min(plans, key=lambda p: math.prod(p.window.box) * p.span)
@@ -114,17 +114,16 @@ def plan_for(
     return best, panels.arrange(filters)
 
 
-def _folded_block(conv: Convolution, block: RegisterBlock) -> RegisterBlock | None:
+def _folded_block(conv: Convolution, block: Microkernel) -> Microkernel | None:
     """A block for the outputs of a whole stride, if those of one pixel leave many lanes idle."""
-    axis, cpu = conv.axes[-1], block.cpu
+    axis = conv.axes[-1]
     if not conv.transposed or conv.groups > 1 or axis.dilation > 1 or axis.taps % axis.stride:
         return None
     columns = axis.stride * conv.outputs
-    widths = [w for w in divisors(columns) if w <= RegisterBlock.widest(cpu, block.dtype)]
-    blocks = [RegisterBlock.of_width(cpu, block.dtype, width) for width in widths]
+    blocks = [block.with_width(width) for width in divisors(columns) if width <= block.widest]
     folded = min(blocks, key=lambda b: b.cycles_for(columns))
-    pays = folded.cycles_for(columns) < 0.85 * axis.stride * block.cycles_for(conv.outputs)
-    return folded if pays else None
+    plain = axis.stride * block.cycles_for(conv.outputs)
+    return folded if folded.cycles_for(columns) < tuning.REQUIRED_GAIN * plain else None
 
 
 def _fold(conv: Convolution, filters: Array) -> tuple[Convolution, Array]:

@@ -18,14 +18,20 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.boxes import KernelParts
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.tiles.padded import Padded
-from jdnn.pallas.cpu.tiles.rows import Run, Slabs, read_padded, round_up, row_shape
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
+from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, lanes_at, unravel, unsigned, within
+from jdnn.pallas.loops import (
+    cdiv,
+    each,
+    lanes_at,
+    round_up,
+    unravel,
+    unsigned,
+    within,
+)
 from jdnn.typing import Index, Ref, Shape
-
-# With fewer channels than this, neighbouring taps are multiplied in one run, not one at a time.
-SHORT_RUN = 32
 
 
 class _Span(NamedTuple):
@@ -40,7 +46,7 @@ class _Span(NamedTuple):
     offsets: Sequence[int]
 
 
-class Tables(NamedTuple):
+class WindowTables(NamedTuple):
     """A window's geometry, for a kernel to look up."""
 
     rows: Ref  # Where each of the buffer's rows starts, from the first source pixel of the box.
@@ -50,12 +56,12 @@ class Tables(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Window:
+class BoxWindow:
     """`chunks` cuts the source's channels. With `in_place`, the source itself is the window."""
 
     kernel: KernelParts
     box: Shape
-    chunks: Slabs
+    chunks: ChannelTiles
     dtype: np.dtype
     in_place: bool = False
 
@@ -82,7 +88,7 @@ class Window:
     def run(self) -> int:
         """The number of taps whose channels lie end to end in the buffer."""
         last = self.kernel.sweeps[-1]
-        if self.chunks.width >= SHORT_RUN:
+        if self.chunks.width >= tuning.SHORT_RUN:
             return 1
         shifts = [[last.shifts[k] for k in taps] for taps in last.taps_by_phase]
         adjoin = all(s and s == list(range(s[0], s[0] + len(shifts[0]))) for s in shifts)
@@ -116,7 +122,7 @@ class Window:
     def pitch(self) -> int:
         """Elements from one pixel to the next. An odd number of vectors spreads over the cache."""
         lanes, width = self.chunks.cpu.lanes(self.dtype), self.chunks.width
-        return width if width < SHORT_RUN else (cdiv(width, lanes) | 1) * lanes
+        return width if width < tuning.SHORT_RUN else (cdiv(width, lanes) | 1) * lanes
 
     @property
     def size(self) -> int:
@@ -126,13 +132,13 @@ class Window:
         return math.prod(len(span.starts) * span.length for span in self.spans)
 
     def buffer(self) -> Ref:
-        """It has a spare row, so that a register block may reach past the last pixel."""
+        """It has a spare row, so that a microkernel may reach past the last pixel."""
         if self.in_place:
             return scratch(self.dtype, 1)
         length = self.spans[-1].length
         return scratch(self.dtype, self.size // length + 1, self._room(length), self.pitch)
 
-    def tables(self) -> Tables:
+    def tables(self) -> WindowTables:
         """Offsets count the buffer's elements, or in place the source's pixels."""
         (*outer, last), sweeps = self.spans, self.kernel.sweeps
         sizes = [len(span.starts) * span.length for span in outer]
@@ -152,25 +158,25 @@ class Window:
                 shifts = [sweep.shifts[k] for sweep, k in zip(sweeps, tap, strict=True)]
                 taps.append([number, int(strides @ at), *shifts])
         tables = rows, pixels, taps or [[0] * (2 + len(sweeps))], phases
-        return Tables._make(np.array(table, np.int32) for table in tables)
+        return WindowTables._make(np.array(table, np.int32) for table in tables)
 
     def arrange(self, source: Array) -> Array:
-        """The source as a `Place` takes it. A few channels that are all read lie in flat rows."""
+        """The source as a kernel takes it. A few channels that are all read lie in flat rows."""
         if self.in_place:
             return source.reshape(-1, source.shape[-1])
         images, blocks, depth, height, *line = row_shape(source.shape)
-        is_whole = blocks == 1 and source.shape[-1] == self.chunks.width < SHORT_RUN
+        is_whole = blocks == 1 and source.shape[-1] == self.chunks.width < tuning.SHORT_RUN
         if is_whole and math.prod(line) < 2**30:
             return source.reshape(images, depth, height, -1)
         return source.reshape(images, blocks, depth, height, *line)
 
 
-class Place(NamedTuple):
+class PlacedWindow(NamedTuple):
     """In a kernel: the window of one box and one chunk of channels."""
 
-    window: Window
+    window: BoxWindow
     source: Ref
-    tables: Tables
+    tables: WindowTables
     corner: Sequence[Index]
     chunk: Index
     buffer: Ref
@@ -186,37 +192,11 @@ class Place(NamedTuple):
             )
             # The last box may reach past the batch.
             run = Run(simd.clamped(image), depth, row, start, self.window.spans[-1].length)
-            if len(self.source.shape) == 4:
-                return self._read_flat(self.source, run, self.buffer.at[k])
-            self.window.chunks.read(self.source, run, self.chunk, self.buffer.at[k])
-
-    def _read_flat(self, source: Ref | Padded, run: Run, buffer: Ref) -> None:
-        """A vector holds several pixels."""
-        channels = buffer.shape[-1]
-
-        def read_pixel(data: Ref, run: Run, place: Index) -> None:
-            pixel = data[run.image, run.depth, run.row, lanes_at(run.start * channels, channels)]
-            buffer[place] = pixel.astype(buffer.dtype)
-
-        if isinstance(source, Padded):
-            read_run = functools.partial(self._read_flat, buffer=buffer)
-            return read_padded(source, run, read_run, read_pixel)
-        line, pixels = (
-            source.at[run.image, simd.clamped(run.depth), simd.clamped(run.row)],
-            self.window.chunks.cpu.lanes(buffer.dtype),
-        )
-        inside = within(run.depth, source.shape[1], 0) & within(run.row, source.shape[2], 0)
-        width = source.shape[-1] // channels
-        start = jnp.where(inside, jnp.clip(run.start, -run.length, width), width)
-
-        @each(buffer.shape[0] // pixels)
-        def read_pixels(k: Index) -> None:
-            vector = simd.load(line, (start + k * pixels) * channels, pixels * channels)
-            buffer[lanes_at(k * pixels, pixels)] = vector.astype(buffer.dtype).reshape(pixels, -1)
+            read_run(self.window.chunks, self.source, run, self.chunk, self.buffer.at[k])
 
     def view(self, pixel: Index, tap: Index, size: int, skipped: Index = 0) -> Ref:
         """So many channels that a pixel of the box reads, through a tap and those that follow."""
-        pixel = simd.clamped(unsigned(pixel))  # A register block may reach past the box.
+        pixel = simd.clamped(unsigned(pixel))  # A microkernel may reach past the box.
         offset = self.tables.pixels[pixel] + self.tables.taps[unsigned(tap), 1]
         if not self.window.in_place:
             flat = self.buffer.reshape(math.prod(self.buffer.shape))

@@ -1,7 +1,7 @@
 """Where the direct schedule keeps its sums, and how they reach the result.
 
 Sums that take several stages wait in scratch until the whole box is done. Those of a single stage,
-as in most 1x1 convolutions, are written a register block at a time. The result and a residual
+as in most 1x1 convolutions, are written one block at a time. The result and a residual
 operand then move while the next block is multiplied.
 """
 
@@ -14,37 +14,46 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv.direct.plan import Plan
+from jdnn.pallas.cpu.conv.direct.plan import DirectPlan
 from jdnn.pallas.cpu.conv.output import Output
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.matmul.microkernel import Prefetch, turns
-from jdnn.pallas.cpu.tiles.rows import Run, Slabs, round_up
+from jdnn.pallas.cpu.matmul.microkernel import Prefetch
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run
 from jdnn.pallas.cpu.tiles.streams import prefetch_rows
-from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, unravel, unsigned
+from jdnn.pallas.cpu.tiles.write import write_run
+from jdnn.pallas.loops import (
+    cdiv,
+    each,
+    lanes_at,
+    quotient,
+    round_up,
+    unravel,
+    unsigned,
+)
 from jdnn.typing import GridPoint, Index, Ref
 
 
-def _is_written_by_block(plan: Plan, conv: Convolution, output: Output) -> bool:
+def _is_written_by_block(plan: DirectPlan, conv: Convolution, output: Output) -> bool:
     """A block's pixels are then neighbours in the result, and each has its channels together."""
     has_phases = conv.transposed and conv.is_strided
     is_channels_last = output.result.shape[1] == 1 < output.result.shape[-1]
     return plan.stages[:2] == (1, 1) and is_channels_last and not has_phases
 
 
-def sums_buffer(plan: Plan, conv: Convolution, output: Output) -> Ref:
-    block, lanes = plan.block, plan.block.cpu.lanes(plan.block.dtype)
+def sums_buffer(plan: DirectPlan, conv: Convolution, output: Output) -> Ref:
+    block, lanes = plan.block, plan.block.lanes
     if _is_written_by_block(plan, conv, output):
-        return scratch(block.dtype, 2 * block.height, block.width)
+        return scratch(block.sums, 2 * block.height, block.width)
     pixels = round_up(math.prod(plan.window.box), block.height) + 1
     columns = plan.span * block.width + (lanes if plan.fold == 1 else 0)
-    return scratch(block.dtype, pixels * plan.phases + 2 * lanes, columns)
+    return scratch(block.sums, pixels * plan.phases + 2 * lanes, columns)
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class BoxSums:
     """In a kernel: a grid point's part of the result. `conv` is as it was before any folding."""
 
-    plan: Plan
+    plan: DirectPlan
     conv: Convolution
     output: Output
     ids: GridPoint
@@ -57,7 +66,7 @@ class Target:
         return _is_written_by_block(self.plan, self.conv, self.output)
 
     def sums_of(self, top: Index, pixel: Index, count: int, phase: Index, column: Index) -> Ref:
-        """For some pixels of the block that starts at `top`. They are `plan.phases` rows apart."""
+        """The sums of some pixels of the block that starts at `top`, `plan.phases` rows apart."""
         if self.by_block:
             return self.sums.at[lanes_at(unsigned(pixel - top), count)]
         phases, width = self.plan.phases, self.plan.block.width
@@ -65,14 +74,14 @@ class Target:
         return self.sums.at[rows, lanes_at(unsigned(column * width), width)]
 
     @property
-    def _slabs(self) -> Slabs:
+    def _tiles(self) -> ChannelTiles:
         block, conv = self.plan.block, self.conv
         width = block.width if self.plan.fold == 1 else conv.outputs
-        return Slabs(block.cpu, conv.groups, conv.outputs, width)
+        return ChannelTiles(block.cpu, conv.groups, conv.outputs, width)
 
-    def _slab(self, column: Index) -> Index:
+    def _tile(self, column: Index) -> Index:
         _, _, group, span = self.ids
-        return group * self._slabs.per_group + span * self.plan.span + column
+        return group * self._tiles.per_group + span * self.plan.span + column
 
     def _run(self, pixel: Index, length: int) -> Run:
         """So many pixels of the result, from one of the box's."""
@@ -85,7 +94,9 @@ class Target:
 
     def _write(self, sums: Ref, run: Run, column: Index, pixels: Index | None = None) -> None:
         epilogue = self.output.epilogue
-        self._slabs.write(sums, self.out, run, self._slab(column), epilogue, self.operands, pixels)
+        write_run(
+            self._tiles, sums, self.out, run, self._tile(column), epilogue, self.operands, pixels
+        )
 
     def write_block(self, top: Index, stop: Index, column: Index) -> None:
         """Runs the epilogue on the box's pixels from `top` to `stop`, which may span rows."""
@@ -106,18 +117,19 @@ class Target:
         block, (images, _, *sizes, channels) = self.plan.block, self.out.shape
         digits = zip(self._run(top, 0), pl.strides_from_shape((images, *sizes)), strict=False)
         pixel = sum(digit * stride for digit, stride in digits)
-        channel, _ = self._slabs.span(self._slab(column))
+        channel, _ = self._tiles.span(self._tile(column))
         corner, shape = (pixel, channel), (block.height, block.width)
         whole = [ref for ref in (self.out, *self.operands) if ref.shape == self.out.shape]
         matrices = [ref.reshape(images * math.prod(sizes), channels) for ref in whole]
-        return [prefetch_rows(ref, corner, shape, turns(self.plan.panels.rows)) for ref in matrices]
+        turns = block.turns(self.plan.panels.depth)
+        return [prefetch_rows(ref, corner, shape, turns) for ref in matrices]
 
     def write_box(self) -> None:
         """Runs the epilogue on each row, whose phases lie in the sums as in the result."""
-        plan, conv, sums, width = self.plan, self.conv, self.sums, self._slabs.width
+        plan, conv, sums, width = self.plan, self.conv, self.sums, self._tiles.width
         (_, pixels), steps = plan.window.locate(self.ids[0]), plan.window.box[-1]
         length, columns, skipped = steps * plan.phases * plan.fold, plan.span, 0
-        room = round_up(length, plan.block.cpu.lanes(sums.dtype))
+        room = round_up(length, plan.block.lanes)
         if plan.fold > 1:
             # Folded strides start with the kernel, so padding may cut into the first.
             sums = sums.reshape(sums.shape[0] * plan.fold, width)
