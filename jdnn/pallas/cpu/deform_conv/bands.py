@@ -1,8 +1,9 @@
 """The gradients of a deformable convolution's x, offsets and mask, in one pass.
 
-A grid point owns a band of x's rows in one slab, so it needs no atomics. It also owns the offsets
-and the mask of that slab in its *home* tiles, which are those that lie over the band. It visits
-other tiles as *guests* if their offsets reach the band, and multiplies only for the points that do.
+A grid point owns a band of x's pixels in one *part* of the channels, so it needs no atomics. A part
+is a cohort, or some pieces of one. It also owns that part's term in the gradients of the offsets
+and the mask, in its *home* tiles, which are those that lie over the band. It visits other tiles as
+*guests* if their offsets reach the band, and multiplies only for the points that do.
 """
 
 import functools
@@ -13,51 +14,63 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.geometry.deformation import Operand
-from jdnn.geometry.options import DeformConvOptions
+from jdnn.dtypes import accumulator_type
 from jdnn.geometry.taps import Tap
-from jdnn.pallas.cpu.deform_conv.layer import Layer
-from jdnn.pallas.cpu.deform_conv.planes import stored_like
-from jdnn.pallas.cpu.deform_conv.products import Task
-from jdnn.pallas.cpu.deform_conv.taps import Moves, Pixels, Planner, TapLists
+from jdnn.pallas.cpu.deform_conv.layer import DeformLayer
+from jdnn.pallas.cpu.deform_conv.products import StageTask, largest_divisor
+from jdnn.pallas.cpu.deform_conv.taps import Moves, PixelReader, TapLists, TapPlanner
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.gemm import Rows
-from jdnn.pallas.cpu.tiles.rows import each_index
+from jdnn.pallas.cpu.matmul.matrices import Rows
+from jdnn.pallas.cpu.matmul.split_k import add_partial_sums
+from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.tiles.layouts import with_block
+from jdnn.pallas.cpu.tuning import deform_conv as tuning
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, clear, each, each_block, fold, lanes_at, quotient, within
+from jdnn.pallas.loops import (
+    Range,
+    clear,
+    each,
+    each_block,
+    each_index,
+    fold,
+    lanes_at,
+    quotient,
+    shifted,
+    unravel,
+    within,
+)
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
 
-# A count and a start.
-Chunk = tuple[Index, Index]
 
-# Columns to a block: enough to fill the GEMM's panels, and few enough to leave many slabs.
-_DEPTH = 160
-# Lines of x to a band. Points near its edge are multiplied twice, and more of them are if a block
-# has several samples.
-_THINNEST_BAND, _THINNEST_FOR_SEVERAL = 8, 24
-# Every band reads all of its slab's offsets.
-_MOST_BANDS = 32
+def _parts(layer: DeformLayer) -> int:
+    """How many a cohort has. Their terms are added up, so the threads may not decide this."""
+    pieces = layer.products.pieces_per_group
+    return largest_divisor(pieces, pieces * layer.products.length // tuning.LEAST_DEPTH)
 
 
-def _band_count(layer: Layer, scatters: bool) -> int:
-    threads, others = layer.cpu.threads, layer.images * layer.slabs
+def _most_bands(layer: DeformLayer) -> int:
+    """A guest is multiplied for all of a stage's samples, so several need bands twice as tall."""
+    thinnest = tuning.THINNEST_BAND * min(layer.products.pieces * layer.products.positions, 2)
+    return min(max(layer.options.deformation.sizes[0] // thinnest, 2), tuning.GRID_POINTS)
+
+
+def _owners(layer: DeformLayer) -> int:
+    """The number of grid points for each band."""
+    return layer.images * layer.products.cohorts * _parts(layer)
+
+
+def pull_back(layer: DeformLayer, wanted: Results) -> Arrays:
+    layer = layer.cut_into(tuning.GRID_POINTS, lambda own: _owners(own) * _most_bands(own))
+    cpu, products, planner = layer.cpu, layer.products, layer.planner(layer.cohort_samples)
+    sizes, parts, owners = layer.options.deformation.sizes, _parts(layer), _owners(layer)
+    scatters, has_slopes = "x" in wanted, set(wanted) != {"x"}
+    to_balance = cpu.threads // math.gcd(cpu.threads, owners) if owners < 4 * cpu.threads else 1
+    bands = Bands.at_most(min(to_balance, _most_bands(layer)), math.prod(sizes))
+    homes = Bands.at_most(bands.count, layer.tiles)
     if not scatters:
-        return cdiv(layer.tiles, layer.cpu.chunk_size(layer.tiles, among=others))
-    samples = layer.products.pieces * layer.products.positions
-    thinnest = _THINNEST_BAND if samples == 1 else _THINNEST_FOR_SEVERAL
-    to_balance = threads // math.gcd(threads, others) if others < 4 * threads else 1
-    return min(to_balance, max(layer.deformation.sizes[0] // thinnest, 2), _MOST_BANDS)
-
-
-def pull_back(cpu: Cpu, options: DeformConvOptions, wanted: Results, **operands: Operand) -> Arrays:
-    layer = Layer(cpu, options, wanted, operands, _DEPTH)
-    products, planner = layer.products, layer.planner(layer.slab_samples)
-    sizes, scatters, has_slopes = options.deformation.sizes, "x" in wanted, set(wanted) != {"x"}
-    bands, pixels = _band_count(layer, scatters), math.prod(sizes)
-    height = cdiv(pixels, bands)
-    bands = cdiv(pixels, height) if scatters else bands
-    homes, has_guests = cdiv(layer.tiles, bands), scatters and bands > 1
-    channels = products.pieces * products.pieces_per_group * products.length
+        bands = homes = Bands.for_threads(cpu, layer.tiles, among=owners, per_thread=16)
+    has_guests, pieces = scatters and bands.count > 1, products.pieces_per_group // parts
+    channels = products.pieces * pieces * products.length
 
     def deform_conv_back(
         ids: GridPoint,
@@ -69,80 +82,78 @@ def pull_back(cpu: Cpu, options: DeformConvOptions, wanted: Results, **operands:
         listed: Ref,
         columns: Ref,
     ) -> None:
-        image, slab, band = ids[0], ids[1], chunk(ids[2], height, pixels)
+        (image, part, _), band = ids, bands.rows(ids[2])
+        cohort, term = unravel(part, (products.cohorts, parts))
         if scatters:
-            each(*band)(lambda row: clear(gradients["x"], (image, row), channels, slab * channels))
+            each(*band)(lambda row: clear(gradients["x"], (image, part, row), channels))
 
+        @each(*((layer.tiles, 0) if has_guests else homes.rows(ids[2])))
         def visit(index: Index) -> None:
-            tile = layer.tile(image, index, slab * layer.slab_samples)
-            is_home = jnp.asarray(quotient(index, homes) == ids[2])
+            tile = layer.tile(image, index, cohort * layer.cohort_samples)
+            is_home = jnp.asarray(homes.band_of(index) == ids[2])
 
             def point(n: Index) -> Index:
                 return listed[n] if has_guests else n
 
-            def pull_back_block(piece: Index, run: Index) -> None:
-                block, count = (slab * products.pieces_per_group + piece, run), tile.points
+            def pull_back_stage(piece: Index, run: Index) -> None:
+                stage, count = (part * pieces + piece, run), tile.points
                 samples = products.pieces * products.positions, run * products.positions
                 if has_guests:
                     count = _list_points(planner, lists, listed, count, samples, band, is_home)
                 out = Rows(arrays["out"], layer.tile_size, lambda n: (image, tile.first + point(n)))
-                cotangents = products.backward(Task(block, count, out, columns), arrays["filters"])
+                task = StageTask(stage, count, out, columns)
+                cotangents = products.backward(task, arrays["filters"])
 
+                @each_index(products.pieces, count, products.positions)
                 def pull_back_sample(j: Index, n: Index, k: Index) -> None:
                     sample = point(n), samples[1] + j * products.positions + k
                     taps, (line, place) = planner.read(lists, *sample), planner.place(*sample)
 
                     @each_block(products.length, cpu.vector_block(products.dtype, 2))
                     def pull_back_lanes(lanes: Lanes) -> None:
-                        given, at = cotangents(n, j, k, lanes), products.channels(block, j, lanes)
+                        given, at = cotangents(n, j, k, lanes), products.channels(stage, j, lanes)
                         if has_slopes:
                             dots = _dots(cpu, layer.pixels(arrays["x"], image), taps, at, given)
                             slopes[line, lanes_at(place * len(taps), len(taps))] += dots
                         if scatters:
-                            _scatter(gradients["x"], image, band, taps, at, given)
+                            _scatter(gradients["x"].at[image, part], band, taps, shifted(at, -part * channels), given)
 
-                each_index(products.pieces, count, products.positions)(pull_back_sample)
-
+            @pl.when(is_home | (has_guests and _reaches(planner.extent(moves, tile), band, sizes)))
             def pull_back_tile() -> None:
                 planner.plan(moves, tile, lists, to_sample=False)
                 if has_slopes:
                     each(slopes.shape[0])(lambda line: clear(slopes, (line,), slopes.shape[1]))
-                each_index(products.pieces_per_group, products.blocks[1])(pull_back_block)
+                each_index(pieces, products.stages[1])(pull_back_stage)
                 if has_slopes:
-                    pl.when(is_home)(lambda: planner.pull_back(moves, tile, slopes, gradients))
-
-            is_guest = has_guests and _reaches(planner.extent(moves, tile), band, sizes)
-            pl.when(is_home | is_guest)(pull_back_tile)
-
-        each(*((layer.tiles, 0) if has_guests else chunk(ids[2], homes, layer.tiles)))(visit)
+                    terms = {name: ref.at[term] for name, ref in gradients.items() if name != "x"}
+                    pl.when(is_home)(lambda: planner.pull_back(moves, tile, slopes, terms))
 
     def stored(name: str, like: Result) -> Result:
+        images, blocks, pixels, block = like.shape
         if name == "x":
-            return Result((layer.images, pixels, layer.slabs * channels), products.dtype)
-        return Result(
-            like.shape[:3] if layer.planar else (like.shape[0], *like.shape[2:]), like.dtype
-        )
+            return Result((images, products.cohorts * parts, pixels, channels), products.dtype)
+        shape = (blocks, pixels) if layer.has_planar_offsets else (pixels, block)
+        return Result((parts, images, *shape), accumulator_type(like) if parts > 1 else like.dtype)
+
+    def finished(name: str, gradient: Array) -> Array:
+        if name == "x":
+            return with_block(cpu, gradient, wanted["x"].shape[-1])
+        return add_partial_sums(gradient)
 
     arrays = {"out": layer.cotangent(), **({"x": layer.x()} if has_slopes else {})}
-    arrays["filters"] = products.pack(layer.arrays["filters"], transposed=True)
+    arrays["filters"] = products.transpose(layer.arrays["filters"])
+    listed, columns = scratch(jnp.int32, layer.tile_size), products.columns(layer.tile_size)
     gradients = cpu.run(
         deform_conv_back,
         {name: stored(name, like) for name, like in wanted.items()},
-        (layer.images, layer.slabs, bands),
+        (layer.images, products.cohorts * parts, bands.count),
         (arrays, layer.moves()),
-        (
-            planner.lists(),
-            planner.slopes(),
-            scratch(jnp.int32, layer.tile_size),
-            products.columns(layer.tile_size),
-        ),
+        (planner.lists(), planner.slopes(), listed, columns),
     )
-    if scatters:
-        gradients["x"] = stored_like(cpu, gradients["x"], wanted["x"])
-    return gradients
+    return {name: finished(name, gradient) for name, gradient in gradients.items()}
 
 
-def _reaches(extent: tuple[Array, Array], band: Chunk, sizes: Sequence[int]) -> Array:
+def _reaches(extent: tuple[Array, Array], band: Range, sizes: Sequence[int]) -> Array:
     """Whether a sample within these bounds along the first axis can have a tap in the band."""
     (count, start), (low, high), line = band, extent, math.prod(sizes[1:])
     first, last = (
@@ -152,12 +163,12 @@ def _reaches(extent: tuple[Array, Array], band: Chunk, sizes: Sequence[int]) -> 
 
 
 def _list_points(
-    planner: Planner,
+    planner: TapPlanner,
     lists: TapLists,
     listed: Ref,
     points: Index,
-    samples: Chunk,
-    band: Chunk,
+    samples: Range,
+    band: Range,
     everyone: Array,
 ) -> Array:
     """Lists and counts the points that have a tap in the band, among those of some samples."""
@@ -174,7 +185,7 @@ def _list_points(
     return fold(points, consider, jnp.int32(0))
 
 
-def _dots(cpu: Cpu, x: Pixels, taps: Sequence[Tap], channels: Lanes, given: Array) -> Array:
+def _dots(cpu: Cpu, x: PixelReader, taps: Sequence[Tap], channels: Lanes, given: Array) -> Array:
     """Each tap's pixel times a cotangent. They are summed together, which takes fewer shuffles.
 
     The gradient of a tap that is outside is never used, so the row's clamp is enough.
@@ -192,11 +203,9 @@ def _dots(cpu: Cpu, x: Pixels, taps: Sequence[Tap], channels: Lanes, given: Arra
     return sums
 
 
-def _scatter(
-    gradient: Ref, image: Index, band: Chunk, taps: Sequence[Tap], channels: Lanes, given: Array
-) -> None:
+def _scatter(image: Ref, band: Range, taps: Sequence[Tap], channels: Lanes, given: Array) -> None:
     def add(row: Array, weight: Array) -> None:
-        gradient[image, row, channels] += weight * given
+        image[row, channels] += weight * given
 
     for row, weight in taps:
         pl.when(within(row, *band) & (weight != 0))(functools.partial(add, row, weight))

@@ -1,116 +1,124 @@
-"""What a deformable convolution's three kernels share: the schedule, the tiles and the arrays."""
+"""What a deformable convolution's three kernels share: the tiles, the stages and the arrays."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jdnn.geometry.deformation import Operand, arrays_and_lists
 from jdnn.geometry.options import DeformConvOptions
-from jdnn.pallas.cpu.deform_conv.planes import by_pixel, is_planar, matrix
-from jdnn.pallas.cpu.deform_conv.products import Bfloat16Gemm, Block, Depthwise, Gemm, Samples
-from jdnn.pallas.cpu.deform_conv.taps import Moves, Pixels, Planner, TapLists, Tile, interpolate
+from jdnn.pallas.cpu.deform_conv.products import MatrixProducts, Sampler, Stage
+from jdnn.pallas.cpu.deform_conv.taps import Moves, PixelReader, PointTile, TapLists, TapPlanner
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.tiles.layouts import with_block
+from jdnn.pallas.cpu.tuning import deform_conv as tuning
 from jdnn.pallas.loops import cdiv, chunk
-from jdnn.typing import Index, Lanes, Ref, Results, Shaped
-
-GEMM, BFLOAT16_GEMM, DEPTHWISE = "deform_gemm", "deform_bfloat16_gemm", "deform_depthwise"
-_PRODUCTS = {GEMM: Gemm, BFLOAT16_GEMM: Bfloat16Gemm, DEPTHWISE: Depthwise}
-SCHEDULES = tuple(_PRODUCTS)
-
-# Points to a tile: whole vectors and whole blocks of the GEMM, enough to repay fetching a panel of
-# filters, and few enough to stay in L2.
-_TILE = 96
-# Blocks of x are read where they lie if a load then takes this many channels, or a whole piece.
-_SHORTEST_RUN = 8
-_FULL_PRECISION = lax.Precision.HIGHEST, "highest", "float32"
+from jdnn.typing import Arrays, Index, Lanes, Ref
 
 
-def schedule_for(cpu: Cpu, filters: Shaped, precision: lax.PrecisionLike) -> str:
-    may_round = filters.dtype == jnp.bfloat16 and precision not in _FULL_PRECISION
-    is_depthwise = filters.shape[2:] == (1, 1)
-    possible = [GEMM, *[BFLOAT16_GEMM] * may_round, *[DEPTHWISE] * is_depthwise]
-    if is_depthwise:
-        return cpu.choose(DEPTHWISE, possible)
-    # Rounding a sample costs about as much as the dot product saves on one vector of outputs.
-    pays = cpu.target.gains_from_bfloat16_dot and filters.shape[3] > cpu.lanes(jnp.float32)
-    return cpu.choose(BFLOAT16_GEMM if may_round and pays else GEMM, possible)
+@dataclasses.dataclass(frozen=True)
+class DeformLayer:
+    """One call, cut into stages of up to `depth` columns and tiles of up to `longest_tile` points.
 
-
-class Layer:
-    """One call's sizes, and its operands as the kernels read them.
-
-    A *slab* is the fewest offset groups that make whole blocks. A block has up to `depth` columns.
+    Arrays are [N, blocks, pixels, block]. A *cohort* is the fewest offset groups that make whole
+    stages.
     """
 
-    def __init__(
-        self,
-        cpu: Cpu,
-        options: DeformConvOptions,
-        wanted: Results,
-        operands: Mapping[str, Operand],
-        depth: int,
-    ):
-        self.cpu, self.deformation, self.epilogue = cpu, options.deformation, options.epilogue
-        self.arrays, self.lists = arrays_and_lists(operands)
-        filters: Shaped = wanted["filters"] if "filters" in wanted else self.arrays["filters"]
-        offsets = self.arrays["coordinates"]
-        products = _PRODUCTS[schedule_for(cpu, filters, options.precision)]
-        self.products = products(cpu, self.deformation, filters.shape, depth)
-        self.images, _, self.points, _ = offsets.shape
-        side, self.planar = cpu.lanes(jnp.float32), is_planar(offsets)
-        self.tile_size = min(_TILE, cdiv(self.points, side) * side)
-        self.tiles = cdiv(self.points, self.tile_size)
-        self.slabs = self.deformation.offset_groups // self.products.pieces
-        self.slab_samples = self.products.pieces * self.deformation.positions
+    cpu: Cpu
+    options: DeformConvOptions
+    arrays: Arrays
+    lists: dict[str, list[Array]]
+    products_of_depth: Callable[[int], MatrixProducts]
+    depth: int
+    longest_tile: int
+
+    @functools.cached_property
+    def products(self) -> MatrixProducts:
+        return self.products_of_depth(self.depth)
+
+    @property
+    def images(self) -> int:
+        return len(self.arrays["coordinates"])
+
+    @property
+    def points(self) -> int:
+        return self.arrays["coordinates"].shape[2]
+
+    @property
+    def tile_size(self) -> int:
+        return min(self.longest_tile, self.points)
+
+    @property
+    def tiles(self) -> int:
+        return cdiv(self.points, self.tile_size)
+
+    @property
+    def cohort_samples(self) -> int:
+        return self.products.pieces * self.options.deformation.positions
+
+    @property
+    def has_planar_offsets(self) -> bool:
+        _, blocks, _, block = self.arrays["coordinates"].shape
+        return blocks > 1 == block
+
+    def cut_into(self, enough: int, grid_points: Callable[["DeformLayer"], int]) -> "DeformLayer":
+        """With the deepest stages that give `enough` grid points, or else the most."""
+        depths = (self.depth >> k for k in range((self.depth // tuning.LEAST_DEPTH).bit_length()))
+        layers = [dataclasses.replace(self, depth=depth) for depth in depths]
+        return max(layers, key=lambda layer: min(grid_points(layer), enough))
 
     def moves(self) -> Moves:
-        offsets, mask = self.arrays["coordinates"], self.arrays.get("scale")
+        matrix = functools.partial(jnp.squeeze, axis=-1 if self.has_planar_offsets else 1)
         return Moves(
             self.arrays["origins"],
-            jnp.asarray(self.deformation.displacements),
-            matrix(offsets, self.planar),
-            [matrix(tangent, self.planar) for tangent in self.lists["coordinate_tangents"]],
-            None if mask is None else matrix(mask, self.planar),
+            jnp.asarray(self.options.deformation.displacements),
+            matrix(self.arrays["coordinates"]),
+            list(map(matrix, self.lists["coordinate_tangents"])),
+            matrix(self.arrays["scale"]) if "scale" in self.arrays else None,
         )
 
     @property
     def post_op_operands(self) -> list[Array]:
-        return self.epilogue.merge(self.lists["per_image"], self.lists["shared"])
+        return self.options.epilogue.merge(self.lists["per_image"], self.lists["shared"])
 
-    def _run(self, block: int) -> int:
+    def _load_size(self, block: int) -> int:
         return math.gcd(block, self.products.length, self.cpu.vector_block(self.products.dtype, 2))
 
     def x(self) -> Array:
-        """[N, blocks, pixels, block]: where it lies, unless a piece would be read in short runs."""
-        x = self.arrays["x"]
-        if self._run(x.shape[-1]) >= min(self.products.length, _SHORTEST_RUN):
-            return x
-        return by_pixel(self.cpu, x, x.dtype)[:, None]
+        """Where it lies, unless a piece would take many short loads, as it would from planes.
 
-    def pixels(self, x: Ref, image: Index) -> Pixels:
-        return Pixels(x.at[image], self._run(x.shape[-1]))
+        Copying it to channels-last takes less time than gathering for one position of the kernel.
+        """
+        x = self.arrays["x"]
+        if self._load_size(x.shape[-1]) >= min(self.products.length, tuning.SHORTEST_LOAD):
+            return x
+        return with_block(self.cpu, x, x.shape[1] * x.shape[3])
+
+    def pixels(self, x: Ref, image: Index) -> PixelReader:
+        return PixelReader(x.at[image], self._load_size(x.shape[-1]))
 
     def cotangent(self) -> Array:
-        out = self.epilogue.transpose(self.arrays["out"], self.post_op_operands)
-        return by_pixel(self.cpu, out, self.deformation.sums)
+        """[N, points, channels], in the type of the sums."""
+        out = self.options.epilogue.transpose(self.arrays["out"], self.post_op_operands)
+        pixels = with_block(self.cpu, out, out.shape[1] * out.shape[3])
+        return pixels[:, 0].astype(self.products.dtype)
 
-    def planner(self, samples: int) -> Planner:
-        return Planner(self.cpu, self.deformation, self.planar, self.tile_size, samples)
+    def planner(self, samples: int) -> TapPlanner:
+        deformation = self.options.deformation
+        return TapPlanner(self.cpu, deformation, self.has_planar_offsets, self.tile_size, samples)
 
-    def tile(self, image: Index, index: Index, first_sample: Index) -> Tile:
-        return Tile(image, *chunk(index, self.tile_size, self.points), first_sample)
+    def tile(self, image: Index, index: Index, first_sample: Index) -> PointTile:
+        return PointTile(image, *chunk(index, self.tile_size, self.points), first_sample)
 
     def sampler(
-        self, planner: Planner, lists: TapLists, x: Ref, image: Index, block: Block, skipped: Index
-    ) -> Samples:
-        """A block's samples, which come after so many `skipped` ones in the lists."""
+        self, planner: TapPlanner, lists: TapLists, x: PixelReader, stage: Stage, skipped: Index
+    ) -> Sampler:
+        """A stage's samples, which come after so many `skipped` ones in the lists."""
 
         def sample(i: Index, piece: Index, k: Index, lanes: Lanes) -> Array:
             taps = planner.read(lists, i, skipped + piece * self.products.positions + k)
-            return interpolate(
-                self.pixels(x, image), taps, self.products.channels(block, piece, lanes)
-            )
+            return x.interpolate(taps, self.products.channels(stage, piece, lanes))
 
         return sample

@@ -7,7 +7,7 @@ along the points.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,11 @@ from jdnn.geometry.deformation import Deformation
 from jdnn.geometry.taps import OUTSIDE, Tap
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, fold, lanes_at, unravel, unsigned
+from jdnn.pallas.loops import Carry, cdiv, fold, lanes_at, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref, Refs
 
-Carry = TypeVar("Carry")
 
-
-class Tile(NamedTuple):
+class PointTile(NamedTuple):
     """Some points of an image, and their samples from `first_sample` on."""
 
     image: Index
@@ -35,7 +33,7 @@ class Tile(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """What says where samples are. Arrays are [N, points, channels], or [N, channels, points]."""
+    """What places the samples. Arrays are [N, points, channels], or [N, channels, points]."""
 
     origins: Ref
     displacements: Ref
@@ -44,22 +42,30 @@ class Moves(NamedTuple):
     mask: Ref | None
 
 
-class Pixels(NamedTuple):
-    """In a kernel: one image of x, [blocks, pixels, block].
-
-    So many channels, a `run`, are neighbours in any piece that is read.
-    """
+class PixelReader(NamedTuple):
+    """Reads one image of x, [blocks, pixels, block]. From blocks, a load takes `size` channels."""
 
     image: Ref
-    run: int
+    size: int
 
     def read(self, row: Index, channels: Lanes) -> Array:
         blocks, _, block = self.image.shape
         if blocks == 1:
             return self.image[0, row, channels]
-        starts = (unsigned(channels.start + k) for k in range(0, channels.size, self.run))
+        starts = (unsigned(channels.start + k) for k in range(0, channels.size, self.size))
         places = (unravel(start, (blocks, block)) for start in starts)
-        return jnp.concatenate([self.image[b, row, lanes_at(c, self.run)] for b, c in places])
+        return jnp.concatenate([self.image[b, row, lanes_at(c, self.size)] for b, c in places])
+
+    def interpolate(self, taps: Sequence[Tap], channels: Lanes) -> Array:
+        """Some channels of a sample. Testing a row costs nothing, since it replaces the clamp."""
+        total, pixels = jnp.zeros(channels.size, taps[0][1].dtype), self.image.shape[1]
+
+        def add(total: Array, row: Array, weight: Array) -> Array:
+            return total + self.read(row, channels).astype(total.dtype) * weight
+
+        for row, weight in taps:
+            total = lax.cond(row < pixels, add, lambda total, *_: total, total, row, weight)
+        return total
 
 
 class TapLists(NamedTuple):
@@ -70,8 +76,8 @@ class TapLists(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Planner:
-    """For tiles of so many `points`, each with so many `samples`."""
+class TapPlanner:
+    """Lists the taps of a tile of so many `points`, each of which has so many `samples`."""
 
     cpu: Cpu
     deformation: Deformation
@@ -115,8 +121,8 @@ class Planner:
         line, at = self.place(point, sample)
         return [(lists.rows[line, t, at], lists.weights[line, t, at]) for t in range(self.taps)]
 
-    def plan(self, moves: Moves, tile: Tile, lists: TapLists, *, to_sample: bool) -> None:
-        """Lists the taps. `to_sample`, one of weight 0 moves outside and one of NaN inside."""
+    def plan(self, moves: Moves, tile: PointTile, lists: TapLists, *, to_sample: bool) -> None:
+        """Fills the lists. `to_sample` moves a tap of weight 0 outside x, and one of NaN inside."""
 
         def list_vector(line: Index, start: Index, _: None) -> None:
             taps = self.deformation.taps(*self._load(moves, tile, line, start))
@@ -128,7 +134,7 @@ class Planner:
 
         self._fold(self._lines, list_vector, None)
 
-    def extent(self, moves: Moves, tile: Tile) -> tuple[Array, Array]:
+    def extent(self, moves: Moves, tile: PointTile) -> tuple[Array, Array]:
         """Bounds on the samples' positions along the first axis."""
 
         def widen(line: Index, start: Index, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -141,7 +147,7 @@ class Planner:
         low, high = self._fold(self._lines, widen, (infinite, -infinite))
         return low.min(), high.max()
 
-    def pull_back(self, moves: Moves, tile: Tile, slopes: Ref, gradients: Refs) -> None:
+    def pull_back(self, moves: Moves, tile: PointTile, slopes: Ref, gradients: Refs) -> None:
         """From the gradients of the taps' weights to those of the offsets and the mask."""
         length = tile.points if self.channels_first else self.samples
 
@@ -172,7 +178,7 @@ class Planner:
         return fold(lines, one_line, c)
 
     def _views(
-        self, ref: Ref, tile: Tile, line: Index, start: Index, each: int
+        self, ref: Ref, tile: PointTile, line: Index, start: Index, each: int
     ) -> tuple[list[simd.Ref], Index]:
         """Where a vector of samples is, in an array with so many numbers for `each`."""
         if self.channels_first:
@@ -181,7 +187,7 @@ class Planner:
         return [ref.at[tile.image, tile.first + line]], (tile.first_sample + start) * each
 
     def _load(
-        self, moves: Moves, tile: Tile, line: Index, start: Index
+        self, moves: Moves, tile: PointTile, line: Index, start: Index
     ) -> tuple[list[Array], list[list[Array]], list[Array], Array]:
         """The arguments of `Deformation.taps`, for one vector of samples."""
         rank, lanes = self.deformation.rank, self._lanes
@@ -206,15 +212,3 @@ class Planner:
         ones = jnp.ones(lanes, self.deformation.sums)
         scale = ones if moves.mask is None else load(moves.mask, 1)[0]
         return pixels, list(map(load, moves.tangents)), load(moves.offsets), scale
-
-
-def interpolate(x: Pixels, taps: Sequence[Tap], channels: Lanes) -> Array:
-    """Some channels of a sample. The test of a row costs nothing, since it replaces the clamp."""
-    total = jnp.zeros(channels.size, taps[0][1].dtype)
-
-    def add(total: Array, row: Array, weight: Array) -> Array:
-        return total + x.read(row, channels).astype(total.dtype) * weight
-
-    for row, weight in taps:
-        total = lax.cond(row < x.image.shape[1], add, lambda total, *_: total, total, row, weight)
-    return total

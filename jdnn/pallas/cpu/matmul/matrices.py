@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, quotient, shifted
+from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, quotient, round_up, shifted
 from jdnn.typing import Index, Lanes, Ref
 
 
@@ -34,24 +34,21 @@ def multiply(
     kernel: Microkernel,
     shape: tuple[Index, int, int],
     left: Rows,
-    panels: Ref,
+    right: Rows | Ref,
     out: Rows,
     *,
     add: bool,
 ) -> None:
-    """Stores or adds `left @ right`, where `panels` is `pack(kernel, right)`.
+    """Stores or adds `left @ right`. `shape` is (rows, depth, columns) of that product.
 
-    `shape` is (rows, depth, columns).
+    `right` is either what `pack` gives, or a matrix whose panels are to be copied here.
     """
     count, depth, columns = shape
-    whole = lanes_at(0, panels.shape[1] * kernel.steps)
+    whole = lanes_at(0, round_up(depth, kernel.steps))
 
     def multiply_rows(left: Rows) -> None:
-        @each_block(columns, kernel.width)
-        def multiply_panel(lanes: Lanes) -> None:
-            block = kernel.narrowed(lanes.size)
-            panel = panels.at[quotient(lanes.start, kernel.width), :, : lanes.size * kernel.steps]
-
+        @_each_panel(kernel, right, depth, columns)
+        def multiply_panel(block: Microkernel, lanes: Lanes, panel: Ref) -> None:
             @each(cdiv(count, block.height))
             def multiply_block(index: Index) -> None:
                 # A short block repeats its last row, and stores the same value twice.
@@ -81,41 +78,22 @@ def multiply(
 def add_transposed_product(
     kernel: Microkernel, shape: tuple[int, Index, int], left: Rows, right: Rows, out: Ref
 ) -> None:
-    """`out += left.T @ right`. `shape` is (rows, depth, columns) of that product.
-
-    Each panel is copied first, since the rows of `right` would evict each other from L1.
-    """
+    """`out += left.T @ right`. `shape` is (rows, depth, columns) of that product."""
     height, count, columns = shape
-    steps = kernel.steps
-    depth, limit = cdiv(count, steps), cdiv(left.limit, steps)
-
-    def packed_row(matrix: Rows, d: Index, lanes: Lanes) -> Array:
-        rows = [matrix.ref[matrix.at(d * steps, lanes)]]
-        for k in range(1, steps):  # The last row may lack its partners.
-            *row, channels = matrix.at(d * steps + k, lanes)
-            partner = matrix.ref[*map(simd.clamped, row), channels]
-            rows.append(jnp.where(d * steps + k < count, partner, 0))
-        return kernel.packer(rows)
-
-    def multiply_panel(left: Rows, lanes: Lanes, panel: Ref) -> None:
-        @each(depth)
-        def copy_row(d: Index) -> None:
-            panel[d] = packed_row(right, d, lanes).astype(kernel.right)
-
-        @each_block(height, kernel.height)
-        def multiply_block(rows: Lanes) -> None:
-            block = kernel.narrowed(lanes.size).with_height(rows.size)
-            own = lanes_at(rows.start * steps, rows.size * steps)
-            sums = block.add_transposed_products(
-                block.zeros(), depth, lambda d: left.ref.at[left.at(d, own)], panel.__getitem__
-            )
-            _store(block, sums, [out.at[rows.start + i, lanes] for i in range(rows.size)], add=True)
+    steps, depth = kernel.steps, cdiv(count, kernel.steps)
 
     def multiply_panels(left: Rows) -> None:
-        @each_block(columns, kernel.width)
-        def with_panel(lanes: Lanes) -> None:
-            buffer = scratch(kernel.right, limit, lanes.size * steps)
-            pl.run_scoped(lambda panel: multiply_panel(left, lanes, panel), buffer)
+        @_each_panel(kernel, right, count, columns)
+        def multiply_panel(narrowed: Microkernel, lanes: Lanes, panel: Ref) -> None:
+            @each_block(height, kernel.height)
+            def multiply_block(rows: Lanes) -> None:
+                block = narrowed.with_height(rows.size)
+                own = lanes_at(rows.start * steps, rows.size * steps)
+                sums = block.add_transposed_products(
+                    block.zeros(), depth, lambda d: left.ref.at[left.at(d, own)], panel.__getitem__
+                )
+                places = [out.at[rows.start + i, lanes] for i in range(rows.size)]
+                _store(block, sums, places, add=True)
 
     def pack_and_multiply(packed: Ref) -> None:
         @each(depth)
@@ -123,13 +101,48 @@ def add_transposed_product(
             @each_block(height, kernel.width)
             def pack_lanes(lanes: Lanes) -> None:
                 into = lanes_at(lanes.start * steps, lanes.size * steps)
-                packed[d, into] = packed_row(left, d, lanes).astype(kernel.left)
+                packed[d, into] = _packed_row(kernel, left, count, d, lanes).astype(kernel.left)
 
-        multiply_panels(Rows(packed, limit))
+        multiply_panels(Rows(packed, packed.shape[0]))
 
     if left.ref.dtype == kernel.left and steps == 1:
         return multiply_panels(left)
-    pl.run_scoped(pack_and_multiply, _spread_rows(kernel, limit, height * steps))
+    pl.run_scoped(pack_and_multiply, _spread_rows(kernel, cdiv(left.limit, steps), height * steps))
+
+
+def _packed_row(kernel: Microkernel, matrix: Rows, count: Index, d: Index, lanes: Lanes) -> Array:
+    """Row d of a panel of a matrix of `count` rows. The last of those may lack its partners."""
+    rows = [matrix.ref[matrix.at(d * kernel.steps, lanes)]]
+    for k in range(1, kernel.steps):
+        *row, channels = matrix.at(d * kernel.steps + k, lanes)
+        partner = matrix.ref[*map(simd.clamped, row), channels]
+        rows.append(jnp.where(d * kernel.steps + k < count, partner, 0))
+    return kernel.packer(rows)
+
+
+def _each_panel(
+    kernel: Microkernel, right: Rows | Ref, count: Index, columns: int
+) -> Callable[[Callable[[Microkernel, Lanes, Ref], None]], None]:
+    """Runs the decorated function on each panel, with a kernel of its width and its columns.
+
+    One that is not packed is copied first, since its `count` rows would evict each other from L1.
+    """
+
+    def visit(body: Callable[[Microkernel, Lanes, Ref], None], lanes: Lanes) -> None:
+        block, size = kernel.narrowed(lanes.size), lanes.size * kernel.steps
+        if not isinstance(right, Rows):
+            return body(block, lanes, right.at[quotient(lanes.start, kernel.width), :, :size])
+
+        def copy_and_visit(panel: Ref) -> None:
+            @each(cdiv(count, kernel.steps))
+            def copy_row(d: Index) -> None:
+                panel[d] = _packed_row(kernel, right, count, d, lanes).astype(kernel.right)
+
+            body(block, lanes, panel)
+
+        pl.run_scoped(copy_and_visit, scratch(kernel.right, cdiv(right.limit, kernel.steps), size))
+
+    return lambda body: each_block(columns, kernel.width)(lambda lanes: visit(body, lanes))
 
 
 def _store(kernel: Microkernel, sums: Accumulator, places: list[Ref], *, add: bool) -> None:

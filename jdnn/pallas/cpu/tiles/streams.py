@@ -9,18 +9,18 @@ from collections.abc import Callable
 
 from jax import Array
 
+from jdnn.pallas.cpu.tuning import tiles as tuning
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.loops import cdiv, quotient, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref
 
 CACHE_LINE = 64
-_AHEAD_BYTES = 2048
 
 
 def prefetch_ahead(row: Ref, lanes: Lanes) -> None:
     """Prefetches as many bytes as `row[lanes]` has, a little further on."""
-    stop = _AHEAD_BYTES + lanes.size * row.dtype.itemsize
-    intrinsics.prefetch(row, lanes.start, ahead=range(_AHEAD_BYTES, stop, CACHE_LINE))
+    stop = tuning.AHEAD_BYTES + lanes.size * row.dtype.itemsize
+    intrinsics.prefetch(row, lanes.start, ahead=range(tuning.AHEAD_BYTES, stop, CACHE_LINE))
 
 
 def prefetch_successor(block: Ref, turns: int) -> Callable[[Index], None]:

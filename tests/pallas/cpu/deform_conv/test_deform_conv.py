@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import jdnn
-from jdnn.pallas.cpu.deform_conv.layer import BFLOAT16_GEMM, DEPTHWISE, GEMM, schedule_for
+from jdnn.pallas.cpu.deform_conv import SCHEDULES, DeformCase
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.schedule import pick
 from tests import reference
 from tests.pallas.llvm.harness import ARM, ARM_V86, ICE_LAKE, SAPPHIRE_RAPIDS, ZEN4
 from tests.support import (
@@ -27,6 +28,7 @@ from tests.support import (
 )
 
 pytestmark = cpu_only
+DEPTHWISE, BFLOAT16_GEMM, GEMM = "deform_depthwise", "deform_bfloat16_gemm", "deform_gemm"
 
 
 def layer(sizes, channels, inputs, outputs, offset_groups, taps=3):
@@ -70,8 +72,8 @@ def spoil(arrays):
 @pytest.mark.parametrize(
     ("schedule", "layout", "shape"),
     [
-        pytest.param(GEMM, "channels_last", ((9, 15), 30, 30, 7, 6), id="groups in one block"),
-        pytest.param(GEMM, "channels_first", ((26, 11), 18, 6, 21, 1), id="blocks in one group"),
+        pytest.param(GEMM, "channels_last", ((9, 15), 30, 30, 7, 6), id="groups in one stage"),
+        pytest.param(GEMM, "channels_first", ((26, 11), 18, 6, 21, 1), id="stages in one group"),
         pytest.param(DEPTHWISE, "channels_last", ((7, 4, 5), 38, 1, 38, 2), id="depthwise"),
         pytest.param(GEMM, "nChw16c", ((9, 11), 96, 96, 32, 2), id="blocked"),
         pytest.param(
@@ -148,7 +150,8 @@ def test_xla_moves_no_channels_first_activation():
 
 def test_the_dot_product_is_taken_only_where_it_is_a_fast_instruction():
     def chosen(target, shape=(9, 1, 64, 64), dtype=jnp.bfloat16, precision=None):
-        return schedule_for(Cpu(target, 1), jax.ShapeDtypeStruct(shape, dtype), precision)
+        case = DeformCase(jax.ShapeDtypeStruct(shape, dtype), precision)
+        return pick(Cpu(target, 1), SCHEDULES, case).name
 
     assert chosen(ZEN4) == chosen(ARM_V86) == BFLOAT16_GEMM
     assert chosen(ICE_LAKE) == chosen(SAPPHIRE_RAPIDS) == chosen(ARM) == GEMM
