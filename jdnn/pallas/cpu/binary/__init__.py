@@ -9,55 +9,48 @@ whichever wastes fewer lanes.
 from jax import Array
 
 from jdnn.geometry.options import BinaryConvOptions
-from jdnn.pallas.cpu.binary import nibble_tables
-from jdnn.pallas.cpu.binary import pack as binary_pack
+from jdnn.pallas.cpu.binary.nibble_tables import MOST_BITS, WIDEST, NibbleTables
+from jdnn.pallas.cpu.binary.pack import binarize
+from jdnn.pallas.cpu.binary.patches import BinaryCase
 from jdnn.pallas.cpu.binary.popcount import by_popcount
 from jdnn.pallas.cpu.binary.tables import by_filter_tables, by_point_tables
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.loops import cdiv
+from jdnn.pallas.cpu.schedule import Schedule, pick
+from jdnn.pallas.cpu.tuning import binary as tuning
+from jdnn.pallas.loops import round_up
 from jdnn.typing import Kernels, Result
 
-POPCOUNT, FILTER_TABLES, POINT_TABLES = (
-    "binary_popcount",
-    "binary_filter_tables",
-    "binary_point_tables",
+
+def _tables_fit(cpu: Cpu, case: BinaryCase) -> bool:
+    return case.compared <= MOST_BITS and case.total < 2**31 - WIDEST
+
+
+def _tables_pay(cpu: Cpu, case: BinaryCase) -> bool:
+    is_large = case.total >= tuning.FEWEST_POINTS and case.outputs >= tuning.FEWEST_OUTPUTS
+    return is_large and not cpu.target.counts_bits
+
+
+def _point_tables_pay(cpu: Cpu, case: BinaryCase) -> bool:
+    tables = NibbleTables(case.outputs, case.bits, case.positions)
+    by_filters = case.total * tables.blocks * round_up(tables.width, 2 * cpu.target.vector_bytes)
+    by_points = round_up(case.total, WIDEST) * (case.outputs + tuning.POINT_TABLES_OVERHEAD)
+    return _tables_pay(cpu, case) and by_points < by_filters
+
+
+SCHEDULES: tuple[Schedule[BinaryCase], ...] = (
+    Schedule("binary_point_tables", by_point_tables, _tables_fit, _point_tables_pay),
+    Schedule("binary_filter_tables", by_filter_tables, _tables_fit, _tables_pay),
+    Schedule("binary_popcount", by_popcount),
 )
-
-# Below these, popcounts are faster than tables.
-_FEWEST_POINTS, _FEWEST_OUTPUTS = 8, 24
-# Tables of points are used once, and need two transposes. That costs as much as so many outputs.
-_POINT_TABLES_OVERHEAD = 32
-
-
-_SCHEDULES = {
-    POPCOUNT: by_popcount,
-    FILTER_TABLES: by_filter_tables,
-    POINT_TABLES: by_point_tables,
-}
-SCHEDULES = tuple(_SCHEDULES)
-
-
-def schedule_for(cpu: Cpu, points: int, outputs: int, bits: int) -> str:
-    """For a batch of so many points, and so many outputs in a group, of `bits` each."""
-    if bits > nibble_tables.MOST_BITS or points >= 2**31 - nibble_tables.WIDEST:
-        return POPCOUNT
-    if cpu.target.counts_bits or points < _FEWEST_POINTS or outputs < _FEWEST_OUTPUTS:
-        return cpu.choose(POPCOUNT, SCHEDULES)
-    tables, widest = nibble_tables.Tables(outputs, bits, 1), nibble_tables.WIDEST
-    register = 2 * cpu.target.vector_bytes
-    by_filters = points * tables.blocks * cdiv(tables.width, register) * register
-    by_points = cdiv(points, widest) * widest * (outputs + _POINT_TABLES_OVERHEAD)
-    best = POINT_TABLES if by_points < by_filters else FILTER_TABLES
-    return cpu.choose(best, SCHEDULES)
 
 
 def _convolve(
     cpu: Cpu, options: BinaryConvOptions, result: Result, *, x: Array, filters: Array, rows: Array
 ) -> Array:
-    points, (_, positions, _, outputs) = result.shape[0] * result.shape[1], filters.shape
-    schedule = _SCHEDULES[schedule_for(cpu, points, outputs, positions * options.bits)]
-    return schedule(cpu, result, x, filters, rows, options.bits, options.pad_value)
+    (images, points, _), (groups, positions, _, outputs) = result.shape, filters.shape
+    case = BinaryCase(images, points, groups, outputs, positions, options.bits, options.pad_value)
+    return pick(cpu, SCHEDULES, case).run(cpu, case, x, filters, rows)
 
 
-BINARIZE_KERNELS: Kernels = {"out": binary_pack.binarize}
+BINARIZE_KERNELS: Kernels = {"out": binarize}
 CONV_KERNELS: Kernels = {"out": _convolve}

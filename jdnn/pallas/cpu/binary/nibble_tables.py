@@ -35,8 +35,8 @@ def _nibbles(packed: Array | np.ndarray, axis: int) -> Array:
     return jnp.concatenate([packed & 15, packed >> 4], axis)
 
 
-class Tables:
-    """For filters of so many `outputs` in a group, and `bits` at each of their `positions`."""
+class NibbleTables:
+    """The tables of a group of `outputs` filters, with `bits` at each of their `positions`."""
 
     def __init__(self, outputs: int, bits: int, positions: int):
         self.outputs, self.bits, self.per_tap = outputs, bits, 2 * byte_count(bits)

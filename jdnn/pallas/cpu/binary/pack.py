@@ -1,16 +1,13 @@
 """`forms.BINARIZE`: compares and packs in one pass over memory."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.geometry.options import NoOptions
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.tuning import binary as tuning
 from jdnn.pallas.loops import cdiv, chunk, each, each_block, fold, quotient
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
-
-# One run of addresses keeps too few reads from memory in flight.
-_STREAMS = 4
 
 
 def _along_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Array:
@@ -20,7 +17,7 @@ def _along_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Arr
     """
     rows, channels = x.shape
     height = cpu.chunk_size(rows)
-    part = cdiv(height, _STREAMS)
+    part = cdiv(height, tuning.STREAMS)
 
     def binarize_rows(ids: GridPoint, x: Ref, threshold: Ref, out: Ref) -> None:
         count, first = chunk(ids[0], height, rows)
@@ -28,7 +25,7 @@ def _along_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Arr
         @each(part)
         def pack_rows(i: Index) -> None:
             # A short part repeats the last row, and stores the same bytes again.
-            steps = (jnp.minimum(i + k * part, jnp.int32(count - 1)) for k in range(_STREAMS))
+            steps = (jnp.minimum(i + k * part, jnp.int32(count - 1)) for k in range(tuning.STREAMS))
             side_by_side = [(first + step).astype(jnp.uint32) for step in steps]
 
             @each_block(channels, 32)
@@ -41,7 +38,7 @@ def _along_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Arr
                         at = quotient(lanes.start, 8) + k
                         out[row, at] = (word >> 8 * k).astype(jnp.uint8)
 
-    packed = jax.ShapeDtypeStruct((rows, result.shape[2]), jnp.uint8)
+    packed = Result((rows, result.shape[2]), jnp.uint8)
     return cpu.run(binarize_rows, packed, (cdiv(rows, height),), (x, threshold))
 
 
@@ -66,7 +63,7 @@ def _across_channels(cpu: Cpu, result: Result, x: Array, threshold: Array) -> Ar
                 bits = fold(count, add_bit, jnp.zeros(lanes.size, jnp.int32))
                 out[row, byte, lanes] = bits.astype(jnp.uint8)
 
-    packed = jax.ShapeDtypeStruct((outer, length, inner), jnp.uint8)
+    packed = Result((outer, length, inner), jnp.uint8)
     return cpu.run(binarize_planes, packed, (cdiv(outer, height), length), (x, threshold))
 
 

@@ -1,41 +1,74 @@
 """The patches of a binary convolution: the packed bits under each point's taps, in a row."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.loops import each_block, fold, shifted
-from jdnn.typing import Index, Lanes, Ref, Refs
+from jdnn.typing import Index, Lanes, Ref, Refs, Result
 
 
-def copy_taps(cpu: Cpu, arrays: Refs, at: tuple[Index, ...], patches: Ref, i: Index) -> Array:
+class BinaryCase(NamedTuple):
+    """A group has so many `outputs`, and `bits` at each of the kernel's `positions`."""
+
+    images: int
+    points: int
+    groups: int
+    outputs: int
+    positions: int
+    bits: int
+    pad_value: int
+
+    @property
+    def total(self) -> int:
+        """The points of the whole batch."""
+        return self.images * self.points
+
+    @property
+    def compared(self) -> int:
+        """The bits of one patch."""
+        return self.positions * self.bits
+
+    @property
+    def result(self) -> Result:
+        return Result((self.images, self.points, self.groups, self.outputs), jnp.int32)
+
+
+def copy_patch(cpu: Cpu, arrays: Refs, at: tuple[Index, ...], patch: Ref) -> Array:
     """Lays the taps of an image, point and group in a row, and returns how many are padding."""
-    (image, point, group), x = at, arrays["x"]
-    length = x.shape[-1]
+    x, rows = arrays["x"], arrays["rows"]
+    (image, point, group), length = at, x.shape[-1]
 
     def copy_tap(k: Index, padded: Array) -> Array:
-        row = arrays["rows"][point, k]
+        row = rows[point, k]
         inside = row < x.shape[1]
 
         @each_block(length, cpu.vector_block(x.dtype, 4))
         def copy_block(lanes: Lanes) -> None:
-            patches[i, shifted(lanes, k * length)] = lax.cond(
+            patch[shifted(lanes, k * length)] = lax.cond(
                 inside, lambda: x[image, row, group, lanes], lambda: arrays["fill"][lanes]
             )
 
         return padded + (~inside).astype(jnp.int32)
 
-    return fold(arrays["rows"].shape[1], copy_tap, jnp.int32(0))
+    return fold(rows.shape[1], copy_tap, jnp.int32(0))
 
 
-def skip_padding(
-    arrays: Refs, sums: Ref, at: tuple[Index, Index], padded: Array, lanes: Lanes, total: Array
+def sum_of_signs(
+    case: BinaryCase, arrays: Refs, at: tuple[Index, Index, Lanes], padded: Array, differ: Array
 ) -> Array:
-    """Takes back what the `padded` taps of a point and group added, when they were read as -1."""
-    (point, group), rows = at, arrays["rows"]
+    """The result at a point, a group and some outputs, from the bits in which they `differ`.
+
+    Padding of zeros was read as -1, so what the `padded` taps added is taken back.
+    """
+    (point, group, lanes), total = at, case.compared - 2 * differ.astype(jnp.int32)
+    if case.pad_value:
+        return total
 
     def take_back(k: Index, total: Array) -> Array:
-        outside = rows[point, k] >= arrays["x"].shape[1]
-        return total + sums[group, k, lanes] * outside.astype(jnp.int32)
+        outside = arrays["rows"][point, k] >= arrays["x"].shape[1]
+        return total + arrays["sums"][group, k, lanes] * outside.astype(jnp.int32)
 
-    return fold(jnp.where(padded > 0, rows.shape[1], 0), take_back, total)
+    return fold(jnp.where(padded > 0, case.positions, 0), take_back, total)

@@ -4,53 +4,44 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.geometry.bits import padding_sums, to_words, used_bits
-from jdnn.pallas.cpu.binary.patches import copy_taps, skip_padding
+from jdnn.pallas.cpu.binary.patches import BinaryCase, copy_patch, sum_of_signs
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.gemm import pack, unpacker
-from jdnn.pallas.loops import cdiv, chunk, each, each_block, fold, shifted
-from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs, Result
+from jdnn.pallas.cpu.matmul.microkernel import microkernel
+from jdnn.pallas.cpu.matmul.pack import to_panels
+from jdnn.pallas.cpu.tuning import binary as tuning
+from jdnn.pallas.loops import cdiv, chunk, each, each_block, fold, quotient
+from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs
 
-# Points to a tile. Their patches stay in L1 beside one panel of filters.
-_TILE = 32
 
+def by_popcount(cpu: Cpu, case: BinaryCase, x: Array, filters: Array, rows: Array) -> Array:
+    """A grid point owns a tile of one image's points in one group."""
+    x, filters, tile = to_words(x, 3), to_words(filters, 2), tuning.POPCOUNT_TILE
+    depth = case.positions * filters.shape[2]
+    width = min(microkernel(cpu, jnp.float32).width, case.outputs)
 
-def by_popcount(
-    cpu: Cpu, result: Result, x: Array, filters: Array, rows: Array, bits: int, pad_value: int
-) -> Array:
-    """A grid point owns a tile of points in one group."""
-    x, filters = to_words(x, 3), to_words(filters, 2)
-    (images, points, _), (groups, positions, words, outputs) = result.shape, filters.shape
-    depth = positions * words
-
-    def binary_conv(
-        ids: GridPoint, arrays: Refs, panels: Ref, sums: Ref, out: Ref, patches: Ref, padded: Ref
-    ) -> None:
-        image, group = ids[0], ids[2]
-        count, first = chunk(ids[1], _TILE, points)
-        weights = unpacker(panels, group)
+    def binary_conv(ids: GridPoint, arrays: Refs, out: Ref, patches: Ref, padded: Ref) -> None:
+        image, (count, first), group = ids[0], chunk(ids[1], tile, case.points), ids[2]
 
         @each(count)
-        def copy_patch(i: Index) -> None:
-            padded[i] = copy_taps(cpu, arrays, (image, first + i, group), patches, i)
+        def copy(i: Index) -> None:
+            padded[i] = copy_patch(cpu, arrays, (image, first + i, group), patches.at[i])
 
-        @each_block(outputs, panels.shape[-1])
+        @each_block(case.outputs, width)
         def one_panel(lanes: Lanes) -> None:
+            panel = arrays["panels"].at[group, quotient(lanes.start, width), :, : lanes.size]
+
             @each(count)
             def count_point(i: Index) -> None:
                 def add_word(d: Index, differ: Array) -> Array:
-                    return differ + lax.population_count(patches[i, d] ^ weights(d, lanes))
+                    return differ + lax.population_count(patches[i, d] ^ panel[d])
 
                 differ = fold(depth, add_word, jnp.zeros(lanes.size, jnp.uint32), unroll=2)
-                total = positions * bits - 2 * differ.astype(jnp.int32)
-                if pad_value == 0:
-                    total = skip_padding(arrays, sums, (first + i, group), padded[i], lanes, total)
-                out[image, first + i, shifted(lanes, group * outputs)] = total
+                at = first + i, group, lanes
+                out[image, *at] = sum_of_signs(case, arrays, at, padded[i], differ)
 
-    arrays = {"x": x, "rows": rows, "fill": to_words(used_bits(bits) * (pad_value == 1), 0)}
-    return cpu.run(
-        binary_conv,
-        result,
-        (images, cdiv(points, _TILE), groups),
-        (arrays, pack(cpu, filters.reshape(groups, depth, outputs)), padding_sums(filters, bits)),
-        [scratch(jnp.uint32, _TILE, depth), scratch(jnp.int32, _TILE)],
-    )
+    fill = to_words(used_bits(case.bits) * (case.pad_value == 1), 0)
+    arrays = {"x": x, "rows": rows, "fill": fill, "sums": padding_sums(filters, case.bits)}
+    arrays["panels"] = to_panels(filters.reshape(case.groups, depth, case.outputs), width)
+    buffers = scratch(jnp.uint32, tile, depth), scratch(jnp.int32, tile)
+    grid = case.images, cdiv(case.points, tile), case.groups
+    return cpu.run(binary_conv, case.result, grid, [arrays], buffers)

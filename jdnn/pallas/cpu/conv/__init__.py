@@ -17,9 +17,7 @@ from jax import Array
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.options import ConvOptions
-from jdnn.pallas.cpu.conv import margins, overlap_add
-from jdnn.pallas.cpu.conv.depthwise import kernels as depthwise
-from jdnn.pallas.cpu.conv.depthwise import window as depthwise_window
+from jdnn.pallas.cpu.conv import depthwise, margins, overlap_add
 from jdnn.pallas.cpu.conv.direct import forward as direct
 from jdnn.pallas.cpu.conv.direct import gradient as direct_gradient
 from jdnn.pallas.cpu.conv.output import Output
@@ -62,8 +60,8 @@ def _winograd_pays(cpu: Cpu, case: ConvCase) -> bool:
 _DEPTHWISE: Schedule[ConvCase] = Schedule(
     "depthwise",
     depthwise.convolve,
-    fits=lambda cpu, case: depthwise_window.fits(case.conv, case.source),
-    pays=lambda cpu, case: depthwise_window.pays(case.conv),
+    fits=lambda cpu, case: depthwise.fits(case.conv),
+    pays=lambda cpu, case: depthwise.pays(case.conv),
 )
 # These run as `(cpu, conv, source, filters, output)`, with filters in the convolution's order.
 _CONVOLVE: tuple[Schedule[ConvCase], ...] = (

@@ -1,9 +1,12 @@
 """The gradients of a deformable convolution's x, offsets and mask, in one pass.
 
 A grid point owns a band of x's pixels in one *part* of the channels, so it needs no atomics. A part
-is a cohort, or some pieces of one. It also owns that part's term in the gradients of the offsets
-and the mask, in its *home* tiles, which are those that lie over the band. It visits other tiles as
-*guests* if their offsets reach the band, and multiplies only for the points that do.
+is a cohort, or some pieces of one. Each is summed as a block of its own, since threads that added
+to the same pixels would prefetch each other's cache lines.
+
+A grid point also owns its part's term in the gradients of the offsets and the mask, in its *home*
+tiles, which are those that lie over the band. It visits other tiles as *guests* if their offsets
+reach the band, and multiplies only for the points that do.
 """
 
 import functools
@@ -28,6 +31,7 @@ from jdnn.pallas.cpu.tuning import deform_conv as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
     Range,
+    cdiv,
     clear,
     each,
     each_block,
@@ -43,15 +47,15 @@ from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Resu
 
 
 def _parts(layer: DeformLayer) -> int:
-    """How many a cohort has. Their terms are added up, so the threads may not decide this."""
+    """The parts of one cohort. Their terms are added up, so the threads may not decide this."""
     pieces = layer.products.pieces_per_group
     return largest_divisor(pieces, pieces * layer.products.length // tuning.LEAST_DEPTH)
 
 
 def _most_bands(layer: DeformLayer) -> int:
-    """A guest is multiplied for all of a stage's samples, so several need bands twice as tall."""
-    thinnest = tuning.THINNEST_BAND * min(layer.products.pieces * layer.products.positions, 2)
-    return min(max(layer.options.deformation.sizes[0] // thinnest, 2), tuning.GRID_POINTS)
+    """A guest is multiplied for all of a stage's samples, so more of those need taller bands."""
+    thinnest = tuning.THINNEST_BAND * min(layer.products.pieces * layer.products.positions, 4)
+    return min(max(cdiv(layer.options.deformation.sizes[0], thinnest), 2), tuning.GRID_POINTS)
 
 
 def _owners(layer: DeformLayer) -> int:
@@ -116,7 +120,13 @@ def pull_back(layer: DeformLayer, wanted: Results) -> Arrays:
                             dots = _dots(cpu, layer.pixels(arrays["x"], image), taps, at, given)
                             slopes[line, lanes_at(place * len(taps), len(taps))] += dots
                         if scatters:
-                            _scatter(gradients["x"].at[image, part], band, taps, shifted(at, -part * channels), given)
+                            _scatter(
+                                gradients["x"].at[image, part],
+                                band,
+                                taps,
+                                shifted(at, -part * channels),
+                                given,
+                            )
 
             @pl.when(is_home | (has_guests and _reaches(planner.extent(moves, tile), band, sizes)))
             def pull_back_tile() -> None:

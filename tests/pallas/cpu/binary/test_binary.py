@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 
 import jdnn
-from jdnn.pallas.cpu.binary import FILTER_TABLES, POINT_TABLES, schedule_for
+from jdnn.pallas.cpu.binary import SCHEDULES
+from jdnn.pallas.cpu.binary.patches import BinaryCase
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.schedule import pick
 from tests import reference
 from tests.examples import random_bytes
 from tests.support import CPU_MACHINES, HOST, GuardedCpu, cpu_only
 
 # No x86 processor counts a vector's bits in SSE4.2, so these take the lookup tables.
 TABLES = CPU_MACHINES["sse4.2"]
+FILTER_TABLES, POINT_TABLES = "binary_filter_tables", "binary_point_tables"
 
 
 @cpu_only
@@ -35,8 +38,12 @@ def test_counts_from_tables(schedule, inputs, outputs, groups, pad_value):
 @cpu_only
 def test_lanes_run_along_whichever_wastes_fewer():
     cpu = Cpu(dataclasses.replace(HOST, vector_bytes=64, counts_bits=False), 2)
-    assert schedule_for(cpu, 3000, 200, 2880) == POINT_TABLES
-    assert schedule_for(cpu, 130, 256, 2880) == schedule_for(cpu, 49, 200, 2880) == FILTER_TABLES
+
+    def chosen(points, outputs):
+        return pick(cpu, SCHEDULES, BinaryCase(1, points, 1, outputs, 9, 320, 0)).name
+
+    assert chosen(3000, 200) == POINT_TABLES
+    assert chosen(130, 256) == chosen(49, 200) == FILTER_TABLES
 
 
 @cpu_only

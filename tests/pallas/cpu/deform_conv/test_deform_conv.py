@@ -132,6 +132,16 @@ def test_bands_do_not_change_a_bit():
     chex.assert_trees_all_equal(one, many)
 
 
+def test_sharing_out_many_channels_does_not_change_a_bit():
+    """The forward pass shares out outputs, and the gradients share out inputs."""
+    arrays = layer((9, 5), 256, 256, 128, 1)
+    one, many = (
+        jax.jit(partial(convolve, route=cpu)) for cpu in (Cpu(HOST, 1), GuardedCpu(HOST, 64))
+    )
+    assert_matches_reference(many, expected, arrays, range(4))
+    chex.assert_trees_all_equal(*(step(call, arrays, range(4)) for call in (one, many)))
+
+
 def test_channels_first_on_narrow_vectors():
     call = partial(convolve, route=CPU_MACHINES["sse4.2"], layout="channels_first")
     assert_matches_reference(call, expected, layer((23,), 6, 1, 6, 2), range(4))

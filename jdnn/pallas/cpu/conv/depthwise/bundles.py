@@ -9,22 +9,18 @@ from jax import Array
 
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.tiles.rows import Slabs, even_chunk
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles
+from jdnn.pallas.cpu.tuning import depthwise as tuning
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, lanes_at, unravel
+from jdnn.pallas.loops import cdiv, even_chunk, lanes_at, unravel
 from jdnn.typing import Index, Lanes, Ref
-
-# A slab this wide is read in runs long enough for the processor to fetch ahead.
-_SLAB_CHANNELS = 256
-# A slab's weights are few enough to stay in L2, and to leave several slabs for the threads.
-_SLAB_WEIGHTS = 2**15
 
 
 @dataclasses.dataclass(frozen=True)
 class Bundles:
     """A vector of target channels is either some whole groups, or a part of one.
 
-    A bundle is the groups that share a vector, and a slab is some bundles.
+    A bundle is the groups that share a vector, and a channel tile is some bundles.
     """
 
     cpu: Cpu
@@ -45,29 +41,31 @@ class Bundles:
         return cdiv(self.conv.outputs, self.lanes)
 
     @functools.cached_property
-    def slab_bundles(self) -> int:
+    def tile_bundles(self) -> int:
+        """A tile's weights take at most half as much of L2 as the ring of rows may."""
         widest = self.bundle_groups * max(self.conv.inputs, self.conv.outputs)
-        channels = min(_SLAB_CHANNELS, _SLAB_WEIGHTS // (self.conv.taps * self.conv.inputs))
+        weights = int(tuning.SCRATCH_SHARE * self.cpu.target.l2_bytes) // 2 // self.dtype.itemsize
+        channels = min(tuning.TILE_CHANNELS, weights // (self.conv.taps * self.conv.inputs))
         return even_chunk(cdiv(self.conv.groups, self.bundle_groups), channels // widest)
 
     @property
     def vectors(self) -> int:
-        return self.slab_bundles * self.bundle_vectors
+        return self.tile_bundles * self.bundle_vectors
 
-    def _slabs(self, per_group: int) -> Slabs:
-        width = self.slab_bundles * self.bundle_groups * per_group
-        return Slabs(self.cpu, 1, self.conv.groups * per_group, width)
-
-    @property
-    def inputs(self) -> Slabs:
-        return self._slabs(self.conv.inputs)
+    def _tiles(self, per_group: int) -> ChannelTiles:
+        width = self.tile_bundles * self.bundle_groups * per_group
+        return ChannelTiles(self.cpu, 1, self.conv.groups * per_group, width)
 
     @property
-    def outputs(self) -> Slabs:
-        return self._slabs(self.conv.outputs)
+    def inputs(self) -> ChannelTiles:
+        return self._tiles(self.conv.inputs)
+
+    @property
+    def outputs(self) -> ChannelTiles:
+        return self._tiles(self.conv.outputs)
 
     def target_lanes(self, vector: Index) -> Lanes:
-        """In a slab. Spare lanes overlap the next vector, so store vectors in rising order."""
+        """In a tile. Spare lanes overlap the next vector, so store vectors in rising order."""
         bundle, part = unravel(vector, (-1, self.bundle_vectors))
         start = bundle * self.bundle_groups * self.conv.outputs + part * self.lanes
         return lanes_at(start, self.lanes)

@@ -1,6 +1,6 @@
-"""The "depthwise" schedule: groups so narrow that a GEMM would leave most lanes idle.
+"""The kernels of the "depthwise" schedule.
 
-A grid point owns a slab of channels in a band of rows, a strip wide. It keeps the source rows under
+A grid point owns a tile of channels in a band of rows, a strip wide. It keeps the source rows under
 one target row in a ring, so that each is read, padded and converted once. A block of target pixels
 stays in registers beside one row of taps, and a source pixel is loaded once for all of them.
 
@@ -17,44 +17,57 @@ from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv.depthwise.ring import Ring
-from jdnn.pallas.cpu.conv.depthwise.window import Window
+from jdnn.pallas.cpu.conv.depthwise.ring import RowRing
+from jdnn.pallas.cpu.conv.depthwise.window import SlidingWindow
 from jdnn.pallas.cpu.conv.output import Output
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.matmul.filter_reader import filter_reader
-from jdnn.pallas.cpu.matmul.gemm import SPLIT_K_PARTS, add_partial_sums
-from jdnn.pallas.cpu.tiles.rows import Run, clear_buffer, each_index, is_finite, row_shape
+from jdnn.pallas.cpu.matmul.split_k import add_partial_sums, tiles_per_part
+from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import Run, row_shape
+from jdnn.pallas.cpu.tiles.write import write_run
+from jdnn.pallas.cpu.tuning import depthwise as tuning
+from jdnn.pallas.cpu.tuning import matmul
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, split_k_tiles, unravel
+from jdnn.pallas.loops import (
+    cdiv,
+    chunk,
+    clear_buffer,
+    each,
+    each_index,
+    fold,
+    is_finite,
+    lanes_at,
+    unravel,
+)
 from jdnn.typing import GridPoint, Index, Ref, Result
 
-# Independent sums that keep two FMA units busy.
-_CHAINS = 8
 
-
-def _weight_buffer(window: Window) -> Ref:
+def _weight_buffer(window: SlidingWindow) -> Ref:
     """[(vector, tap in depth and height, input), tap in width, lane]"""
     rows = window.vectors * window.row_taps * window.conv.inputs
     return scratch(window.dtype, rows, window.axes[2].taps, window.lanes)
 
 
-def _weight_row(window: Window, weights: Ref, vector: Index, tap: Index, source: Index) -> Ref:
+def _weight_row(
+    window: SlidingWindow, weights: Ref, vector: Index, tap: Index, source: Index
+) -> Ref:
     row_tap = jnp.asarray(tap).astype(jnp.int32)
     return weights.at[(vector * window.row_taps + row_tap) * window.conv.inputs + source]
 
 
-def _fewest_rows(window: Window) -> int:
-    """To a band. With fewer, its first rows and its weights would cost more than a fifth."""
-    rows = window.axes[1]
-    return max(4 * (rows.taps - 1) * rows.dilation, cdiv(128, window.strip))
+def _fewest_rows(window: SlidingWindow) -> int:
+    """The shortest band that repays filling the ring and copying the weights."""
+    return max(2 * window.ring_rows, cdiv(tuning.FEWEST_PIXELS, window.strip))
 
 
 def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
-    window, result = Window(cpu, conv, accumulator_type(source, filters)), output.result
+    window, result = SlidingWindow(cpu, conv, accumulator_type(source, filters)), output.result
     outputs, taps, lanes = window.outputs, window.axes[2].taps, window.lanes
     rows = len(source) * math.prod(window.target[:2])
-    band = cpu.chunk_size(rows, among=window.strips * outputs.per_group, per_thread=8)
-    band = min(max(band, _fewest_rows(window)), rows)
+    among, shortest = window.strips * outputs.per_group, _fewest_rows(window)
+    bands = Bands.for_threads(cpu, rows, among=among, per_thread=8, shortest=shortest)
 
     def depthwise(
         ids: GridPoint,
@@ -63,12 +76,12 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         bias: Ref,
         operands: list[Ref],
         out: Ref,
-        ring: Ring,
+        ring: RowRing,
         weights: Ref,
         sums: Ref,
     ) -> None:
-        index, strip, slab = ids
-        first, _ = outputs.span(slab)
+        band, strip, tile = ids
+        first, _ = outputs.span(tile)
 
         @each(window.vectors)
         def copy_weights(vector: Index) -> None:
@@ -102,7 +115,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
 
                 channels = window.target_lanes(vector)
                 if not skips_padding:
-                    window.prefetch(source, out, run, (strip, slab, vector, block))
+                    window.prefetch(source, out, run, (strip, tile, vector, block))
                 initial = simd.load(bias, first + channels.start, lanes)
                 own = sums.at[lanes_at(block * pixels, pixels), channels]
                 for pixel, total in enumerate(fold(count, add_row, [initial] * pixels)):
@@ -111,43 +124,43 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         is_safe = is_finite(weights, taps, lanes)
         ring.forget_rows()
 
-        @each(*chunk(index, band, rows))
+        @each(*bands.rows(band))
         def compute_row(row: Index) -> None:
             run = window.target_run(source.shape[0], row, strip)
-            count = ring.read_rows(window, source, run, strip, slab)
+            count = ring.read_rows(window, source, run, strip, tile)
             fast, careful = (
                 functools.partial(sum_strip, run, skips_padding=s) for s in (False, True)
             )
             lax.cond(is_safe, fast, careful, count)
-            outputs.write(sums, out, run, slab, output.epilogue, operands)
+            write_run(outputs, sums, out, run, tile, output.epilogue, operands)
 
     source, *operands = (a.reshape(row_shape(a.shape)) for a in (source, *output.operands))
     sums = outputs.buffer(window.dtype, pixels=window.strip)
     return cpu.run(
         depthwise,
         Result(row_shape(result.shape), result.dtype),
-        (cdiv(rows, band), window.strips, outputs.per_group),
+        (bands.count, window.strips, outputs.per_group),
         (source, filters.ravel(), output.bias.astype(window.dtype), operands),
-        [Ring.of(window), _weight_buffer(window), sums],
+        [RowRing.of(window), _weight_buffer(window), sums],
     ).reshape(result.shape)
 
 
 def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
-    """A grid point owns a slab's gradient, summed over its own span of the strips.
+    """A grid point owns a tile's gradient, summed over its own span of the strips.
 
     One row of taps stays in registers while the blocks of a strip pass by.
     """
-    window = Window(cpu, conv, accumulator_type(source, cotangent))
+    window = SlidingWindow(cpu, conv, accumulator_type(source, cotangent))
     outputs, taps, lanes = window.outputs, window.axes[2].taps, window.lanes
     images, rows = len(source), len(source) * math.prod(window.target[:2])
-    strips, chains = rows * window.strips, cdiv(_CHAINS, taps)
+    strips, chains = rows * window.strips, cdiv(matmul.SUMS_IN_FLIGHT, taps)
     copies = strips // _fewest_rows(window)
-    span = split_k_tiles(strips, SPLIT_K_PARTS, outputs.per_group, copies)
+    span = tiles_per_part(strips, outputs.per_group, copies)
 
     def depthwise_dfilters(
-        ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, ring: Ring, sums: Ref, pixels: Ref
+        ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, ring: RowRing, sums: Ref, pixels: Ref
     ) -> None:
-        part, slab = ids
+        part, tile = ids
         # Spare lanes are summed too, and must not decide which loop is taken.
         clear_buffer(ring.rows)
         clear_buffer(pixels)
@@ -185,8 +198,8 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
                 strip, row = unravel(index, (window.strips, rows))
                 pl.when((index == first) | (row == 0))(ring.forget_rows)
                 run = window.target_run(images, row, strip)
-                outputs.read(cotangent, run, slab, pixels)
-                count = ring.read_rows(window, source, run, strip, slab)
+                read_run(outputs, cotangent, run, tile, pixels)
+                count = ring.read_rows(window, source, run, strip, tile)
                 fast, careful = (
                     functools.partial(add_strip, skips_padding=s) for s in (False, True)
                 )
@@ -195,7 +208,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
             return jnp.where(is_finite(sums, taps, lanes), 2, attempt + 1)
 
         lax.while_loop(lambda attempt: attempt < 2, sum_span, jnp.int32(0))
-        first, channels = outputs.span(slab)
+        first, channels = outputs.span(tile)
 
         @each_index(window.vectors, window.row_taps, conv.inputs, taps)
         def write_vector(vector: Index, row: Index, i: Index, tap: Index) -> None:
@@ -210,7 +223,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
         Result((parts, conv.taps, conv.inputs, outputs.channels), window.dtype),
         (parts, outputs.per_group),
         [array.reshape(row_shape(array.shape)) for array in (source, cotangent)],
-        [Ring.of(window), _weight_buffer(window), pixels],
+        [RowRing.of(window), _weight_buffer(window), pixels],
     )
     total = add_partial_sums(sums).reshape(conv.taps, conv.inputs, conv.groups, conv.outputs)
     return conv.write_filters(total.swapaxes(1, 2))

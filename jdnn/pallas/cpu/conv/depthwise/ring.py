@@ -6,14 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.conv.depthwise.window import Window
+from jdnn.pallas.cpu.conv.depthwise.window import SlidingWindow
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.tiles.rows import Run
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import Run
 from jdnn.pallas.loops import each, fold, lanes_at, unravel, within
 from jdnn.typing import Index, Ref
 
 
-class Ring(NamedTuple):
+class RowRing(NamedTuple):
     """Scratch: source rows, the row that each slot holds, and one target row's (slot, tap)s."""
 
     rows: Ref
@@ -21,7 +22,7 @@ class Ring(NamedTuple):
     taps: Ref
 
     @classmethod
-    def of(cls, window: Window) -> "Ring":
+    def of(cls, window: SlidingWindow) -> "RowRing":
         slots, pixels = window.axes[0].taps * window.ring_rows, window.source_run(0, 0, 0, 0).length
         rows = window.inputs.buffer(window.dtype, slots, pixels=pixels)
         return cls(rows, scratch(jnp.int32, slots), scratch(jnp.uint32, window.row_taps, 2))
@@ -32,7 +33,7 @@ class Ring(NamedTuple):
             self.held[slot] = jnp.int32(-1)
 
     def read_rows(
-        self, window: Window, source: Ref, target: Run, strip: Index, slab: Index
+        self, window: SlidingWindow, source: Ref, target: Run, strip: Index, tile: Index
     ) -> Array:
         """Brings in the source rows under a target row, lists their taps, and returns how many."""
         depths, rows, _ = window.axes
@@ -49,7 +50,7 @@ class Ring(NamedTuple):
             @pl.when(is_read & (self.held[slot] != number))
             def read_row() -> None:
                 run = window.source_run(target.image, depth, row, strip)
-                window.inputs.read(source, run, slab, self.rows.at[slot])
+                read_run(window.inputs, source, run, tile, self.rows.at[slot])
                 self.held[slot] = number
 
             for column, entry in enumerate((slot, tap)):
@@ -58,7 +59,7 @@ class Ring(NamedTuple):
 
         return fold(window.row_taps, one_tap, jnp.int32(0))
 
-    def pixels_under(self, window: Window, k: Index, block: Index, periods: int) -> Ref:
+    def pixels_under(self, window: SlidingWindow, k: Index, block: Index, periods: int) -> Ref:
         """Those that a block reads in the k-th listed row."""
         return self.rows.at[
             self.taps[k, 0], lanes_at(block * periods * window.source_step, window.span(periods))

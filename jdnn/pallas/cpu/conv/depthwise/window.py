@@ -2,47 +2,22 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.polyphase import Axis
 from jdnn.geometry.window import extent
 from jdnn.pallas.cpu.conv.depthwise.bundles import Bundles
-from jdnn.pallas.cpu.tiles.rows import Run, even_chunk
-from jdnn.pallas.loops import cdiv, unravel, within
-from jdnn.typing import Index, Ref, Shape, Shaped
-
-# Source rows are kept in this much of L2.
-_RING_BYTES = 256 << 10
-# The products of one block are unrolled.
-_MOST_PRODUCTS = 128
-# Bounds on the scratch: a group's channels, and the pixels under one window.
-_WIDEST_GROUP, _LARGEST_WINDOW = 64, 2**13
-# Wider groups fill a GEMM's registers.
-_NARROW_GROUP = 32
+from jdnn.pallas.cpu.tiles.read import prefetch_run
+from jdnn.pallas.cpu.tiles.runs import Run
+from jdnn.pallas.cpu.tuning import depthwise as tuning
+from jdnn.pallas.loops import cdiv, even_chunk, unravel, within
+from jdnn.typing import Index, Ref, Shape
 
 
-def fits(conv: Convolution, source: Shaped) -> bool:
-    *outer, across = conv.axes
-    spans = [min(extent(a.taps, a.dilation), a.output) for a in outer[-1:]]
-    window = math.prod(
-        [*spans, *(a.taps for a in outer[:-1]), extent(across.taps, across.dilation)]
-    )
-    is_small = max(across.taps, across.stride) <= _MOST_PRODUCTS and window <= _LARGEST_WINDOW
-    is_narrow = max(conv.inputs, conv.outputs) <= _WIDEST_GROUP
-    return is_small and is_narrow and math.prod(conv.filter_shape) < 2**31
-
-
-def pays(conv: Convolution) -> bool:
-    return conv.groups > 1 and max(conv.inputs, conv.outputs) <= _NARROW_GROUP
-
-
-class Link(NamedTuple):
+class TapLink(NamedTuple):
     """In a block of pixels, `target` reads `source` through `tap`."""
 
     source: int
@@ -51,7 +26,7 @@ class Link(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Window(Bundles):
+class SlidingWindow(Bundles):
     """Every convolution is taken as 3-D. A strip is some blocks of pixels of one row."""
 
     @property
@@ -83,26 +58,22 @@ class Window(Bundles):
     def block_periods(self) -> int:
         """The registers hold a sum for each pixel of a block, the taps and two source pixels."""
         taps, registers = self.axes[2].taps, self.cpu.target.registers
-        sums = min(registers - 2 - min(taps, registers // 2), 16)
-        periods = min(sums // self.target_step, _MOST_PRODUCTS // taps)
+        sums = min(registers - 2 - min(taps, registers // 2), tuning.MOST_SUMS)
+        periods = min(sums // self.target_step, tuning.MOST_PRODUCTS // taps)
         return even_chunk(cdiv(self.target[2], self.target_step), periods)
 
     @property
     def block(self) -> int:
         return self.block_periods * self.target_step
 
-    def links(self, periods: int) -> list[Link]:
-        """By source pixel, counted from the first that is read."""
+    def links(self, periods: int) -> list[TapLink]:
+        """The links of so many periods, in order of source. Those count from the first read."""
         return [link._replace(source=link.source - self._shift) for link in self._links(periods)]
 
-    def _links(self, periods: int) -> list[Link]:
-        def links() -> Iterator[Link]:
-            for target, tap in np.ndindex(periods * self.target_step, self.axes[2].taps):
-                source, is_link = self.reads(self.axes[2], target, tap)
-                if is_link:
-                    yield Link(int(source), target, tap)
-
-        return sorted(links())
+    def _links(self, periods: int) -> list[TapLink]:
+        pairs = np.ndindex(periods * self.target_step, self.axes[2].taps)
+        found = ((*self.reads(self.axes[2], target, tap), target, tap) for target, tap in pairs)
+        return sorted(TapLink(int(source), *pair) for source, is_link, *pair in found if is_link)
 
     def reads(self, axis: Axis, target: Index, tap: Index) -> tuple[Index, Array | bool]:
         """The source pixel under a tap, and whether there is one between the strides."""
@@ -121,14 +92,15 @@ class Window(Bundles):
 
     @property
     def ring_rows(self) -> int:
-        """For each tap in depth."""
+        """The rows that the ring holds for each tap in depth."""
         rows = self.axes[1]
         return min(extent(rows.taps, rows.dilation), self.source[1])
 
     @functools.cached_property
     def strip_blocks(self) -> int:
         column_bytes = self.axes[0].taps * self.ring_rows * self.inputs.width * self.dtype.itemsize
-        pixels = min(_RING_BYTES // column_bytes, 256)
+        room = int(tuning.SCRATCH_SHARE * self.cpu.target.l2_bytes)
+        pixels = min(room // column_bytes, tuning.LONGEST_STRIP)
         longest = max(pixels, self.span(1)) // (self.block_periods * self.source_step)
         return even_chunk(cdiv(self.target[2], self.block), longest)
 
@@ -157,18 +129,19 @@ class Window(Bundles):
 
         Rows are read and written in loops of their own, which would otherwise only wait for memory.
         """
-        (strip, slab, vector, block), (depths, rows, _) = at, self.axes
+        (strip, tile, vector, block), (depths, rows, _) = at, self.axes
         own = target._replace(start=target.start + block * self.block, length=self.block)
-        channel = self.outputs.span(slab)[0] + self.target_lanes(vector).start
-        self.outputs.prefetch(maps, own, channel)
+        channel = self.outputs.span(tile)[0] + self.target_lanes(vector).start
+        prefetch_run(maps, own, channel)
         last = 0 if self.conv.transposed else -1
         depth, _ = self.reads(depths, target.depth, range(depths.taps)[last])
         row, _ = self.reads(rows, target.row + 1, range(rows.taps)[last])
         length = self.block_periods * self.source_step
         run = Run(target.image, depth, row, self.source_start(strip) + block * length, length)
-        self.inputs.prefetch(source, run, channel * self.conv.inputs // self.conv.outputs)
+        if length <= 2 * tuning.MOST_SUMS:  # More would only fill the queue of cache misses.
+            prefetch_run(source, run, channel * self.conv.inputs // self.conv.outputs)
 
-    def is_pair(self, strip: Index, period: Index, link: Link) -> Array:
+    def is_pair(self, strip: Index, period: Index, link: TapLink) -> Array:
         """Whether both ends of a link in one period are inside their maps."""
         source = self.source_start(strip) + period * self.source_step + link.source
         target = strip * self.strip + period * self.target_step + link.target
