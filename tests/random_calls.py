@@ -179,6 +179,7 @@ def conv(choose):
     sizes = least + choose.between(0, (120, 11, 3)[rank - 1], rank)
     inputs, outputs = choose((1, 1), *[(choose.channels(), choose.channels())] * 3)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options["padding_mode"] = choose("zeros", "zeros", "zeros", "reflect", "replicate", "circular")
 
     def draw(data):
         weight = data.finite(*kernel, inputs, groups * outputs)
@@ -198,6 +199,7 @@ def conv_transpose(choose):
     options["output_padding"] = [
         choose.between(0, max(p) - 1) for p in zip(stride, dilation, strict=True)
     ]
+    options["padding_mode"] = choose("zeros", "zeros", "zeros", "circular")
 
     def draw(data):
         weight = data.finite(*kernel, outputs, groups * inputs)
@@ -290,6 +292,8 @@ def binary_conv(choose):
     options |= {"channels": groups * inputs, "groups": groups, "pad_value": choose(0, 1, -1)}
     x = choose.between(1, 2), *sizes, -(-groups * inputs // 8)
     weight = *kernel, -(-inputs // 8), groups * outputs
+    if not options["pad_value"]:
+        options["padding_mode"] = choose("zeros", "reflect", "replicate", "circular")
     return RandomCall(
         "binary_conv",
         options,

@@ -65,6 +65,8 @@ def check_program(seed, draws, route=None):
     call, dtype = program.call, program.dtype
     compiled, plain = jax.jit(program.results), jax.jit(program.on_xla().results)
 
+    cuts_taps_off = call.options.get("padding_mode") == "zeros"
+
     def oracle(*arrays):
         return plain(list(arrays[:-1]), arrays[-1])
 
@@ -80,7 +82,7 @@ def check_program(seed, draws, route=None):
             if call.name in CONVOLUTIONS and isinstance(call, CallWithPostOps) and call.wrt:
                 # Post-ops can put a NaN in the cotangent, which XLA spreads through padding.
                 expected[2] = np.where(np.isfinite(expected[2]), expected[2], got[2])
-            elif call.name == "conv_transpose" and call.wrt:
+            elif call.name == "conv_transpose" and call.wrt and cuts_taps_off:
                 # By docs/rules.md, on the XLA route a NaN in x also reaches the weight gradient
                 # of taps that padding cuts off. The kernel's is there as if x were finite.
                 kept, cut = (

@@ -24,11 +24,10 @@ SCHEDULES = tuple(_PRODUCTS)
 _TILE = 96
 # Blocks of x are read where they lie if a load then takes this many channels, or a whole piece.
 _SHORTEST_RUN = 8
-_FULL_PRECISION = lax.Precision.HIGHEST, "highest", "float32"
 
 
 def schedule_for(cpu: Cpu, filters: Shaped, precision: lax.PrecisionLike) -> str:
-    may_round = filters.dtype == jnp.bfloat16 and precision not in _FULL_PRECISION
+    may_round = filters.dtype == jnp.bfloat16 and precision != lax.Precision.HIGHEST
     is_depthwise = filters.shape[2:] == (1, 1)
     possible = [GEMM, *[BFLOAT16_GEMM] * may_round, *[DEPTHWISE] * is_depthwise]
     if is_depthwise:
