@@ -10,7 +10,8 @@ from torchvision.ops.poolers import LevelMapper, MultiScaleRoIAlign
 
 from jdnn import multiscale_roi_align
 from jdnn.geometry.roi_levels import choose_levels
-from tests.support import assert_close, normal, step
+from tests.rounding import assert_same_up_to_rounding
+from tests.support import normal, step
 
 
 def correctly_rounded(function, x):
@@ -57,10 +58,15 @@ def test_values_and_gradients(sampling_ratio):
     )
     y, cotangent, gradients = step(lambda *maps: align(maps, corners, 7), levels, range(4))
 
-    maps = {str(k): torch.tensor(x, requires_grad=True) for k, x in enumerate(levels)}
-    pooler = MultiScaleRoIAlign(list(maps), 7, sampling_ratio)
-    expected = pooler(maps, list(map(torch.from_numpy, corners)), [(512, 640)] * 2)
-    expected.backward(torch.tensor(np.asarray(cotangent)))
-    assert_close(y, expected.detach())
-    for gradient, x in zip(gradients, maps.values(), strict=True):
-        assert_close(gradient, x.grad)
+    def theirs(corners, cotangent, *levels):
+        maps = {str(k): torch.tensor(x, requires_grad=True) for k, x in enumerate(levels)}
+        pooler = MultiScaleRoIAlign(list(maps), 7, sampling_ratio)
+        y = pooler(maps, list(torch.from_numpy(corners)), [(512, 640)] * 2)
+        y.backward(torch.tensor(cotangent))
+        return [y.detach(), *(x.grad for x in maps.values())]
+
+    arrays, scales = [np.stack(corners), np.asarray(cotangent), *levels], np.abs(corners)
+    scales[0, :3] = 0  # These lie on the edges between levels, and must get the same ones.
+    dtypes = [np.float32] * 5
+    played = {"values": range(1, 6), "nudges": {0: scales}}
+    assert_same_up_to_rounding([y, *gradients], theirs(*arrays), dtypes, theirs, arrays, **played)

@@ -34,7 +34,24 @@ def assert_same(program, got, expected, oracle, arrays, schedules):
     played = roles(call.name, call.options, arrays)
     if "winograd" in schedules:
         played["slack"] = winograd_slack(oracle, arrays, program.layout == "channels_first")
+    if call.name == "grid_sample" and call.options["method"] == "cubic":
+        played["slack"] = [*[0] * (len(got) - 1), cubic_slope_slack(program, oracle, *arrays)]
     assert_same_up_to_rounding(got, expected, dtypes, oracle, arrays, **played)
+
+
+def cubic_slope_slack(program, oracle, x, grid, cotangent):
+    """Past a border, a cubic's taps all read one value, so the slope cancels whatever its sign.
+
+    Its terms are that value times the cotangent, for each pixel that a unit of the grid spans.
+    """
+    terms = np.nan_to_num(abs(f64(oracle(abs(x), grid, cotangent)[0]) * f64(cotangent)), posinf=0)
+    if program.layout == "channels_last":
+        terms, sizes = terms.sum(-1), x.shape[1:-1]
+    else:
+        terms, sizes = terms.sum((1, -1) if program.block else 1), x.shape[2:]
+    terms = terms.sum(0, keepdims=True) if len(grid) == 1 else terms
+    spans = 1 if program.call.options["coordinates"] == "pixels" else np.divide(sizes[::-1], 2)
+    return TOLERANCE[grid.dtype.name] * terms[..., None] * spans
 
 
 def coarsest_type(program, *results):
