@@ -21,6 +21,9 @@ from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
 from jdnn.typing import Index, Ref
 
+# Most lists are short, so a block has only as many vectors of sums as keep the processor busy.
+_BLOCK_SUMS = 10
+
 
 def sum_directly(
     filters: SlabFilters, source: Ref, strips: tuple[Index, Index], repairs: Repairs, rows: Ref
@@ -29,6 +32,7 @@ def sum_directly(
     plan, (count, first) = filters.plan, strips
     tiling, inputs, width = plan.tiling, plan.inputs, plan.outputs.width
     block = RegisterBlock.of_width(plan.block.cpu, FLOAT, plan.block.width)
+    block = block.for_rows(cdiv(_BLOCK_SUMS, block.vectors))
     height, length = tiling.conv.source
 
     def add_strip(stage: Index, strip: Index, listed: Ref, totals: Ref) -> None:
