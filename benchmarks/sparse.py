@@ -10,7 +10,7 @@ import functools
 import re
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ LAYERS = {
     "3x3, stride 2, 8x56x56x128": (jdnn.conv, (8, 56, 56, 128), (3, 3, 128, 128), 2),
     "4x4 transposed, 8x32x32x256": (jdnn.conv_transpose, (8, 32, 32, 256), (4, 4, 128, 256), 2),
 }
-_RUNS = 3
+_RUNS, _PRECISIONS = 3, ("default", "highest")
 _random = np.random.default_rng(0)
 # Each pixel's size, given a shape with one channel.
 SIZES: dict[str, Callable[[tuple[int, ...]], np.ndarray]] = {
@@ -50,7 +50,7 @@ def step(layer: Callable[..., jax.Array], *arrays: jax.Array) -> list[jax.Array]
     return [y, *pull_back(arrays[-1])]
 
 
-def gain(programs: dict[str, Callable[..., list[jax.Array]]], arrays: list[np.ndarray]) -> str:
+def gain(programs: Mapping[str, Callable[..., list[jax.Array]]], arrays: list[np.ndarray]) -> str:
     arguments = jax.device_put(arrays)
 
     def call(precision: str) -> list[jax.Array]:
@@ -76,12 +76,8 @@ def main() -> None:
         masked[-1] = 0
         data.append([data[0][0], masked, data[0][2]])
         for run in forward, step:
-            programs = {
-                precision: jax.jit(
-                    functools.partial(run, functools.partial(layer, precision=precision))
-                )
-                for precision in ("default", "highest")
-            }
+            layers = {key: functools.partial(layer, precision=key) for key in _PRECISIONS}
+            programs = {key: jax.jit(functools.partial(run, each)) for key, each in layers.items()}
             rows.append([name, run.__name__, *(gain(programs, arrays) for arrays in data)])
     table(" | ".join(["Layer", "Pass", *SIZES, "Masked filters"]), rows)
 

@@ -26,7 +26,9 @@ from jdnn.typing import Index, Ref
 # Where an output comes from, in order of cost.
 TRANSFORM, BIAS, DIRECT = map(np.int32, range(3))
 # How far an output's noise may exceed that of a tile that is everywhere as loud as its window, in
-# units of the window's peak. `benchmarks.accuracy` measures the errors that this lets through.
+# units of the window's peak. With equal channels, whose rounding errors add up, a 3x3 then uses 0.8
+# of its bound in `benchmarks.accuracy`, and with 64 it would use 1.6. A trained ResNet-50 has 0.05%
+# of its outputs over this, and 0.3% of its gradients of x.
 _SPARE_NOISE = 32
 
 
