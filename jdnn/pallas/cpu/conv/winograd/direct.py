@@ -15,10 +15,19 @@ from jdnn.pallas.cpu.conv.winograd.guard import DIRECT, Repairs
 from jdnn.pallas.cpu.conv.winograd.products import SlabFilters
 from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.matmul.microkernel import RegisterBlock
-from jdnn.pallas.cpu.tiles.rows import clear_buffer, each_index, round_up
+from jdnn.pallas.cpu.tiles.read import read_run
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
+from jdnn.pallas.loops import (
+    cdiv,
+    clear_buffer,
+    each,
+    each_index,
+    fold,
+    lanes_at,
+    round_up,
+    unravel,
+    within,
+)
 from jdnn.typing import Index, Ref
 
 # Most lists are short, so a block has only as many vectors of sums as keep the processor busy.
@@ -31,8 +40,8 @@ def sum_directly(
     """Fills `repairs.sums` for one slab. `strips` are a grid point's count and first."""
     plan, (count, first) = filters.plan, strips
     tiling, inputs, width = plan.tiling, plan.inputs, plan.outputs.width
-    block = RegisterBlock.of_width(plan.block.cpu, FLOAT, plan.block.width)
-    block = block.for_rows(cdiv(_BLOCK_SUMS, block.vectors))
+    kernel = plan.kernel.with_width(plan.kernel.width)
+    kernel = kernel.for_rows(cdiv(_BLOCK_SUMS, kernel.vectors))
     height, length = tiling.conv.source
 
     def add_strip(stage: Index, strip: Index, listed: Ref, totals: Ref) -> None:
@@ -49,30 +58,26 @@ def sum_directly(
         @each(tiling.points)
         def read_row(row: Index) -> None:
             run = top._replace(row=top.row + tiling.source_step * row)
-            inputs.read(source, run, filters.group * inputs.per_group + chunk, rows.at[row])
+            read_run(inputs, source, run, filters.group * inputs.per_group + chunk, rows.at[row])
 
         taps = (tiling.used(tiling.taps, phase) for phase in (source_phase, column_phase))
 
-        @each_index(*taps, width // block.width, cdiv(outputs, block.height))
+        @each_index(*taps, width // kernel.width, cdiv(outputs, kernel.height))
         def add_block(a: Index, b: Index, panel: Index, index: Index) -> None:
-            own = listed.at[lanes_at(index * block.height, block.height)]
-            lanes = lanes_at(panel * block.width, block.width)
+            own = listed.at[lanes_at(index * kernel.height, kernel.height)]
+            lanes = lanes_at(panel * kernel.width, kernel.width)
             left = tiling.source_column(column_phase, b)
 
             def under_tap(k: Index) -> tuple[Index, Index]:
                 return own[k, 0] + a, tiling.source_step * own[k, 1] + left
 
-            pixels = [rows.at[*under_tap(k)] for k in range(block.height)]
-
-            # Not unrolled, unlike the block's own loop: that would only take longer to compile.
-            def add_input(i: Index, sums: list[Array]) -> list[Array]:
-                weights = filters.buffers.plain[a, b, i, lanes]
-                return [total + row[i] * weights for total, row in zip(sums, pixels, strict=True)]
-
-            for k, total in enumerate(fold(inputs.width, add_input, block.zeros())):
+            pixels = [rows.at[*under_tap(k), : inputs.width] for k in range(kernel.height)]
+            weights = filters.buffers.plain.at[a, b, :, lanes].__getitem__
+            block = kernel.add_products(kernel.zeros(), pixels, weights, is_cold=True)
+            for k, total in enumerate(kernel.read(block)):
                 totals[k] = total
 
-            @each(jnp.minimum(outputs - index * block.height, block.height))
+            @each(jnp.minimum(outputs - index * kernel.height, kernel.height))
             def add_total(k: Index) -> None:
                 row, column = under_tap(k)
                 is_inside = within(top.row + tiling.source_step * row, height, 0)
@@ -94,8 +99,8 @@ def sum_directly(
                 is_needed = repairs.origin(strip) == DIRECT
                 pl.when(is_needed)(lambda: add_strip(stage, strip, listed, totals))
 
-    listed = scratch(np.int32, round_up(tiling.size * tiling.phase_pixels, block.height), 2)
-    totals = scratch(FLOAT, block.height, block.width)
+    listed = scratch(np.int32, round_up(tiling.size * tiling.phase_pixels, kernel.height), 2)
+    totals = scratch(FLOAT, kernel.height, kernel.width)
     simd.outline(lambda: pl.run_scoped(add_stages, listed, totals))
 
 

@@ -25,10 +25,21 @@ from jdnn.pallas.cpu.conv.winograd.plan import Plan, plan_for
 from jdnn.pallas.cpu.conv.winograd.products import FilterBuffers, SlabFilters, multiply
 from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, combine, each_vector
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.panels import in_cheapest_order
-from jdnn.pallas.cpu.tiles.rows import clear_buffer, each_index, is_finite, row_shape
+from jdnn.pallas.cpu.matmul.filter_panels import in_cheapest_order
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import row_shape
+from jdnn.pallas.cpu.tiles.write import write_run
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import chunk, each, fold, lanes_at, quotient
+from jdnn.pallas.loops import (
+    chunk,
+    clear_buffer,
+    each,
+    each_index,
+    fold,
+    is_finite,
+    lanes_at,
+    quotient,
+)
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 
@@ -66,7 +77,7 @@ def _transform_strip(
         @each(tiling.points)
         def read_row(row: Index) -> None:
             run = tiling.source_run(strip, row_phase + source_phase, row)
-            inputs.read(source, run, slab, rows.at[row])
+            read_run(inputs, source, run, slab, rows.at[row])
             line = peaks.at[row * tiling.source_step + source_phase]
 
             @each_peak(inputs, slab, rows.at[row], run.length)
@@ -138,7 +149,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
                 def write_row(row: Index) -> None:
                     run = tiling.target_run(first + strip, row_phase, row)
                     index = group * outputs.per_group + slab
-                    outputs.write(sums.at[row], out, run, index, output.epilogue, operands)
+                    write_run(outputs, sums.at[row], out, run, index, output.epilogue, operands)
 
             def take_turn(turn: Index, any_waits: Array) -> Array:
                 """Strips that need direct sums wait for the second, and have them made together."""

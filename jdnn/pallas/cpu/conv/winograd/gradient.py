@@ -19,19 +19,22 @@ from jdnn.pallas.cpu.conv.winograd.tiles import (
     tile_buffer,
 )
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.gemm import SPLIT_K_PARTS, add_partial_sums
-from jdnn.pallas.cpu.matmul.microkernel import RegisterBlock
-from jdnn.pallas.cpu.tiles.rows import (
-    Slabs,
+from jdnn.pallas.cpu.matmul.microkernel import microkernel
+from jdnn.pallas.cpu.matmul.split_k import add_partial_sums, tiles_per_part
+from jdnn.pallas.cpu.tiles.lanes import store_lanes
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, row_shape
+from jdnn.pallas.llvm import intrinsics as simd
+from jdnn.pallas.loops import (
+    cdiv,
+    chunk,
     clear_buffer,
+    each,
     each_index,
     even_chunk,
+    fold,
+    lanes_at,
     round_up,
-    row_shape,
-    store_lanes,
 )
-from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, split_k_tiles
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 # The sums for a slab of inputs by a slab of outputs, at this many points in all column phases,
@@ -59,16 +62,17 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     tiling = Tiling.cheapest(conv, len(source), _FILTER_COST, most_points)
     phases, points, across = tiling.stride, tiling.points, tiling.strip_tiles
     width = round_up(even_chunk(conv.inputs, _SLAB), cpu.lanes(FLOAT))
-    inputs = Slabs(cpu, conv.groups, conv.inputs, width)
+    inputs = ChannelTiles(cpu, conv.groups, conv.inputs, width)
     outputs, panel = output_slabs(cpu, conv)
-    tallest = RegisterBlock.of_width(cpu, FLOAT, panel).height
-    height = max(rows for rows in divisors(width) if rows <= tallest)
+    kernel = microkernel(cpu, FLOAT).with_width(panel)
+    height = max(rows for rows in divisors(width) if rows <= kernel.height)
+    kernel = kernel.with_height(height)
     blocks, batch = (
         (conv.groups, phases, inputs.per_group, outputs.per_group),
         cdiv(_BATCH_TILES, across),
     )
     copies = tiling.strips * across // _FEWEST_TILES
-    span = split_k_tiles(tiling.strips, SPLIT_K_PARTS, math.prod(blocks), copies)
+    span = tiles_per_part(tiling.strips, math.prod(blocks), copies)
     batch = even_chunk(span, batch)
 
     def add_products(sums: Ref, depth: Index, left: Ref, right: Ref) -> None:
@@ -78,12 +82,10 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
         def add_block(index: Index, block: Index) -> None:
             rows, columns = lanes_at(block * height, height), lanes_at(index * panel, panel)
             own, scalars, vectors = sums.at[rows, columns], left.at[:, rows], right.at[:, columns]
-
-            def add_tile(d: Index, totals: list[Array]) -> list[Array]:
-                vector = vectors[d]
-                return [total + scalars[d, i] * vector for i, total in enumerate(totals)]
-
-            for i, total in enumerate(fold(depth, add_tile, [jnp.zeros(panel, FLOAT)] * height)):
+            totals = kernel.add_transposed_products(
+                kernel.zeros(), depth, scalars.at.__getitem__, vectors.__getitem__
+            )
+            for i, total in enumerate(kernel.read(totals)):
                 own[i] += total
 
     def winograd_dfilters(
@@ -167,7 +169,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     return conv.write_filters(total.swapaxes(1, 2))
 
 
-def _transform_cotangent(tiling: Tiling, slabs: Slabs, rows: Ref, tiles: Ref) -> None:
+def _transform_cotangent(tiling: Tiling, slabs: ChannelTiles, rows: Ref, tiles: Ref) -> None:
     """A·cotangent·Aᵀ for a strip."""
     matrix, size = tiling.transforms.outputs.T, range(tiling.size)
 
@@ -183,7 +185,9 @@ def _transform_cotangent(tiling: Tiling, slabs: Slabs, rows: Ref, tiles: Ref) ->
             tiles[row * tiling.points + column, tile, lanes] = vector
 
 
-def _transform_sums(tiling: Tiling, slabs: Slabs, sums: Ref, taps: Ref, *, adds: Array) -> None:
+def _transform_sums(
+    tiling: Tiling, slabs: ChannelTiles, sums: Ref, taps: Ref, *, adds: Array
+) -> None:
     """Stores Gᵀ·sums·G in `taps`, or `adds` it. The first pass is made in place."""
     matrix, points = tiling.transforms.taps.T, tiling.points
 

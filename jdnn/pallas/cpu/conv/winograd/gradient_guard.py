@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jdnn.pallas.cpu.conv.winograd.peaks import each_peak, every, noise, window_peaks
 from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.tiles.rows import Slabs
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
 from jdnn.typing import Index, Lanes, Ref
@@ -37,7 +38,7 @@ class Strip(NamedTuple):
     cotangent_peaks: Ref
 
     @classmethod
-    def of(cls, tiling: Tiling, inputs: Slabs, outputs: Slabs) -> "Strip":
+    def of(cls, tiling: Tiling, inputs: ChannelTiles, outputs: ChannelTiles) -> "Strip":
         points, columns = tiling.points, tiling.source_pixels
         return cls(
             inputs.buffer(FLOAT, points, pixels=columns),
@@ -54,7 +55,7 @@ class Strip(NamedTuple):
     def read(
         self,
         tiling: Tiling,
-        slabs: tuple[Slabs, Slabs],
+        slabs: tuple[ChannelTiles, ChannelTiles],
         arrays: tuple[Ref, Ref],
         at: tuple[Index, Index, Index, Index],
     ) -> None:
@@ -68,7 +69,7 @@ class Strip(NamedTuple):
         @each(tiling.points)
         def read_pixels(row: Index) -> None:
             run = tiling.source_run(strip, row_phase, row)
-            inputs.read(source, run, input_slab, self.pixels.at[row])
+            read_run(inputs, source, run, input_slab, self.pixels.at[row])
 
             @each_peak(inputs, input_slab, self.pixels.at[row], run.length)
             def store_peaks(pixels: Lanes, peaks: Array) -> None:
@@ -77,7 +78,7 @@ class Strip(NamedTuple):
         @each(tiling.size)
         def read_cotangents(row: Index) -> None:
             run = tiling.target_run(strip, 0, row)
-            outputs.read(cotangent, run, output_slab, self.cotangents.at[row])
+            read_run(outputs, cotangent, run, output_slab, self.cotangents.at[row])
 
             @each_peak(outputs, output_slab, self.cotangents.at[row], run.length)
             def store_peaks(pixels: Lanes, peaks: Array) -> None:

@@ -18,9 +18,8 @@ from jdnn.pallas.cpu.conv.winograd.peaks import noise, window_peaks
 from jdnn.pallas.cpu.conv.winograd.plan import Plan
 from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.tiles.rows import each_index
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, fold, lanes_at, unravel, unsigned
+from jdnn.pallas.loops import cdiv, each_index, fold, lanes_at, unravel, unsigned
 from jdnn.typing import Index, Ref
 
 # Where an output comes from, in order of cost.

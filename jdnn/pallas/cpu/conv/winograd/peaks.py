@@ -13,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
-from jdnn.pallas.cpu.tiles.rows import Slabs, round_up
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cover, fold, lanes_at, unsigned
+from jdnn.pallas.loops import cover, fold, lanes_at, round_up, unsigned
 from jdnn.typing import Index, Lanes, Ref
 
 # Pixels whose channels are reduced together, so that they share the shuffles.
@@ -33,7 +33,7 @@ def larger(a: Array, b: Array) -> Array:
 
 
 def each_peak(
-    slabs: Slabs, slab: Index, pixels: Ref, count: int
+    slabs: ChannelTiles, slab: Index, pixels: Ref, count: int
 ) -> Callable[[Callable[[Lanes, Array], None]], None]:
     """Runs the decorated function on some of the pixels that `slabs.read` gave, and their peaks.
 

@@ -14,11 +14,11 @@ from jdnn.pallas.cpu.conv.winograd.tiles import (
     tile_buffer,
 )
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.matmul.microkernel import RegisterBlock
-from jdnn.pallas.cpu.matmul.panels import Panels
+from jdnn.pallas.cpu.matmul.filter_panels import FilterPanels
+from jdnn.pallas.cpu.matmul.microkernel import Microkernel, microkernel
 from jdnn.pallas.cpu.threads import soonest
-from jdnn.pallas.cpu.tiles.rows import Slabs, even_chunk, round_up
-from jdnn.pallas.loops import cdiv
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles
+from jdnn.pallas.loops import cdiv, even_chunk, round_up
 from jdnn.typing import Ref, Shape
 
 # Inputs to a chunk. Products leave the registers once for so many steps, and the transformed
@@ -39,18 +39,16 @@ class Plan:
     """A grid point owns so many `strips` of one row phase, and `slabs` of one group's outputs."""
 
     tiling: Tiling
-    inputs: Slabs
-    outputs: Slabs
-    block: RegisterBlock
+    inputs: ChannelTiles
+    outputs: ChannelTiles
+    kernel: Microkernel
     strips: int
     slabs: int
 
     @property
-    def panels(self) -> Panels:
+    def panels(self) -> FilterPanels:
         """The filters from one chunk of inputs to one slab of outputs."""
-        return Panels(
-            self.block.cpu, self.tiling.conv, self.inputs.width, self.outputs.width, FLOAT
-        )
+        return FilterPanels(self.kernel, self.tiling.conv, self.inputs.width, self.outputs.width)
 
     @property
     def grid(self) -> Shape:
@@ -69,20 +67,20 @@ class Plan:
 
     @property
     def blocks(self) -> int:
-        return cdiv(self.tiles, self.block.height)
+        return cdiv(self.tiles, self.kernel.height)
 
     @property
     def cycles(self) -> float:
         """A grid point's time in multiply-adds, with its own transforms of tiles and filters."""
         tiling, inputs, outputs = self.tiling, self.inputs.channels, self.slabs * self.outputs.width
-        per_gemm = inputs * outputs * (self.blocks * self.block.height + _FILTER_COST)
+        per_gemm = inputs * outputs * (self.blocks * self.kernel.height + _FILTER_COST)
         channels = tiling.source_step * tiling.stride * inputs + tiling.target_step * outputs
         transforms = TILE_COST * self.tiles * tiling.points**2 * channels
         return tiling.gemms / tiling.target_step * per_gemm + transforms
 
     def tile_buffer(self, *outer: int, width: int) -> Ref:
         """[outer..., point, tile, channel]"""
-        width, rows = round_up(width, self.block.cpu.lanes(FLOAT)), self.blocks * self.block.height
+        width, rows = round_up(width, self.kernel.lanes), self.blocks * self.kernel.height
         return tile_buffer(*outer, self.tiling.points**2, tiles=rows, width=width)
 
 
@@ -98,9 +96,9 @@ def plan_for(cpu: Cpu, conv: Convolution, images: int) -> Plan:
     """Threads change the size of a grid point, but no sum's order."""
     tiling = Tiling.cheapest(conv, images, _FILTER_COST)
     across = tiling.strip_tiles
-    inputs = Slabs(cpu, conv.groups, conv.inputs, chunk_of(conv.inputs, _DEPTH))
+    inputs = ChannelTiles(cpu, conv.groups, conv.inputs, chunk_of(conv.inputs, _DEPTH))
     outputs, panel = output_slabs(cpu, conv)
-    block = RegisterBlock.of_width(cpu, FLOAT, panel)
+    kernel = microkernel(cpu, FLOAT).with_width(panel)
     tile_bytes = (
         tiling.source_step * tiling.stride * tiling.points**2 * conv.inputs * FLOAT.itemsize
     )
@@ -110,7 +108,7 @@ def plan_for(cpu: Cpu, conv: Convolution, images: int) -> Plan:
         return sorted({even_chunk(count, k + 1) for k in range(longest)})
 
     plans = [
-        Plan(tiling, inputs, outputs, block.for_rows(strips * across), strips, slabs)
+        Plan(tiling, inputs, outputs, kernel.for_rows(strips * across), strips, slabs)
         for strips in shares(tiling.strips, most)
         for slabs in shares(outputs.per_group, outputs.per_group)
     ]

@@ -14,11 +14,19 @@ from jax import Array, lax
 from jdnn.pallas.cpu.conv.winograd.plan import Plan
 from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, combine, each_vector
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.matmul.microkernel import Prefetch, turns
-from jdnn.pallas.cpu.matmul.panels import Corner
-from jdnn.pallas.cpu.tiles.rows import clear_buffer, each_index
+from jdnn.pallas.cpu.matmul.filter_panels import PanelCorner
+from jdnn.pallas.cpu.matmul.microkernel import Prefetch
 from jdnn.pallas.cpu.tiles.streams import prefetch_successor
-from jdnn.pallas.loops import cdiv, each, lanes_at, unravel, unsigned, within
+from jdnn.pallas.loops import (
+    cdiv,
+    clear_buffer,
+    each,
+    each_index,
+    lanes_at,
+    unravel,
+    unsigned,
+    within,
+)
 from jdnn.typing import Index, Lanes, Ref
 
 
@@ -45,12 +53,14 @@ class SlabFilters(NamedTuple):
     row_phase: Index
     slab: Index
 
-    def corner(self, stage: Index, a: Index, b: Index) -> Corner:
+    def corner(self, stage: Index, a: Index, b: Index) -> PanelCorner:
         """Where a stage's filters for one of its phase's taps lie."""
         plan = self.plan
         source_phase, column_phase, chunk = unravel(stage, plan.stages)
         tap = plan.tiling.tap((self.row_phase + source_phase, column_phase), (a, b))
-        return Corner(self.group, tap, chunk * plan.inputs.width, self.slab * plan.outputs.width)
+        return PanelCorner(
+            self.group, tap, chunk * plan.inputs.width, self.slab * plan.outputs.width
+        )
 
     def has_tap(self, stage: Index, a: Index, b: Index) -> Array:
         tiling, (row_phase, column_phase, _) = self.plan.tiling, unravel(stage, self.plan.stages)
@@ -87,9 +97,9 @@ def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, produc
     `tiles` is [stage, point, tile, input], and `products` [column phase, point, tile, output].
     """
     plan = filters.plan
-    tiling, block, depth, width = plan.tiling, plan.block, plan.inputs.width, plan.outputs.width
+    tiling, kernel, depth, width = plan.tiling, plan.kernel, plan.inputs.width, plan.outputs.width
     points, (plain, transformed) = tiling.points, filters.buffers
-    panels, blocks = width // block.width, cdiv(count, block.height)
+    panels, blocks = width // kernel.width, cdiv(count, kernel.height)
 
     @each(math.prod(plan.stages))
     def run_stage(stage: Index) -> None:
@@ -105,18 +115,18 @@ def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, produc
             @each_index(tiling.used(points, column_phase), panels, blocks)
             def multiply_block(column: Index, panel: Index, index: Index) -> None:
                 point = row * points + column
-                rows = lanes_at(unsigned(index * block.height), block.height)
-                lanes = lanes_at(unsigned(panel * block.width), block.width)
+                rows = lanes_at(unsigned(index * kernel.height), kernel.height)
+                lanes = lanes_at(unsigned(panel * kernel.width), kernel.width)
                 left, into = tiles.at[stage, point, rows], products.at[phase, point, rows]
                 # Tiles and products may be as far away as L3, but lie in the order of use.
-                streams = [prefetch_successor(ref, turns(depth)) for ref in (left, into)]
-                totals = block.add_products(
-                    block.zeros(),
-                    [left.at[i, :depth] for i in range(block.height)],
+                streams = [prefetch_successor(ref, kernel.turns(depth)) for ref in (left, into)]
+                totals = kernel.add_products(
+                    kernel.zeros(),
+                    [left.at[i, :depth] for i in range(kernel.height)],
                     transformed.at[column, :, lanes].__getitem__,
                     [*streams, *filters.prefetches(stage, point, index)],
                 )
-                for i, total in enumerate(totals):
+                for i, total in enumerate(kernel.read(totals)):
                     into[i, lanes] = jnp.where(summed > 0, into[i, lanes] + total, total)
 
 

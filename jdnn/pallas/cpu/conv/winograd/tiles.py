@@ -19,9 +19,9 @@ from jax import Array
 from jdnn.geometry import winograd
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.gemm import panel_width
-from jdnn.pallas.cpu.tiles.rows import Run, Slabs, each_index, even_chunk, round_up
-from jdnn.pallas.loops import cdiv, each, lanes_at, unravel
+from jdnn.pallas.cpu.matmul.microkernel import microkernel
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run
+from jdnn.pallas.loops import cdiv, each, each_index, even_chunk, lanes_at, round_up, unravel
 from jdnn.typing import Index, Lanes, Ref, Shaped
 
 FLOAT = np.dtype(np.float32)
@@ -186,7 +186,7 @@ class Tiling:
 
     def transform_source(
         self,
-        slabs: Slabs,
+        slabs: ChannelTiles,
         rows: Ref,
         store: Callable[[Index, Index, int, Index, Lanes, Array], None],
     ) -> None:
@@ -212,11 +212,11 @@ class Tiling:
                 store(phase, row, column, tile, lanes, vector)
 
 
-def output_slabs(cpu: Cpu, conv: Convolution) -> tuple[Slabs, int]:
-    """Slabs of outputs that are whole panels of a GEMM, and the width of those."""
-    panel = round_up(even_chunk(conv.outputs, panel_width(cpu, FLOAT)), cpu.lanes(FLOAT))
+def output_slabs(cpu: Cpu, conv: Convolution) -> tuple[ChannelTiles, int]:
+    """ChannelTiles of outputs that are whole panels of a GEMM, and the width of those."""
+    panel = round_up(even_chunk(conv.outputs, microkernel(cpu, FLOAT).width), cpu.lanes(FLOAT))
     panels = even_chunk(cdiv(conv.outputs, panel), _OUTPUT_SLAB // panel)
-    return Slabs(cpu, conv.groups, conv.outputs, panels * panel), panel
+    return ChannelTiles(cpu, conv.groups, conv.outputs, panels * panel), panel
 
 
 def tile_buffer(*points: int, tiles: int, width: int) -> Ref:
@@ -224,7 +224,7 @@ def tile_buffer(*points: int, tiles: int, width: int) -> Ref:
     return scratch(FLOAT, *points, tiles | 1, width)
 
 
-def each_vector(slabs: Slabs, *counts: Index) -> Callable[[Callable[..., None]], None]:
+def each_vector(slabs: ChannelTiles, *counts: Index) -> Callable[[Callable[..., None]], None]:
     """`each_index`, with an unrolled innermost loop over the vectors of a slab."""
     lanes = slabs.cpu.lanes(FLOAT)
     vectors = each(cdiv(slabs.width, lanes), unroll=2)
