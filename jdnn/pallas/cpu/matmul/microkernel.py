@@ -229,6 +229,11 @@ def microkernel(cpu: Cpu, left: DTypeLike, right: DTypeLike | None = None) -> Mi
     return next(row for row in microkernels(cpu) if (row.left, row.right) == types)
 
 
+def had_finite_panel(rows: Sequence[Array]) -> Array:
+    """False if a block's panel was not finite. Any row tells, since each multiplies all of it."""
+    return jnp.abs(rows[0].sum()) < jnp.inf
+
+
 def are_finite(rows: Sequence[Array]) -> Array:
     """Whether rows of sums are finite. It may also be false for those near the largest float."""
     return jnp.abs(functools.reduce(jnp.add, rows).sum()) < jnp.inf

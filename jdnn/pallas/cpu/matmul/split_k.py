@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jdnn.pallas.cpu.tuning import matmul as tuning
-from jdnn.pallas.loops import split_k_tiles
+from jdnn.pallas.loops import cdiv
 
 
 def tiles_per_part(tiles: int, blocks: int, copies: int) -> int:
@@ -18,7 +18,7 @@ def tiles_per_part(tiles: int, blocks: int, copies: int) -> int:
 
     The gradient is already cut into so many `blocks`, and at most `copies` of it are worth making.
     """
-    return split_k_tiles(tiles, tuning.SPLIT_K_PARTS, blocks, copies)
+    return max(tiles // cdiv(tuning.SPLIT_K_PARTS, blocks), cdiv(tiles, max(copies, 1)))
 
 
 def add_partial_sums(parts: Array) -> Array:

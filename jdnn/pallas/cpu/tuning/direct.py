@@ -9,6 +9,8 @@ SHALLOW_DEPTH = 128
 SHORT_RUN = 32
 # The share of L2 that a window may take, and the sums too, so that both stay there beside a panel.
 BUFFER_SHARE = 0.25
+# The most cache lines of the next window that one block fetches. More would stall it.
+MOST_PREFETCHES = 32
 # Estimates in cycles: to copy a vector into scratch, and to start a grid point.
 COPY_CYCLES = 6
 START_CYCLES = 1000

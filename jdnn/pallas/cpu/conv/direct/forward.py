@@ -17,7 +17,7 @@ from jdnn.pallas.cpu.conv.direct.window import PlacedWindow, WindowTables
 from jdnn.pallas.cpu.conv.output import Output
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.matmul.filter_panels import PanelCorner
-from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel, Prefetch, are_finite
+from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel, Prefetch, had_finite_panel
 from jdnn.pallas.cpu.threads import Apart
 from jdnn.pallas.cpu.tiles.runs import row_shape
 from jdnn.pallas.llvm import intrinsics as simd
@@ -76,20 +76,27 @@ class _Stage:
             def copy_tap(n: Index) -> None:
                 plan.panels.copy(self.refs.filters, self.filters_at(n), self.panel_rows(n, 1))
 
+        first_step, _ = plan.window.locate(self.sums.ids[0] + 1)
+        following_box = self.place._replace(corner=plan.window.corner(first_step, 0))
+
         @each(cdiv(self.pixels, block.height))
         def add_block(index: Index) -> None:
             top = index * block.height
+            if math.prod(plan.stages) == 1:
+                following_box.prefetch(index, plan.blocks)
 
             def add_run(run: Index, totals: Accumulator) -> Accumulator:
                 n = run * plan.window.run
-                ahead = following.prefetches(n, index) + self.sums.prefetches(top, self.column)
+                ahead = following.prefetches(n, index) + self.sums.prefetches(
+                    top, self.phase, self.column
+                )
                 return self.multiply(block, totals, top, n, plan.window.run, ahead)
 
             totals = block.read(fold(self.runs, add_run, block.zeros()))
             if plan.window.kernel.is_padded:
                 again = functools.partial(self.add_without_padding, top)
                 lax.cond(
-                    are_finite(totals),
+                    had_finite_panel(totals),
                     lambda: self.store(totals, top, top),
                     lambda: each(block.height, top)(again),
                 )
@@ -152,8 +159,7 @@ class _Stage:
         plan = self.plan
         if plan.window.run > 1:
             return []
-        blocks = cdiv(math.prod(plan.window.box), plan.block.height)
-        return plan.panels.prefetches(self.refs.filters, self.filters_at(n), block, blocks)
+        return plan.panels.prefetches(self.refs.filters, self.filters_at(n), block, plan.blocks)
 
 
 def convolve(

@@ -12,7 +12,7 @@ from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv.direct.plan import fits_buffer
 from jdnn.pallas.cpu.conv.direct.window import BoxWindow, PlacedWindow, WindowTables
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.microkernel import are_finite, microkernel
+from jdnn.pallas.cpu.matmul.microkernel import had_finite_panel, microkernel
 from jdnn.pallas.cpu.matmul.split_k import add_partial_sums, tiles_per_part
 from jdnn.pallas.cpu.tiles.lanes import store_lanes
 from jdnn.pallas.cpu.tiles.read import read_run
@@ -37,9 +37,14 @@ from jdnn.typing import GridPoint, Index, Ref, Result
 
 
 def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
-    """With few outputs and no stride, the source takes the cotangent's place in the lanes."""
-    lanes = cpu.lanes(accumulator_type(source, cotangent))
-    if conv.is_strided or conv.outputs >= min(conv.inputs, lanes):
+    """Without a stride, the source may take the cotangent's place in the lanes, to fill more."""
+    row = microkernel(cpu, accumulator_type(source, cotangent))
+
+    def cycles(rows: int, columns: int) -> float:
+        return rows * row.for_columns(columns).cycles_for(columns)
+
+    plain, swapped = cycles(conv.inputs, conv.outputs), cycles(conv.outputs, conv.inputs)
+    if conv.is_strided or swapped >= tuning.REQUIRED_GAIN * plain:
         gradient = _correlate(cpu, conv, source, cotangent)
         is_pytorchs = conv.order == "goik" and conv.groups == 1
         return _taps_last(cpu, gradient[:, 0]) if is_pytorchs else conv.write_filters(gradient)
@@ -173,7 +178,7 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
                 if not kernel.is_padded:
                     return add_totals()
                 exactly = each(jnp.minimum(block.height, length - top), top)
-                lax.cond(are_finite(totals), add_totals, lambda: exactly(add_without_padding))
+                lax.cond(had_finite_panel(totals), add_totals, lambda: exactly(add_without_padding))
 
         @each_index(taps, inputs.width, span)
         def write_panel(tap: Index, channel: Index, panel: Index) -> None:

@@ -42,6 +42,11 @@ class DirectPlan:
         return self.window.kernel.sweeps[-1].phase_count
 
     @property
+    def blocks(self) -> int:
+        """How many of the microkernel's blocks cover a box."""
+        return cdiv(math.prod(self.window.box), self.block.height)
+
+    @property
     def stages(self) -> Shape:
         """What a grid point does in turn: parts of the kernel, chunks, phases and panels."""
         return self.window.kernel.parts, self.window.chunks.per_group, self.phases, self.span
@@ -65,10 +70,9 @@ class DirectPlan:
     def cycles(self) -> float:
         """An estimate for one grid point."""
         conv, window, block = self.panels.conv, self.window, self.block
-        pixels, lanes = math.prod(window.box), block.lanes
         steps = conv.taps / self.grid[1] * conv.inputs * self.span
-        per_step = cdiv(pixels, block.height) * block.cycles + block.vectors * tuning.COPY_CYCLES
-        sources = window.size * window.kernel.parts * conv.inputs / lanes
+        per_step = self.blocks * block.cycles + block.vectors * tuning.COPY_CYCLES
+        sources = window.size * window.kernel.parts * conv.inputs / block.lanes
         return steps * per_step + sources * tuning.COPY_CYCLES + tuning.START_CYCLES
 
 

@@ -33,11 +33,14 @@ from jdnn.pallas.loops import (
 from jdnn.typing import GridPoint, Index, Ref
 
 
+def _has_one_stage(plan: DirectPlan, output: Output) -> bool:
+    """Whether a block's sums are finished at once, for a result that is channels-last."""
+    return plan.stages[:2] == (1, 1) and output.result.shape[1] == 1 < output.result.shape[-1]
+
+
 def _is_written_by_block(plan: DirectPlan, conv: Convolution, output: Output) -> bool:
-    """A block's pixels are then neighbours in the result, and each has its channels together."""
-    has_phases = conv.transposed and conv.is_strided
-    is_channels_last = output.result.shape[1] == 1 < output.result.shape[-1]
-    return plan.stages[:2] == (1, 1) and is_channels_last and not has_phases
+    """Without phases, a block's pixels are neighbours in the result."""
+    return _has_one_stage(plan, output) and not (conv.transposed and conv.is_strided)
 
 
 def sums_buffer(plan: DirectPlan, conv: Convolution, output: Output) -> Ref:
@@ -110,15 +113,16 @@ class BoxSums:
 
         lax.while_loop(lambda pixel: pixel < stop, write_row, jnp.asarray(top, jnp.int32))
 
-    def prefetches(self, top: Index, column: Index) -> list[Prefetch]:
-        """Fetches what `write_block` will touch, if one tap's products are all there is to do."""
-        if not self.by_block or self.conv.taps > 1:
+    def prefetches(self, top: Index, phase: Index, column: Index) -> list[Prefetch]:
+        """Fetches a block's share of the result, if one tap's products are all there is to do."""
+        taps = self.plan.window.kernel.taps_per_phase
+        if not _has_one_stage(self.plan, self.output) or taps > 1 or self.plan.fold > 1:
             return []
         block, (images, _, *sizes, channels) = self.plan.block, self.out.shape
         digits = zip(self._run(top, 0), pl.strides_from_shape((images, *sizes)), strict=False)
         pixel = sum(digit * stride for digit, stride in digits)
         channel, _ = self._tiles.span(self._tile(column))
-        corner, shape = (pixel, channel), (block.height, block.width)
+        corner, shape = (pixel + phase * block.height, channel), (block.height, block.width)
         whole = [ref for ref in (self.out, *self.operands) if ref.shape == self.out.shape]
         matrices = [ref.reshape(images * math.prod(sizes), channels) for ref in whole]
         turns = block.turns(self.plan.panels.depth)

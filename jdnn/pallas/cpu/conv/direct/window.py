@@ -18,8 +18,10 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.boxes import KernelParts
 from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.tiles.padded import Padded
 from jdnn.pallas.cpu.tiles.read import read_run
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
+from jdnn.pallas.cpu.tiles.streams import CACHE_LINE
 from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
@@ -194,6 +196,27 @@ class PlacedWindow(NamedTuple):
             run = Run(simd.clamped(image), depth, row, start, self.window.spans[-1].length)
             read_run(self.window.chunks, self.source, run, self.chunk, self.buffer.at[k])
 
+    def prefetch(self, share: Index, shares: int) -> None:
+        """Fetches one of so many shares of a window of flat rows, as if those were whole rows.
+
+        Few channels take so few products that waiting for their copy would show.
+        """
+        channels = self.window.chunks.width
+        pixels = cdiv(self.window.size, shares)
+        ahead = range(0, pixels * channels * self.source.dtype.itemsize, CACHE_LINE)
+        is_flat = not isinstance(self.source, Padded) and len(self.source.shape) == 4
+        if is_flat and len(ahead) <= tuning.MOST_PREFETCHES:
+            first = self._number([c + self.tables.rows[0, a] for a, c in enumerate(self.corner)])
+            by_pixel = self.source.reshape(math.prod(self.source.shape) // channels, channels)
+            simd.prefetch(
+                by_pixel, unsigned(jnp.maximum(first, 0) + share * pixels), 0, ahead=ahead
+            )
+
+    def _number(self, pixel: Sequence[Index]) -> Index:
+        """A pixel's place among all of the source's."""
+        strides = pl.strides_from_shape(tuple(sweep.source for sweep in self.window.kernel.sweeps))
+        return sum(at * stride for at, stride in zip(pixel, strides, strict=True))
+
     def view(self, pixel: Index, tap: Index, size: int, skipped: Index = 0) -> Ref:
         """So many channels that a pixel of the box reads, through a tap and those that follow."""
         pixel = simd.clamped(unsigned(pixel))  # A microkernel may reach past the box.
@@ -201,8 +224,7 @@ class PlacedWindow(NamedTuple):
         if not self.window.in_place:
             flat = self.buffer.reshape(math.prod(self.buffer.shape))
             return flat.at[lanes_at(unsigned(offset + skipped), size)]
-        strides = pl.strides_from_shape(tuple(sweep.source for sweep in self.window.kernel.sweeps))
-        first = sum(start * stride for start, stride in zip(self.corner, strides, strict=True))
+        first = self._number(self.corner)
         channel = unsigned(self.window.chunks.span(self.chunk)[0] + skipped)
         return self.source.at[simd.clamped(unsigned(first + offset)), lanes_at(channel, size)]
 
