@@ -24,6 +24,8 @@ class GatherOptions:
     run: int = 1
     # Bounds the rows from a sample's first tap in the map to its last, both counted.
     reach: int | None = None
+    # The rows in each of some maps that lie end to end, if each has an equal run of the positions.
+    levels: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -80,7 +80,7 @@ def deform_attention(
 
     return contract(
         forms.GATHER,
-        options.GatherOptions(rule, run, reach),
+        options.GatherOptions(rule, run, reach, tuple(pixels)),
         implementation,
         {"out": Result((images, 1, queries, heads * value.shape[-1]), float_type(value))},
         x=lax.collapse(value, 2)[:, None],

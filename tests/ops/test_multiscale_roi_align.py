@@ -58,7 +58,7 @@ def test_gradients_with_adaptive_sampling(route):
     ("schedule", "layout", "channels"),
     [
         exhaustive("roi_direct", "nChw8c", 11),
-        ("roi_slab", "channels_first", 19),
+        ("roi_packed", "channels_first", 19),
         exhaustive("roi_lines", "channels_last", 3),
     ],
 )

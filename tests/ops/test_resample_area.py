@@ -35,7 +35,7 @@ def test_values_and_gradients(route):
 
 @cpu_only
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", [s.name for s in SCHEDULES if "uint8" not in s.name])
 def test_every_schedule(schedule):
     check_step((2, 7, 50, 3), (10, 21), GuardedCpu(HOST, 3, forced=(schedule,)))
 

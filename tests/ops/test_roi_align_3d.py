@@ -61,8 +61,8 @@ def test_the_xla_route(mode):
         exhaustive("roi_direct roi_bands", "adaptive", "channels_last", 19, [0, 1]),
         ("roi_lines", "mean", "channels_first", 3, [0]),
         ("roi_direct", "adaptive max", "channels_last", 3, [0]),
-        exhaustive("roi_slab roi_bands", "mean", "channels_first", 19, [0, 1]),
-        exhaustive("roi_slab", "max", "nCdhw8c", 11, [0, 1]),
+        exhaustive("roi_packed roi_bands", "mean", "channels_first", 19, [0, 1]),
+        exhaustive("roi_packed", "max", "nCdhw8c", 11, [0, 1]),
         exhaustive("roi_lines", "adaptive", "channels_last", 1, [0]),
     ],
 )

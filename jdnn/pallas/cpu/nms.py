@@ -13,9 +13,10 @@ from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.loops import clear, each, each_block, fold, unsigned
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Result
 
+# A digit is a byte, so every key takes an even number of passes and ends where it began.
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
-# Classes that are equal modulo this share a chain, which costs only time.
+# Classes that are equal modulo this share a chain, which costs only time. COCO has 80.
 _CHAINS = 128
 
 

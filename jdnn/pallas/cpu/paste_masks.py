@@ -7,8 +7,9 @@ from jax.experimental import pallas as pl
 from jdnn.geometry.options import NoOptions
 from jdnn.geometry.paste_masks import OUTSIDE, taps_at
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, clear, each, each_block, fold
+from jdnn.pallas.loops import clear, each, each_block, fold
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Result
 
 
@@ -21,12 +22,12 @@ def _forward(
     are kept, and they stay in the nearest cache. The time is that of writing to new memory.
     """
     (count, height, width), size, dtype = result.shape, masks.shape[1], masks.dtype
-    band = cpu.chunk_size(height, among=count, per_thread=4)
+    bands = Bands(height, cpu.chunk_size(height, among=count))
 
     def paste_band(
         ids: GridPoint, masks: Ref, rows: Ref, columns: Ref, out: Ref, lines: Ref
     ) -> None:
-        r, (length, top) = ids[0], chunk(ids[1], band, height)
+        r, (length, top) = ids[0], bands.rows(ids[1])
 
         def stretch(line: Index) -> None:
             @each_block(width, cpu.lanes(dtype))
@@ -65,7 +66,7 @@ def _forward(
 
         fold(length, write_row, jnp.int32(0))
 
-    grid = count, cdiv(height, band)
+    grid = count, bands.count
     return cpu.run(paste_band, result, grid, (masks, rows, columns), [scratch(dtype, 2, width)])
 
 

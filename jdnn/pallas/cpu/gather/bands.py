@@ -1,87 +1,172 @@
-"""Sorts samples by the band of x's rows that they touch, so that a band visits only its own.
+"""Cuts the gradient of x into bands of rows, and finds the samples that touch each.
 
-The sort is stable, so a pixel's terms are added in the same order however many bands there are.
+Every band takes its samples in their own order, so a pixel's terms are added in one order whatever
+the bands are.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.gather.taps import Gather, Samples, Vector, numbers, window
-from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, quotient, unsigned
+from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.gather.taps import Gather, Samples, Vector, VectorLoop, numbers, window
+from jdnn.pallas.cpu.tuning import gather as tuning
+from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, unsigned
 from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result
 
-# Vectors of samples that are sorted together. That leaves several for each of 128 bands, and
-# numbers within them fit in 16 bits.
-_CHUNK = 512
+# A chunk of samples is sorted together. It has at most so many vectors, so that numbers within it
+# fit in 16 bits, and at least so many for each band, so that most of a list's vectors are full.
+_LONGEST_CHUNK, _VECTORS_PER_BAND = 512, 4
+_MOST_BANDS = _LONGEST_CHUNK // _VECTORS_PER_BAND
+
+
+class ScatterCase(NamedTuple):
+    """A scatter that has so many grid `points` for each band."""
+
+    call: Gather
+    points: int
+    scratch_bytes: int  # For the whole map.
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the samples cost little beside clearing and storing the map."""
+        return self.call.points * self.call.positions <= self.call.pixels // 2
+
+    @property
+    def reaches(self) -> int:
+        """The height of the map, in spans of one sample's taps."""
+        return self.call.pixels // (self.call.options.reach or self.call.pixels)
+
+    @property
+    def sorted_bands(self) -> int:
+        """As many bands as the cache or the threads need, if any. They cost a sort."""
+        cpu, count = self.call.cpu, 1
+        if self.scratch_bytes > tuning.WHOLE_CACHES * cpu.target.l2_bytes:
+            count = cdiv(self.scratch_bytes, int(tuning.BAND_CACHE * cpu.target.l2_bytes))
+        if 2 * self.points <= cpu.threads:
+            count = max(count, cdiv(2 * cpu.threads, self.points))
+        return min(count, cdiv(self.reaches, tuning.FEWEST_REACHES), _MOST_BANDS)
 
 
 @dataclasses.dataclass(frozen=True)
-class Bands:
-    """Cuts x's rows into `count` bands of one height. The last takes the remainder too."""
+class ScatterBands:
+    """Bands of these `heights`. Unless a subclass knows better, each visits every sample."""
 
     call: Gather
-    count: int
+    heights: tuple[int, ...]
+
+    @classmethod
+    def of(cls, case: ScatterCase) -> "ScatterBands":
+        return cls(case.call, (case.call.pixels,))
+
+    def rows(self, band: Index) -> tuple[Index, Index]:
+        """A band's count of rows, and its first."""
+        tops = 0, *itertools.accumulate(self.heights[:-1])
+        count, top = (
+            lax.select_n(jnp.int32(band), *map(jnp.int32, t)) for t in (self.heights, tops)
+        )
+        return count, top
 
     @property
-    def height(self) -> int:
-        return self.call.pixels // self.count
+    def stretch(self) -> int:
+        """So many of a band's samples are next to each other in memory."""
+        return self.call.positions
 
-    @property
-    def tallest(self) -> int:
-        return self.height + self.call.pixels % self.count
+    def lists(self) -> Arrays:
+        """What `each_vector` reads."""
+        return {}
 
-    def rows(self, band: Index) -> tuple[Array, Index]:
-        """Their count and the first."""
-        count = jnp.where(band == self.count - 1, self.tallest, self.height)
-        return count.astype(jnp.int32), band * self.height
-
-    def sort(self) -> Arrays:
-        """The lists that `each_vector` reads. One band needs none."""
-        return _sort(self.call, self.count, self.height) if self.count > 1 else {}
-
-    def each_vector(
-        self, lists: Refs, image: Index, group: Index, band: Index
-    ) -> Callable[[Callable[[Vector], None]], None]:
+    def each_vector(self, lists: Refs, image: Index, group: Index, band: Index) -> VectorLoop:
         """Runs the decorated function on a band's samples, in order."""
+        return self.call.each_vector(group)
+
+
+class LevelBands(ScatterBands):
+    """A band is a level of a pyramid. A sample's position says its level, so no sort is needed."""
+
+    @classmethod
+    def of(cls, case: ScatterCase) -> "LevelBands":
+        return cls(case.call, case.call.options.levels)
+
+    @property
+    def stretch(self) -> int:
+        return self.call.positions // len(self.heights)
+
+    def each_vector(self, lists: Refs, image: Index, group: Index, band: Index) -> VectorLoop:
+        return self.call.each_vector(group * len(self.heights) + band, len(self.heights))
+
+
+class SortedBands(ScatterBands):
+    """Bands of one height, with a list of samples for each. The last takes the remainder too."""
+
+    @classmethod
+    def of(cls, case: ScatterCase) -> "SortedBands":
+        count = case.sorted_bands if case.sorted_bands > 1 else min(case.reaches, _MOST_BANDS)
+        height, rest = divmod(case.call.pixels, count)
+        return cls(case.call, (height,) * (count - 1) + (height + rest,))
+
+    def rows(self, band: Index) -> tuple[Index, Index]:
+        first, *_, last = self.heights
+        return jnp.where(band == len(self.heights) - 1, last, first).astype(jnp.int32), band * first
+
+    @property
+    def chunk_vectors(self) -> int:
         call = self.call
-        lanes, size = call.lanes, call.points * call.positions
-        if not lists:
-            return lambda body: each(cdiv(size, lanes))(
-                lambda k: body(call.vector_in_group(group, k))
-            )
+        shared = call.cpu.chunk_size(call.vectors(), among=call.images * call.groups, per_thread=1)
+        return min(max(shared, _VECTORS_PER_BAND * len(self.heights)), _LONGEST_CHUNK)
 
-        def run(body: Callable[[Vector], None]) -> None:
-            @each(lists["order"].shape[2])
-            def one_chunk(number: Index) -> None:
-                first, end = (lists["offsets"][image, group, number, band + k] for k in range(2))
+    def lists(self) -> Arrays:
+        return _sort(self.call, len(self.heights), self.heights[0], self.chunk_vectors)
 
-                @each(quotient(end - first + lanes - 1, lanes))
-                def one_vector(k: Index) -> None:
-                    start = first + k * lanes
-                    entries = lists["order"][image, group, number, lanes_at(start, lanes)]
-                    counted = unsigned(entries) + unsigned(number * _CHUNK * lanes)
-                    body(
-                        Vector(call.in_group(group, counted), (jnp.minimum(end - start, lanes), 0))
-                    )
+    def each_vector(self, lists: Refs, image: Index, group: Index, band: Index) -> VectorLoop:
+        lanes = self.call.lanes
 
-        return run
+        def one_chunk(body: Callable[[Vector], None], number: Index) -> None:
+            first, end = (lists["offsets"][image, group, number, band + k] for k in range(2))
+
+            @each(cdiv(end - first, lanes))
+            def one_vector(k: Index) -> None:
+                start = first + k * lanes
+                entries = lists["order"][image, group, number, lanes_at(start, lanes)]
+                counted = unsigned(entries) + unsigned(number * self.chunk_vectors * lanes)
+                which = self.call.in_group(group, counted)
+                body(Vector(which, (jnp.minimum(end - start, lanes), 0)))
+
+        return lambda body: each(lists["order"].shape[2])(functools.partial(one_chunk, body))
 
 
-def _sort(call: Gather, bands: int, height: int) -> Arrays:
-    """A grid point owns a chunk of one group's samples. It appends each to its band's list.
+def levels_fit(cpu: Cpu, case: ScatterCase) -> bool:
+    call, levels = case.call, len(case.call.options.levels)
+    return levels > 1 and call.points * call.positions // levels >= call.lanes
+
+
+def levels_pay(cpu: Cpu, case: ScatterCase) -> bool:
+    """Each level has as many samples, so equal bands would leave most of them to the last."""
+    return case.points < cpu.threads and not case.is_sparse
+
+
+def sorting_fits(cpu: Cpu, case: ScatterCase) -> bool:
+    return case.reaches > 1
+
+
+def sorting_pays(cpu: Cpu, case: ScatterCase) -> bool:
+    return case.sorted_bands > 1
+
+
+def _sort(call: Gather, bands: int, height: int, chunk_vectors: int) -> Arrays:
+    """A stable sort. A grid point owns a chunk of one group's samples, and appends each to a list.
 
     Bands are no lower than a sample's reach, so it is in two lists at most. For each image, group
     and chunk, "order" has the lists end to end, and "offsets" says where each starts.
     """
-    lanes, size = call.lanes, call.points * call.positions
-    vectors = cdiv(size, lanes)
-    capacity = min(_CHUNK, vectors) * lanes
+    lanes, size, vectors = call.lanes, call.points * call.positions, call.vectors()
+    capacity = min(chunk_vectors, vectors) * lanes
 
     def band_of(row: Array) -> Array:
         return jnp.minimum(lax.div(row, jnp.uint32(height)), bands - 1)
@@ -97,7 +182,7 @@ def _sort(call: Gather, bands: int, height: int) -> Arrays:
             lists[band, lanes_at(count, entries.size)] = entries.astype(jnp.uint16).ravel()
             counts[band] = count + entries.size
 
-        @each(*chunk(number, _CHUNK, vectors))
+        @each(*chunk(number, chunk_vectors, vectors))
         def sort_vector(index: Index) -> None:
             vector = call.vector_in_group(group, index)
             _, rows = call.taps_of(samples, image, vector.which)
@@ -123,27 +208,26 @@ def _sort(call: Gather, bands: int, height: int) -> Arrays:
             lax.cond(together, lambda: append(band, entries), append_each)
 
         def copy_list(band: Index, offset: Array) -> Array:
-            @each(quotient(counts[band].astype(jnp.int32) + lanes - 1, lanes))
+            @each(cdiv(counts[band].astype(jnp.int32), lanes))
             def copy_vector(k: Index) -> None:
-                target = lanes_at(offset + k * lanes, lanes)
-                results["order"][image, group, number, target] = lists[
-                    band, lanes_at(k * lanes, lanes)
-                ]
+                entries = lists[band, lanes_at(k * lanes, lanes)]
+                results["order"][image, group, number, lanes_at(offset + k * lanes, lanes)] = (
+                    entries
+                )
 
             results["offsets"][image, group, number, band] = offset
             return offset + counts[band].astype(jnp.int32)
 
         results["offsets"][image, group, number, bands] = fold(bands, copy_list, jnp.int32(0))
 
-    chunks = call.images, call.groups, cdiv(vectors, _CHUNK)
+    chunks = call.images, call.groups, cdiv(vectors, chunk_vectors)
     results = {
         "order": Result((*chunks, 2 * capacity + lanes), jnp.uint16),
         "offsets": Result((*chunks, bands + 1), jnp.int32),
     }
     buffers = [
-        scratch(
-            jnp.uint16, bands + 1, capacity + 32
-        ),  # The lists' ends fall in different cache sets.
+        # A cache line more puts the lists' ends in different sets.
+        scratch(jnp.uint16, bands + 1, capacity + 32),
         scratch(jnp.uint32, bands + 1),
         scratch(jnp.uint32, 3, lanes),
     ]

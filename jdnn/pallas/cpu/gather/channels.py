@@ -17,6 +17,7 @@ from jdnn.pallas.cpu.gather.taps import (
     window_length,
 )
 from jdnn.pallas.cpu.tiles.sampling import add_up
+from jdnn.pallas.cpu.tuning import gather as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
     cdiv,
@@ -31,14 +32,13 @@ from jdnn.pallas.loops import (
 )
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
 
-# Samples to a tile. Their taps take a few kB of L1.
-_TILE = 128
-
 
 def forward(call: Gather, result: Result, x: Array) -> Array:
     """A grid point owns tiles of sums. It lists a tile's taps, then adds each sum in registers."""
     positions, depth = call.positions, call.depth
-    sums = window_length(call.sums, cdiv(_TILE, positions), cdiv(call.lanes, positions))
+    sums = window_length(
+        call.sums, cdiv(tuning.TILE_SAMPLES, positions), cdiv(call.lanes, positions)
+    )
     tiling, columns = call.tiling(call.sums, sums), sums * positions
 
     def gather_channels(

@@ -14,24 +14,16 @@ from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.gather.taps import (
     Gather,
     Samples,
-    Tiling,
     by_sample,
     prefetch,
     store_gradients,
     window,
     window_length,
 )
+from jdnn.pallas.cpu.tuning import gather as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, shifted
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Results
-
-# Points to a tile, whose taps stay in L1. With several planes it is longer, and they stay in L2:
-# the lines of a plane that two tiles share have left the cache by the time of the second.
-_TILE, _TILE_OF_PLANES = 128, 4096
-# Shorter tiles cost more, so their length does not follow the number of threads.
-_FEWEST_TILES = 32
-# A warp's points stray up and down, and some would be ahead of a nearer prefetch.
-_LINES_AHEAD = 4
 
 
 class _Runs:
@@ -41,9 +33,11 @@ class _Runs:
         self.call = call
         self.length = call.options.run if call.options.run <= call.pixels else 1
         self.count = call.taps // self.length
-        share = cdiv(call.points * call.images, _FEWEST_TILES)
-        most = max(min(share, _TILE_OF_PLANES), _TILE) if call.blocks > 1 else _TILE
-        self.tiling: Tiling = call.tiling(call.points, window_length(call.points, most, call.lanes))
+        most = tuning.TILE_SAMPLES
+        if call.blocks > 1:
+            share = cdiv(call.points * call.images, max(call.cpu.threads, tuning.FEWEST_TILES))
+            most = max(min(share, tuning.PLANES_TILE_SAMPLES), most)
+        self.tiling = call.tiling(call.points, window_length(call.points, most, call.lanes))
         self.vectors = cdiv(self.tiling.length, call.lanes)
 
     def scratch(self) -> list[Ref]:
@@ -74,8 +68,8 @@ class _Runs:
         call = self.call
         for run, row in enumerate(rows):
             starts[vector, run] = row
-        if call.blocks == 1 and call.points > _TILE:
-            below = (rows[-1][0] + _LINES_AHEAD * (call.options.reach or 0)) * call.depth
+        if call.blocks == 1 and call.points > tuning.TILE_SAMPLES:
+            below = (rows[-1][0] + tuning.LINES_AHEAD * (call.options.reach or 0)) * call.depth
             prefetch(x, (image, 0, below), call.lanes * call.depth)
         else:
             self._prefetch(x, image, 0, starts, vector)
@@ -125,8 +119,8 @@ def forward(call: Gather, result: Result, x: Array) -> Array:
                 of_taps, rows = call.taps_of(samples, image, runs.points(tile, vector))
                 first_rows, places = runs.locate(rows)
                 runs.start(x, image, starts, vector, first_rows)
-                ahead = runs.points(tile, vector).start + _TILE
-                call.prefetch(samples, image, ahead)
+                ahead = runs.points(tile, vector).start + tuning.TILE_SAMPLES
+                call.prefetch(samples, image, ahead, call.lanes)
                 prefetch(out, (image, 0, ahead, 0), call.lanes * call.depth)
                 for k in range(call.taps):
                     here = {t: places[t] == k % runs.length for t in runs.neighbours(k)}

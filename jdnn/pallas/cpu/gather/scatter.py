@@ -3,6 +3,8 @@
 A grid point owns some channels in a band of rows, so it needs no atomics.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.gather.bands import Bands
+from jdnn.pallas.cpu.gather.bands import ScatterBands, ScatterCase
 from jdnn.pallas.cpu.gather.taps import (
     Gather,
     Samples,
@@ -23,29 +25,30 @@ from jdnn.pallas.cpu.gather.taps import (
     window_length,
 )
 from jdnn.pallas.cpu.tiles.sampling import UNROLL
-from jdnn.pallas.loops import cdiv, clear, each, each_block, lanes_at, quotient, unsigned
+from jdnn.pallas.cpu.tuning import gather as tuning
+from jdnn.pallas.loops import cdiv, clear, each, each_block, lanes_at, quotient, round_up, unsigned
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs, Result
 
-# Points to prefetch ahead, which take about as long as a load from memory.
-_AHEAD = 4
+# Chooses the bands for a scatter.
+Cut = Callable[[ScatterCase], ScatterBands]
 
 
-class Slice(NamedTuple):
+class _ChannelTile(NamedTuple):
     """The channels that a grid point owns in a group: `width` in each of so many `blocks`."""
 
     blocks: int
     width: int
     lanes: int  # All of them, padded to whole vectors or a power of two.
-    per_group: tuple[int, int]  # How many such slices cover the blocks, and the depth.
+    per_group: tuple[int, int]  # How many such tiles cover the blocks, and the depth.
 
     @classmethod
-    def of(cls, call: Gather) -> "Slice":
-        """Up to 8 registers, from at most 8 blocks: as many streams as a set of L1 has lines."""
+    def of(cls, call: Gather) -> "_ChannelTile":
+        """Up to 8 registers, from a few blocks."""
         most = call.cpu.vector_block(call.dtype)
         width = window_length(call.depth, most, call.cpu.lanes(call.dtype))
-        blocks = window_length(call.blocks, min(max(most // 2 // width, 1), 8))
+        blocks = window_length(call.blocks, min(max(most // 2 // width, 1), tuning.MOST_BLOCKS))
         multiple = min(pl.next_power_of_2(blocks * width), call.cpu.lanes(call.dtype))
-        lanes = cdiv(blocks * width, multiple) * multiple
+        lanes = round_up(blocks * width, multiple)
         return cls(blocks, width, lanes, (cdiv(call.blocks, blocks), cdiv(call.depth, width)))
 
 
@@ -61,21 +64,27 @@ class _Taps(NamedTuple):
         rows, weights = (scratch(kind, call.taps, call.lanes) for kind in (jnp.uint32, call.dtype))
         return cls(rows, weights, scratch(jnp.uint32, call.lanes))
 
-    def fill(self, bands: Bands, samples: Samples, image: Index, band: Index, which: Which) -> None:
+    def fill(
+        self, bands: ScatterBands, samples: Samples, image: Index, band: Index, which: Which
+    ) -> None:
         """A tap that is outside the band, or has no weight, gets a row of its own past the band."""
         call, (count, top) = bands.call, map(unsigned, bands.rows(band))
         for t, (weight, row) in enumerate(zip(*call.taps_of(samples, image, which), strict=True)):
             live = (row - top < count) & (weight != 0)
-            self.rows[t], self.weights[t] = jnp.where(live, row - top, bands.tallest + t), weight
+            self.rows[t], self.weights[t] = (
+                jnp.where(live, row - top, max(bands.heights) + t),
+                weight,
+            )
         self.sums[...] = quotient(numbers(which), call.positions)
 
 
-def in_place(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Array:
+def in_place(call: Gather, cut: Cut, result: Result, cotangent: Array) -> Array:
     """The schedule "scatter_in_place", for one block and one group of channels.
 
     A grid point owns all the channels of a band, and adds to the result itself. Up to 8 registers
     of a sample's cotangent serve all its taps.
     """
+    bands = cut(ScatterCase(call, call.images, scratch_bytes=0))
 
     def scatter_in_place(
         ids: GridPoint, cotangent: Ref, samples: Samples, lists: Refs, gradient: Ref, taps: _Taps
@@ -100,25 +109,29 @@ def in_place(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Ar
                     def add_tap(t: Index) -> None:
                         row, weight = taps.rows[t, i], taps.weights[t, i]
 
-                        @pl.when(row < bands.tallest)
+                        @pl.when(row < max(bands.heights))
                         def add() -> None:
                             gradient[image, 0, unsigned(top) + row, lanes] += weight * values
 
-    arrays, grid = (cotangent, call.samples, bands.sort()), (call.images, bands.count)
+    arrays, grid = (cotangent, call.samples, bands.lists()), (call.images, len(bands.heights))
     return call.cpu.run(scatter_in_place, result, grid, arrays, [_Taps.scratch(call)])
 
 
-def packed(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Array:
-    """The schedule "scatter_packed": a grid point adds up a `Slice` of a band in scratch.
+def packed(call: Gather, cut: Cut, result: Result, cotangent: Array) -> Array:
+    """The schedule "scatter_packed": a grid point adds up a `_ChannelTile` of a band in scratch.
 
     There a pixel's channels are one vector whatever x's layout and type, and no other head or
     thread shares their cache lines. A sample's cotangent stays in registers for all its taps.
     Dead taps go to spare rows, which saves a branch.
     """
-    own = Slice.of(call)
+    own = _ChannelTile.of(call)
+    tiles = call.images, call.groups, *own.per_group
+    size = call.pixels * own.lanes * call.dtype.itemsize
+    bands = cut(ScatterCase(call, math.prod(tiles), size))
+    points = cdiv(call.lanes, bands.stretch)  # In a vector of samples.
     # Narrow pixels are cleared and stored several at a time.
     step = call.cpu.lanes(call.dtype) // pl.next_power_of_2(call.depth) if call.groups == 1 else 1
-    step = min(max(step, 1), bands.height)
+    step = min(max(step, 1), *bands.heights)
 
     def scatter_packed(
         ids: GridPoint,
@@ -140,10 +153,12 @@ def packed(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Arra
 
         @bands.each_vector(lists, image, group, band)
         def add_vector(vector: Vector) -> None:
-            if call.groups > 1:  # A group's stretches are too short for the processor's prefetcher.
-                ahead = numbers(vector.which)[0] + _AHEAD * call.groups * call.positions
+            # A group's stretches are too short for the processor's prefetcher.
+            for k in range(points if call.groups > 1 else 0):
+                further = (tuning.VECTORS_AHEAD * points + k) * call.groups * call.positions
+                ahead = numbers(vector.which)[0] + further
                 at = image, first_block, quotient(ahead, call.positions), channels.start
-                call.prefetch(samples, image, ahead)
+                call.prefetch(samples, image, ahead, min(bands.stretch, call.lanes))
                 prefetch(cotangent, at, own.width)
             taps.fill(bands, samples, image, band, vector.which)
 
@@ -159,7 +174,7 @@ def packed(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Arra
                 def add_tap(t: Index) -> None:
                     totals[taps.rows[t, i]] += taps.weights[t, i] * values
 
-        @each(quotient(count + step - 1, step))
+        @each(cdiv(count, step))
         def store(k: Index) -> None:
             start = unsigned(jnp.minimum(k * step, count - step))
             values = totals[lanes_at(start, step)].astype(gradient.dtype)
@@ -167,9 +182,9 @@ def packed(call: Gather, bands: Bands, result: Result, cotangent: Array) -> Arra
                 at = image, first_block + b, lanes_at(unsigned(top) + start, step), group, channels
                 gradient[at] = values[:, b * own.width : (b + 1) * own.width]
 
-    buffers = _Taps.scratch(call), scratch(call.dtype, bands.tallest + call.taps, own.lanes)
+    buffers = _Taps.scratch(call), scratch(call.dtype, max(bands.heights) + call.taps, own.lanes)
     by_sum = cotangent.reshape(call.images, call.blocks, call.sums, call.depth)
-    arrays = by_sum, call.samples, bands.sort()
+    arrays = by_sum, call.samples, bands.lists()
     grouped = Result((*result.shape[:3], call.groups, call.depth), result.dtype)
-    grid = call.images, call.groups, *own.per_group, bands.count
+    grid = *tiles, len(bands.heights)
     return call.cpu.run(scatter_packed, grouped, grid, arrays, buffers)

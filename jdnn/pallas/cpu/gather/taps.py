@@ -19,7 +19,17 @@ from jdnn.geometry.options import GatherOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.llvm.rules.memory import CACHE_LINE
-from jdnn.pallas.loops import cdiv, chunk, each, lanes_at, quotient, unravel, unsigned
+from jdnn.pallas.loops import (
+    cdiv,
+    chunk,
+    each,
+    even_chunk,
+    lanes_at,
+    quotient,
+    round_up,
+    unravel,
+    unsigned,
+)
 from jdnn.typing import Arrays, Index, Lanes, Ref, Refs, Results, Shaped
 
 # The numbers of a vector of samples: consecutive, or any.
@@ -42,6 +52,9 @@ class Vector(NamedTuple):
     live: tuple[Index, Index]
 
 
+VectorLoop = Callable[[Callable[[Vector], None]], None]
+
+
 def window(index: Index, length: int, size: int) -> Lanes:
     """One of the slices of `length` that cover `size`. The last is moved back to end with it.
 
@@ -53,8 +66,7 @@ def window(index: Index, length: int, size: int) -> Lanes:
 
 def window_length(size: int, most: int, multiple: int = 1) -> int:
     """The length, of up to about `most`, at which windows overlap least."""
-    even = cdiv(size, cdiv(size, most))
-    return min(cdiv(even, multiple) * multiple, size)
+    return min(round_up(even_chunk(size, most), multiple), size)
 
 
 def numbers(which: Which) -> Array:
@@ -82,6 +94,7 @@ class Gather:
         likes: dict[str, Shaped] = {**wanted, **arrays}
         self.cpu, self.options, self.dtype = cpu, options, taps.weight_type(likes)
         self.images, self.blocks, self.pixels, block = likes["x"].shape
+        self.x_type = wanted.get("x", likes["x"]).dtype
         _, self.points, self.groups, self.positions, rank = likes["coordinates"].shape
         self.depth, self.sums = block // self.groups, self.points * self.groups
         self.lanes = min(cpu.lanes(self.dtype), self.points * self.positions)
@@ -129,36 +142,44 @@ class Gather:
         scale = ones if samples.scale is None else samples.scale[image, which]
         return rule, by_axis(samples.coordinates), scale
 
-    def prefetch(self, samples: Samples, image: Index, first: Index) -> None:
-        """Starts to load what the rule reads of a vector of consecutive samples."""
+    def prefetch(self, samples: Samples, image: Index, first: Index, count: int) -> None:
+        """Starts to load what the rule reads of so many consecutive samples."""
         for ref in (samples.coordinates, *samples.tangents):
-            prefetch(ref, (image, first, 0), self.lanes * ref.shape[2])
+            prefetch(ref, (image, first, 0), count * ref.shape[2])
         if samples.scale is not None:
-            prefetch(samples.scale, (image, first), self.lanes)
+            prefetch(samples.scale, (image, first), count)
 
-    def in_group(self, group: Index, counted: Index) -> Array:
-        """The numbers of samples that are `counted` within their group."""
-        point = quotient(counted, self.positions)
-        return (
-            jnp.asarray(counted, jnp.uint32)
-            + (point * (self.groups - 1) + unsigned(group)) * self.positions
-        )
+    def in_group(self, group: Index, counted: Index, parts: int = 1) -> Array:
+        """The numbers of samples that are `counted` within their group.
 
-    def vector_in_group(self, group: Index, index: Index) -> Vector:
+        With `parts`, each group's positions are cut into so many runs, which count as groups.
+        """
+        groups, positions = self.groups * parts, self.positions // parts
+        skipped = quotient(counted, positions) * (groups - 1) + unsigned(group)
+        return jnp.asarray(counted, jnp.uint32) + skipped * positions
+
+    def vector_in_group(self, group: Index, index: Index, parts: int = 1) -> Vector:
         """One of the vectors that cover a group's samples, in order."""
-        size = self.points * self.positions
+        size = self.points * self.positions // parts
         start, (count, _) = window(index, self.lanes, size).start, chunk(index, self.lanes, size)
         live = count, self.lanes - count
-        if self.groups == 1 or self.positions % self.lanes == 0:
-            return Vector(lanes_at(self.in_group(group, unsigned(start)), self.lanes), live)
-        return Vector(self.in_group(group, numbers(lanes_at(start, self.lanes))), live)
+        if self.groups * parts == 1 or self.positions // parts % self.lanes == 0:
+            return Vector(lanes_at(self.in_group(group, unsigned(start), parts), self.lanes), live)
+        return Vector(self.in_group(group, numbers(lanes_at(start, self.lanes)), parts), live)
 
-    def tiling(self, size: int, length: int) -> "Tiling":
+    def vectors(self, parts: int = 1) -> int:
+        return cdiv(self.points * self.positions // parts, self.lanes)
+
+    def each_vector(self, group: Index, parts: int = 1) -> VectorLoop:
+        loop = each(self.vectors(parts))
+        return lambda body: loop(lambda k: body(self.vector_in_group(group, k, parts)))
+
+    def tiling(self, size: int, length: int) -> "SampleTiling":
         tiles = self.images * cdiv(size, length)
-        return Tiling(self.images, size, length, self.cpu.chunk_size(tiles))
+        return SampleTiling(self.images, size, length, self.cpu.chunk_size(tiles))
 
 
-class Tiling(NamedTuple):
+class SampleTiling(NamedTuple):
     """Windows of `length` over each image's `size` items. A grid point takes a `span` of them."""
 
     images: int

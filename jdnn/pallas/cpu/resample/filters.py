@@ -1,4 +1,4 @@
-"""Resamples a segment of one line along its length. `resample_pixels` has two more ways to.
+"""Resamples a segment of one line along its length. `pixels` has two more ways to.
 
 A line is the last spatial axis and a block of channels, laid flat.
 """
@@ -83,7 +83,7 @@ class LineFilter:
         return 0
 
     @property
-    def is_possible(self) -> bool:
+    def fits(self) -> bool:
         return True
 
     @property

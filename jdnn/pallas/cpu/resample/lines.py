@@ -23,23 +23,22 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.resample.filters import fold_taps, tap_lists
-from jdnn.pallas.cpu.resample.plan import Plan
+from jdnn.pallas.cpu.resample.plan import LinesPlan
 from jdnn.pallas.cpu.tiles.streams import streamed
 from jdnn.pallas.cpu.tiles.write import LineWriter, Store
-from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, shifted, unravel
+from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, round_up, shifted, unravel
 from jdnn.typing import GridPoint, Index, Lanes, Ref
 
 
-def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
+def resample_lines(plan: LinesPlan, x: Array, writer: LineWriter) -> Array:
     cpu, outer, filter_, slots = plan.cpu, plan.outer, plan.filter, plan.slots
     channels, sums = plan.channels, plan.sums
-    line_count, segments = writer.lines.shape[0], len(filter_.targets)
+    bands, segments = plan.bands(writer.lines.shape[0]), len(filter_.targets)
     most = math.prod(stencil.pixels.shape[1] for stencil in outer)
     size, span = filter_.length * channels, filter_.span * channels
-    aligned = size + -size % cpu.lanes(plan.dtype)
-    height = plan.tile_height(line_count)
-    tiles = cdiv(line_count, height) * segments
-    share = cpu.chunk_size(tiles, per_thread=8)
+    aligned = round_up(size, cpu.lanes(plan.dtype))
+    tiles = bands.count * segments
+    share = cpu.chunk_size(tiles)
 
     def over(size: int) -> Callable[[Callable[[Lanes], None]], None]:
         return cover(size, cpu.vector_block(sums), cpu.lanes(sums))
@@ -134,13 +133,13 @@ def resample_lines(plan: Plan, x: Array, writer: LineWriter) -> Array:
 
         @each(*chunk(ids[0], share, tiles))
         def one_tile(tile: Index) -> None:
-            band, segment = unravel(tile, (tiles // segments, segments))
+            band, segment = unravel(tile, (bands.count, segments))
 
             @each(held.shape[0])
             def empty_slot(slot: Index) -> None:
                 held[slot] = jnp.uint32(x.shape[0])
 
-            each(*chunk(band, height, line_count))(functools.partial(write_segment, segment))
+            each(*bands.rows(band))(functools.partial(write_segment, segment))
 
     return cpu.run(
         resample,

@@ -16,10 +16,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
-from jdnn.geometry.resize import Mass, Scaling
-from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.geometry.epilogue import Epilogue
+from jdnn.geometry.resize import Mass, Scaling, shrinking_first
+from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.resample.plan import ResampleCase
 from jdnn.pallas.cpu.tiles.streams import streamed
 from jdnn.pallas.cpu.tiles.write import LineWriter
+from jdnn.pallas.cpu.tuning import resample as tuning
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.loops import (
     cdiv,
@@ -28,16 +31,15 @@ from jdnn.pallas.loops import (
     cover,
     each,
     each_block,
+    even_chunk,
     fold,
     lanes_at,
     shifted,
     unravel,
     within,
 )
-from jdnn.typing import GridPoint, Index, Lanes, Ref
+from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
-_TILE_ELEMENTS = 4096
-_ROWS = 8
 # Past so many terms, a float32 sum in sequence would lose more than its last few bits.
 _MOST_FLOAT32_TERMS = 1024
 
@@ -51,27 +53,37 @@ def _tile_length(scaling: Scaling, transposed: bool, fits: int, lanes: int) -> i
     return min(max(fits * 4 // max(len(scaling.steps), 4) // lanes, 1) * lanes, scaling.targets)
 
 
-def resample_axis(
-    cpu: Cpu, x: Array, axis: int, scaling: Scaling, transposed: bool, writer: LineWriter
+def resample_axes(case: ResampleCase, x: Array, writer: LineWriter) -> Array:
+    """One kernel for each axis that changes. Only the last runs the epilogue."""
+    axes, transposed = case.axes, case.transposed
+    *before, (last, scaling) = shrinking_first(axes, transposed) or list(enumerate(axes))[-1:]
+    for k, axis in before:
+        shape = *x.shape[: k + 2], case.result.shape[k + 2], *x.shape[k + 3 :]
+        dtype = x.dtype if axis.copies and not transposed else case.sums
+        plain = LineWriter(case.cpu, Epilogue(), [], Result(shape, dtype))
+        x = _resample_axis(x, k + 2, axis, transposed, plain)
+    return _resample_axis(x, last + 2, scaling, transposed, writer)
+
+
+def _resample_axis(
+    x: Array, axis: int, scaling: Scaling, transposed: bool, writer: LineWriter
 ) -> Array:
     """Along the last spatial axis a pixel is its channels, and along another it is a whole line."""
-    is_last, result = axis == x.ndim - 2, writer.result
+    is_last, cpu, result = axis == x.ndim - 2, writer.cpu, writer.result
     size, given = result.shape[axis], x.shape[axis]
     between = math.prod(x.shape[axis + 1 : -2])
     row_count = math.prod(x.shape[:axis]) * between
     pixel_size = x.shape[-1] if is_last else x.shape[-2] * x.shape[-1]
-    depth = pixel_size if is_last else cdiv(pixel_size, cdiv(pixel_size, 256))
+    depth = pixel_size if is_last else even_chunk(pixel_size, tuning.LONG_DEPTH)
 
-    sums, steps, copies = (
-        accumulator_type(x, result),
-        scaling.steps,
-        scaling.copies and not transposed,
-    )
+    sums, steps = accumulator_type(x, result), scaling.steps
+    copies = scaling.copies and not transposed
     terms = scaling.most_readers if transposed else len(steps)
     weight_type = np.dtype(np.float64) if len(steps) > _MOST_FLOAT32_TERMS else sums
     total_type = np.dtype(np.float64) if terms > _MOST_FLOAT32_TERMS else sums
-    lanes, height = cpu.lanes(sums), min(row_count, max(_ROWS // cdiv(depth, 16), 1))
-    length = _tile_length(scaling, transposed, max(_TILE_ELEMENTS // (height * depth), 1), lanes)
+    lanes, height = cpu.lanes(sums), min(row_count, max(tuning.LONG_ROWS // cdiv(depth, 16), 1))
+    room = int(tuning.LONG_TILE_CACHE * cpu.target.l1_bytes) // (height * depth * sums.itemsize)
+    length = _tile_length(scaling, transposed, max(room, 1), lanes)
 
     gathers = is_last and depth == 1 and not transposed
     unroll = len(steps) if len(steps) <= 4 else 1  # Then the two loops over steps share their work.

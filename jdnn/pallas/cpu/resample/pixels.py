@@ -10,11 +10,12 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.resample.filters import LineFilter
 from jdnn.pallas.cpu.tiles.write import Store
+from jdnn.pallas.cpu.tuning import resample as tuning
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.loops import each, fold, lanes_at
 from jdnn.typing import Index, Ref
 
-_UNROLL = 4
+# A permute takes an instruction or two for each register of its window, so this bounds the code.
 _LARGEST_WINDOW_BYTES = 256
 
 
@@ -39,7 +40,7 @@ class _PixelFilter(LineFilter):
         return targets, self.stencil.band.first[targets] * self.channels + channel
 
     @property
-    def is_possible(self) -> bool:
+    def fits(self) -> bool:
         """The tables repeat every weight for each channel."""
         return self.channels < self.cpu.lanes(self.dtype)
 
@@ -67,7 +68,11 @@ class _PixelFilter(LineFilter):
                 return added if band.weights.all() else jnp.where(weight == 0, total, added)
 
             zeros = jnp.zeros(self.lanes, self.sums)
-            total = read(0) if self.stencil.copies else fold(band.width, add, zeros, _UNROLL)
+            total = (
+                read(0)
+                if self.stencil.copies
+                else fold(band.width, add, zeros, tuning.UNROLLED_TAPS)
+            )
             store(lanes_at(jnp.minimum(vector * self.lanes, size - self.lanes), self.lanes), total)
 
 
@@ -83,8 +88,8 @@ class PermuteFilter(_PixelFilter):
         return max(pl.next_power_of_2(needed), self.cpu.lanes(self.dtype))
 
     @property
-    def is_possible(self) -> bool:
-        return super().is_possible and self.padding * self.dtype.itemsize <= _LARGEST_WINDOW_BYTES
+    def fits(self) -> bool:
+        return super().fits and self.padding * self.dtype.itemsize <= _LARGEST_WINDOW_BYTES
 
     @property
     def cost(self) -> float:

@@ -1,4 +1,4 @@
-"""The sizes and the estimated cost of each schedule in `resample_lines`."""
+"""The sizes and the estimated cost of each schedule that `lines.resample_lines` runs."""
 
 import dataclasses
 import functools
@@ -8,23 +8,63 @@ from collections.abc import Sequence
 import numpy as np
 from jax.experimental import pallas as pl
 
-from jdnn.dtypes import FLOATS
+from jdnn.dtypes import FLOATS, accumulator_type
+from jdnn.geometry.resize import Scaling
 from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.resample.filters import ChannelFilter, LineFilter
+from jdnn.pallas.cpu.resample.pixels import GatherFilter, PermuteFilter
+from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.tuning import resample as tuning
 from jdnn.pallas.loops import cdiv
+from jdnn.typing import Shaped
 
-# Long runs stream best from memory, and the scratch has to fit only the second-level cache.
-_SEGMENT_BYTES, _SCRATCH_BYTES = 2**16, 2**18
-# A thread fills this much of the result before it moves on, so that each fresh page has one writer.
-_BAND_BYTES = 2**20
-# Work that neighbouring grid points both do is at most about one part in so many of their own.
-_SHARED_PART = 8
+# Whether each schedule keeps a rolling window of filtered lines, and how it filters one.
+BY_LINES = {
+    f"resample_{order}_{name}": (order == "rolling", kind)
+    for order in ("blend", "rolling")
+    for name, kind in dict(
+        channels=ChannelFilter, permute=PermuteFilter, gather=GatherFilter
+    ).items()
+}
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """One schedule for one call."""
+class ResampleCase:
+    """One pass from `x` to `result`. It is the gradient if the `axes` are `transposed`."""
+
+    cpu: Cpu
+    axes: Sequence[Scaling]
+    x: Shaped
+    result: Shaped
+    transposed: bool
+
+    @property
+    def sums(self) -> np.dtype:
+        return accumulator_type(self.x, self.result)
+
+    @functools.cached_property
+    def stencils(self) -> list[Stencil]:
+        """Each axis's taps. There are none if some axis has too many to list."""
+        if any(axis.is_long for axis in self.axes):
+            return []
+        return [axis.stencil.transposed if self.transposed else axis.stencil for axis in self.axes]
+
+    @functools.cached_property
+    def plans(self) -> dict[str, "LinesPlan"]:
+        """For each schedule of `BY_LINES` that fits."""
+        given = self.cpu, self.stencils, self.x.shape[-1], self.x.dtype, self.sums
+        plans = {name: LinesPlan(*given, *how) for name, how in BY_LINES.items() if self.stencils}
+        return {name: plan for name, plan in plans.items() if plan.fits}
+
+    def is_uint8_picture(self, most_channels: int) -> bool:
+        is_picture = len(self.stencils) == 2 and self.x.shape[-1] <= most_channels
+        return is_picture and self.x.dtype == np.uint8 and self.sums == np.float32
+
+
+@dataclasses.dataclass(frozen=True)
+class LinesPlan:
+    """One schedule for one case. `outer` axes are blended, and the last is filtered."""
 
     cpu: Cpu
     stencils: Sequence[Stencil]
@@ -65,14 +105,18 @@ class Plan:
     def filter(self) -> LineFilter:
         """Its segments do not depend on the threads, so neither do the schedule and its bits."""
         last, lanes = self.stencils[-1], self.cpu.lanes(self.dtype)
-        room = min(_SEGMENT_BYTES, _SCRATCH_BYTES / math.prod(self.slots))
+        room = self.cpu.target.l2_bytes * min(
+            tuning.SEGMENT_CACHE, tuning.WINDOW_CACHE / math.prod(self.slots)
+        )
         length = room / self.dtype.itemsize / self.channels
         if self.stages:
             stride = last.sources / last.targets
-            length = max(length / max(stride, 1), _SHARED_PART * (last.band.width / stride - 1))
+            length = max(
+                length / max(stride, 1), tuning.SHARED_PART * (last.band.width / stride - 1)
+            )
         length = cdiv(last.targets, max(round(last.targets / max(length, 1)), 1))
         aligned = length + -length % (lanes // math.gcd(lanes, self.channels))
-        if aligned - length <= length / _SHARED_PART:
+        if aligned - length <= length / tuning.SHARED_PART:
             length = min(aligned, last.targets)
         return self.kind(self.cpu, last, self.channels, length, self.dtype, self.sums, self.stages)
 
@@ -83,22 +127,20 @@ class Plan:
         used = np.count_nonzero(nearest.transposed.counts)
         return used / nearest.targets * math.prod(float(s.counts.mean()) for s in others)
 
-    def tile_height(self, lines: int) -> int:
-        """Lines in a band. Each tile fills the window anew, so a rolling one has a minimum."""
+    def bands(self, lines: int) -> Bands:
+        """Each band fills a rolling window anew, so that sets its least height."""
         line_bytes = self.stencils[-1].targets * self.channels * self.dtype.itemsize
-        height = min(
-            self.cpu.chunk_size(lines, among=len(self.filter.targets)),
-            cdiv(_BAND_BYTES, line_bytes),
-        )
-        if not self.rolls:
-            return height
-        nearest = self.outer[-1]
-        shared = max(nearest.band.width - 1, 1) * nearest.targets / nearest.sources
-        return max(height, math.ceil(_SHARED_PART * shared))
+        height = self.cpu.chunk_size(lines, among=len(self.filter.targets))
+        height = min(height, cdiv(tuning.BAND_BYTES, line_bytes))
+        if self.rolls:
+            nearest = self.outer[-1]
+            shared = max(nearest.band.width - 1, 1) * nearest.targets / nearest.sources
+            height = max(height, math.ceil(tuning.SHARED_PART * shared))
+        return Bands(lines, height)
 
     @property
-    def is_possible(self) -> bool:
-        return self.filter.is_possible and (bool(self.outer) or not self.rolls)
+    def fits(self) -> bool:
+        return self.filter.fits and (bool(self.outer) or not self.rolls)
 
     @property
     def cost(self) -> float:
@@ -107,6 +149,6 @@ class Plan:
         blend = 1 + math.prod(float(s.counts.mean()) for s in self.outer) / 2
         staged = self.stages * vectors * self.filter.span / self.filter.length
         if self.rolls:
-            filtered = self.filtered_per_line * (1 + 2 / _SHARED_PART)
+            filtered = self.filtered_per_line * (1 + 2 / tuning.SHARED_PART)
             return filtered * (1.5 * staged + self.filter.cost) + vectors * blend
         return staged * blend + self.filter.cost

@@ -14,26 +14,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jdnn.dtypes import accumulator_type
-from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.resample import uint8_tables as tables
-from jdnn.pallas.cpu.resample.uint8_tables import LOW_BITS, STRIP_VECTORS, Bands, Columns
+from jdnn.pallas.cpu.resample.plan import ResampleCase
+from jdnn.pallas.cpu.resample.uint8_tables import (
+    LOW_BITS,
+    STRIP_VECTORS,
+    BandTables,
+    ColumnTables,
+    band_tables,
+    column_tables,
+)
 from jdnn.pallas.cpu.tiles.write import LineWriter
+from jdnn.pallas.cpu.tuning import resample as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import chunk, each, fold, lanes_at
-from jdnn.typing import GridPoint, Index, Ref, Shaped
-
-SCHEDULES = ("resample_uint8",)
-# With more channels, a pixel fills enough of a vector for the other schedules.
-_MOST_CHANNELS = 8
-# Lines that are filtered at once, to share the loads of the tables and hide the sums' latency.
-_LINES_AT_ONCE = 4
-# A band reads about this many lines side by side, each fetched so far ahead.
-_BAND_LINES, _PREFETCH_BYTES = 16, 256
+from jdnn.typing import GridPoint, Index, Ref
 
 
-def _filter(read: Sequence[Ref], columns: Columns[Ref], vector: Index) -> list[Array]:
+def _filter(read: Sequence[Ref], columns: ColumnTables[Ref], vector: Index) -> list[Array]:
     """One vector of outputs from each of some lines, times the weights' denominator."""
     (_, pairs, pieces), size = columns.starts.shape, columns.shuffles.shape[-1]
 
@@ -58,43 +56,40 @@ def _filter(read: Sequence[Ref], columns: Columns[Ref], vector: Index) -> list[A
     return [total.astype(jnp.float32) for total in joined]
 
 
-def can_run(cpu: Cpu, stencils: Sequence[Stencil], x: Shaped, result: Shaped) -> bool:
-    is_picture = x.dtype == np.uint8 and len(stencils) == 2 and x.shape[-1] <= _MOST_CHANNELS
-    return (
-        is_picture
-        and accumulator_type(result) == np.float32
-        and tables.columns(stencils[1], x.shape[-1], cpu.lanes(np.float32)) is not None
-    )
+def fits(cpu: Cpu, case: ResampleCase) -> bool:
+    is_picture, lanes = case.is_uint8_picture(tuning.UINT8_CHANNELS), cpu.lanes(np.float32)
+    return is_picture and column_tables(case.stencils[1], case.x.shape[-1], lanes) is not None
 
 
-def resample_picture(x: Array, stencils: Sequence[Stencil], writer: LineWriter) -> Array:
+def resample_picture(case: ResampleCase, x: Array, writer: LineWriter) -> Array:
     """A grid point owns a band of one plane's output lines, and crosses it a strip at a time.
 
     Under a strip it filters every line that the band reads, into scratch that stays in L1, and
     then blends each output line from there. Neighbouring bands filter some lines twice, so the more
     taps there are, the taller a band is.
     """
-    (down, across), cpu, channels = stencils, writer.cpu, x.shape[-1]
+    (down, across), cpu, channels = case.stencils, writer.cpu, x.shape[-1]
     lanes, length = cpu.lanes(np.float32), across.targets * channels
-    found = tables.columns(across, channels, lanes)
+    found = column_tables(across, channels, lanes)
     assert found
     columns, denominator = found
-    (vectors, pairs, _), taps, strip = (
-        columns.starts.shape,
-        down.pixels.shape[1],
+    (vectors, pairs, _), taps = columns.starts.shape, down.pixels.shape[1]
+    strip, at_once, most = (
         STRIP_VECTORS * lanes,
+        tuning.UINT8_LINES_AT_ONCE,
+        tuning.UINT8_BAND_LINES,
     )
     lines_per_output = min(down.sources / down.targets, taps)
-    height = min(math.ceil(max(_BAND_LINES, 4 * taps) / lines_per_output), 2 * _BAND_LINES)
-    bands = tables.bands(down, height, _LINES_AT_ONCE, denominator)
+    height = min(math.ceil(max(most, 4 * taps) / lines_per_output), 2 * most)
+    bands = band_tables(down, height, at_once, denominator)
     band_count, band_lines = bands.lines.shape
     prefetches = min(math.ceil(strip * across.sources / across.targets / 64), STRIP_VECTORS)
 
     def resample_uint8(
         ids: GridPoint,
         x: Ref,
-        columns: Columns[Ref],
-        bands: Bands[Ref],
+        columns: ColumnTables[Ref],
+        bands: BandTables[Ref],
         operands: list[Ref],
         out: Ref,
         filtered: Ref,
@@ -105,14 +100,14 @@ def resample_picture(x: Array, stencils: Sequence[Stencil], writer: LineWriter) 
         def one_strip(number: Index) -> None:
             first = number * STRIP_VECTORS
 
-            @each(band_lines // _LINES_AT_ONCE)
+            @each(band_lines // at_once)
             def filter_lines(group: Index) -> None:
-                slots = [group * _LINES_AT_ONCE + k for k in range(_LINES_AT_ONCE)]
+                slots = [group * at_once + k for k in range(at_once)]
                 lines = [x.at[plane, bands.lines[band, slot]] for slot in slots]
                 for k in range(prefetches):
                     ahead = columns.starts[first + k * STRIP_VECTORS // prefetches, 0, 0]
                     for line in lines:
-                        simd.prefetch(line, ahead + _PREFETCH_BYTES)
+                        simd.prefetch(line, ahead + tuning.UINT8_AHEAD_BYTES)
 
                 @each(STRIP_VECTORS, unroll=STRIP_VECTORS if pairs == 1 else 1)
                 def one_vector(k: Index) -> None:

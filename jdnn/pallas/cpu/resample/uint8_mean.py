@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jdnn.dtypes import accumulator_type
 from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.resample.plan import ResampleCase
+from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.cpu.tiles.streams import streamed
 from jdnn.pallas.cpu.tiles.write import LineWriter
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, cover, each, lanes_at, unsigned
-from jdnn.typing import GridPoint, Index, Lanes, Ref, Shaped
+from jdnn.pallas.loops import cover, each, lanes_at, unsigned
+from jdnn.typing import GridPoint, Index, Lanes, Ref
 
-SCHEDULES = ("resample_uint8_mean",)
 # Past these, the source pixels of one vector of results no longer fit the registers.
 _MOST_CHANNELS, _LARGEST_RATIO = 4, 4
 
@@ -36,13 +36,8 @@ def _is_periodic_mean(stencil: Stencil) -> bool:
     )
 
 
-def can_run(cpu: Cpu, stencils: Sequence[Stencil], x: Shaped, result: Shaped) -> bool:
-    is_picture = x.dtype == np.uint8 and len(stencils) == 2 and x.shape[-1] <= _MOST_CHANNELS
-    return (
-        is_picture
-        and accumulator_type(result) == np.float32
-        and all(map(_is_periodic_mean, stencils))
-    )
+def fits(cpu: Cpu, case: ResampleCase) -> bool:
+    return case.is_uint8_picture(_MOST_CHANNELS) and all(map(_is_periodic_mean, case.stencils))
 
 
 def _sum_taps(cpu: Cpu, lines: Sequence[Array], taps: np.ndarray) -> Array:
@@ -58,17 +53,17 @@ def _sum_taps(cpu: Cpu, lines: Sequence[Array], taps: np.ndarray) -> Array:
     return add(simd.shuffle(columns, positions) for positions in taps.T)
 
 
-def resample_picture(x: Array, stencils: Sequence[Stencil], writer: LineWriter) -> Array:
+def resample_picture(case: ResampleCase, x: Array, writer: LineWriter) -> Array:
     """A grid point owns some lines of the result. A vector is one register for each channel."""
-    (down, across), cpu, channels = stencils, writer.cpu, x.shape[-1]
+    (down, across), cpu, channels = case.stencils, writer.cpu, x.shape[-1]
     pixels, ratio = min(cpu.lanes(np.int16), across.targets), across.sources // across.targets
     taps = across.pixels[:pixels, None] * channels + np.arange(channels)[:, None]
     shift = (down.pixels.shape[1] * across.pixels.shape[1]).bit_length() - 1
     line_count = writer.lines.shape[0]
-    height = cpu.chunk_size(line_count, per_thread=8)
+    bands = Bands(line_count, cpu.chunk_size(line_count))
 
     def resample_uint8_mean(ids: GridPoint, x: Ref, operands: list[Ref], out: Ref) -> None:
-        @each(*chunk(ids[0], height, line_count))
+        @each(*bands.rows(ids[0]))
         def one_line(line: Index) -> None:
             store = writer.store(operands, out, line)
 
@@ -86,6 +81,4 @@ def resample_picture(x: Array, stencils: Sequence[Stencil], writer: LineWriter) 
                 store(lanes_at(start, size), mean)
 
     x = x.reshape(line_count, -1, across.sources * channels)
-    return cpu.run(
-        resample_uint8_mean, writer.lines, (cdiv(line_count, height),), (x, writer.arrays)
-    )
+    return cpu.run(resample_uint8_mean, writer.lines, (bands.count,), (x, writer.arrays))

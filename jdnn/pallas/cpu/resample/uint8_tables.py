@@ -18,7 +18,7 @@ STRIP_VECTORS = 4
 Table = TypeVar("Table", np.ndarray, Ref)
 
 
-class Columns(NamedTuple, Generic[Table]):
+class ColumnTables(NamedTuple, Generic[Table]):
     """For each vector of a line's outputs and each pair of their taps, the way to the products."""
 
     starts: Table  # [vectors, pairs, pieces]: where in a line to load a register's pieces.
@@ -27,7 +27,7 @@ class Columns(NamedTuple, Generic[Table]):
     digits: Table  # [vectors, pairs, digits, 2·lanes]: their weights, the high digit first.
 
 
-class Bands(NamedTuple, Generic[Table]):
+class BandTables(NamedTuple, Generic[Table]):
     """For each band of output lines, the source lines that it reads."""
 
     lines: Table  # [bands, lines]
@@ -88,7 +88,9 @@ def _padded_taps(stencil: Stencil, multiple: int) -> tuple[np.ndarray, np.ndarra
 
 
 @functools.lru_cache(maxsize=16)
-def columns(stencil: Stencil, channels: int, lanes: int) -> tuple[Columns[np.ndarray], int] | None:
+def column_tables(
+    stencil: Stencil, channels: int, lanes: int
+) -> tuple[ColumnTables[np.ndarray], int] | None:
     """The tables and their weights' denominator, or None if fixed point cannot serve."""
     length, (pixels, weights) = stencil.sources * channels, _padded_taps(stencil, 2)
     if np.abs(weights).sum(1).max() > 1.99:  # An extreme cubic would overflow.
@@ -114,7 +116,7 @@ def columns(stencil: Stencil, channels: int, lanes: int) -> tuple[Columns[np.nda
     exact = _denominator(weights)
     denominator = exact or _LARGEST_DENOMINATOR << LOW_BITS
     whole = np.round(flat(by_vector(weights.repeat(channels, 0))) * denominator)
-    tables = Columns(
+    tables = ColumnTables(
         flat(loads.starts).astype(np.uint32),
         None if loads.words is None else flat(loads.words),
         (flat(loads.places) | 0x8000).astype("<u2").view(np.uint8),  # Byte 0x80 selects a zero.
@@ -123,7 +125,9 @@ def columns(stencil: Stencil, channels: int, lanes: int) -> tuple[Columns[np.nda
     return tables, denominator
 
 
-def bands(stencil: Stencil, height: int, multiple: int, denominator: int) -> Bands[np.ndarray]:
+def band_tables(
+    stencil: Stencil, height: int, multiple: int, denominator: int
+) -> BandTables[np.ndarray]:
     """Bands of `height` lines. Each reads equally many, a `multiple`, by repeating its last."""
     pixels, weights = _padded_taps(stencil, 1)
     by_band = np.split(pixels, range(height, len(pixels), height))
@@ -131,4 +135,4 @@ def bands(stencil: Stencil, height: int, multiple: int, denominator: int) -> Ban
     most = max(map(len, lines))
     padded = [np.pad(each, (0, most + -most % multiple - len(each)), "edge") for each in lines]
     scaled = (weights / denominator).astype(np.float32)
-    return Bands(np.array(padded, np.uint32), np.concatenate(slots).astype(np.uint32), scaled)
+    return BandTables(np.array(padded, np.uint32), np.concatenate(slots).astype(np.uint32), scaled)

@@ -12,9 +12,10 @@ from jdnn.geometry.image_filters import Axis, Method
 from jdnn.geometry.options import ResizeImageOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.resize_image.passes import two_passes
+from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.image_taps import Taps, transpose_taps
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, lanes_at, shifted
+from jdnn.pallas.loops import cdiv, cover, each, fold, lanes_at, shifted
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Refs, Result, Shaped
 
 # One gather brings all of such a pixel. A larger one is a vector of its own.
@@ -70,7 +71,7 @@ def _list_axis(
 def _list_taps(
     cpu: Cpu, method: Method, x: Shaped, out: Shaped, crop: Array | None, sums: np.dtype
 ) -> list[Taps[Array]]:
-    """Those of the rows and of the columns."""
+    """The taps of the rows, and those of the columns."""
     crop = filters.whole(x.shape[2:4]) if crop is None else crop
     with jax.enable_x64(True):
         return [
@@ -82,13 +83,13 @@ def _list_taps(
 def _copy_nearest(cpu: Cpu, x: Array, taps: list[Taps[Array]], result: Result) -> Array:
     """A grid point owns some rows of one plane, and copies each from its one source row."""
     images, blocks, height, width, channels = result.shape
-    band, lanes = cpu.chunk_size(height, among=images * blocks, per_thread=4), cpu.lanes(np.int32)
+    bands, lanes = Bands(height, cpu.chunk_size(height, among=images * blocks)), cpu.lanes(np.int32)
 
     def resize_image_nearest(ids: GridPoint, x: Ref, tables: list[Taps[Ref]], out: Ref) -> None:
         image, block, number = ids
         down, across = (axis.of_image(image) for axis in tables)
 
-        @each(*chunk(number, band, height))
+        @each(*bands.rows(number))
         def one_row(row: Index) -> None:
             source = x.at[image, block, simd.clamped(down.first[row])]  # It may be off the canvas.
             line = out.at[image, block, row]
@@ -118,7 +119,7 @@ def _copy_nearest(cpu: Cpu, x: Array, taps: list[Taps[Array]], result: Result) -
                 each(width)(copy_pixel)
 
     lines = Result((images, blocks, height, width * channels), result.dtype)
-    grid = images, blocks, cdiv(height, band)
+    grid = images, blocks, bands.count
     return cpu.run(resize_image_nearest, lines, grid, [lax.collapse(x, 3), taps])
 
 
@@ -132,19 +133,17 @@ def _forward(
     taps = _list_taps(cpu, options.method, x, result, crop, sums)
     order = filters.is_height_first(options.method, options.width_first, x, result.shape[2:4], crop)
     with jax.enable_x64(sums == np.float64 or jax.enable_x64.value):
-        return two_passes(cpu, x, taps, order, result, transposed=False)
+        return two_passes(cpu, x, taps, order, result, is_gradient=False)
 
 
 def _backward(
     cpu: Cpu, options: ResizeImageOptions, result: Result, *, out: Array, crop: Array | None = None
 ) -> Array:
-    forward, canvas = (
-        _list_taps(cpu, options.method, result, out, crop, filters.sum_type(out)),
-        result.shape[2:4],
-    )
+    forward = _list_taps(cpu, options.method, result, out, crop, filters.sum_type(out))
+    canvas = result.shape[2:4]
     taps = list(map(transpose_taps, forward, canvas))
     order = filters.is_height_first(options.method, options.width_first, out, canvas, None)
-    return two_passes(cpu, out, taps, order, result, transposed=True)
+    return two_passes(cpu, out, taps, order, result, is_gradient=True)
 
 
 KERNELS: Kernels = {"out": _forward, "x": _backward}

@@ -16,17 +16,13 @@ from jax import Array, lax
 
 from jdnn.geometry.image_filters import sum_type
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.tiles.transpose import transposed
+from jdnn.pallas.cpu.tuning import resample as tuning
 from jdnn.pallas.image_taps import Taps, apply_taps
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, chunk, cover, each, lanes_at, shifted, unsigned
+from jdnn.pallas.loops import cdiv, cover, each, lanes_at, shifted, unsigned
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
-
-# Neighbouring bands may both filter the rows between them, which is little of a band this tall.
-_BAND_ROWS = 64
-
-
-def _transpose(square: Ref) -> None:
-    square[...] = jnp.stack(simd.transpose(jnp.unstack(square[...])))
 
 
 def _to_words(elements: Array, sums: np.dtype) -> Array:
@@ -59,7 +55,7 @@ def two_passes(
     taps: Sequence[Taps[Array]],
     height_first: Array | bool,
     result: Result,
-    transposed: bool,
+    is_gradient: bool,
 ) -> Array:
     """From x [N, blocks, H, W, block], by the taps of the rows and of the columns."""
     (images, blocks, height, width, channels), sums = result.shape, sum_type(x)
@@ -67,10 +63,12 @@ def two_passes(
     group, block = cpu.lanes(sums), cpu.vector_block(sums)
     between = np.dtype(np.uint8) if sums.kind == "i" else sums
     tile = cpu.lanes(between)  # The elements of each row that are transposed at once.
-    band = min(cpu.chunk_size(height, among=images * blocks, per_thread=2), _BAND_ROWS)
-    band += -band % group
+    tallest = tuning.IMAGE_BAND_ROWS
+    bands = Bands.for_threads(
+        cpu, height, among=images * blocks, per_thread=2, tallest=tallest, multiple=group
+    )
     orders = [height_first] if isinstance(height_first, bool) else [False, True]
-    filter_ = functools.partial(apply_taps, dtype=x.dtype, transposed=transposed)
+    filter_ = functools.partial(apply_taps, dtype=x.dtype, transposed=is_gradient)
 
     def under_word(k: Index, word: Index) -> Lanes:
         """The transposed elements of one word in the kth tile."""
@@ -92,7 +90,7 @@ def two_passes(
         group of rows is in `columns` before the pass across and in `filtered` after it."""
         x, out = x.at[ids[:2]], out.at[ids[:2]]
         down, across = (axis.of_image(ids[0]) for axis in tables)
-        rows, top = chunk(ids[2], band, height)
+        rows, top = bands.rows(ids[2])
         left, right = across.first[0] * channels, across.stop[width - 1] * channels
 
         def filter_down(
@@ -117,7 +115,7 @@ def two_passes(
                     elements = simd.load(source.at[unsigned(first + row)], left + k * tile, tile)
                     square[row, :] = _to_words(elements, sums)
 
-                _transpose(square)
+                square[...] = transposed(square[...])
 
                 @each(group)
                 def store_columns(word: Index) -> None:
@@ -140,7 +138,7 @@ def two_passes(
                 def load_columns(word: Index) -> None:
                     square[word, :] = _pack(filtered[under_word(k, word)])
 
-                _transpose(square)
+                square[...] = transposed(square[...])
 
                 @each(count)
                 def store_row(row: Index) -> None:
@@ -173,7 +171,7 @@ def two_passes(
     return cpu.run(
         resize_image,
         Result((images, blocks, height, wanted), result.dtype),
-        (images, blocks, cdiv(height, band)),
+        (images, blocks, bands.count),
         (lax.collapse(x, 3), list(taps), jnp.full(images, height_first, np.int32)),
         [
             scratch(between, group, given),

@@ -1,8 +1,9 @@
-"""The ROI forms on a CPU: which schedule a call takes, and the tables of kernels."""
+"""The ROI forms on a CPU: each pass's schedules, and the tables of kernels."""
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,105 +13,137 @@ from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
 from jdnn.geometry.roi_bins import rows_and_columns
 from jdnn.geometry.roi_search import with_terms_gradients
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.roi import lines as roi_lines
-from jdnn.pallas.cpu.roi import maximum as roi_max
-from jdnn.pallas.cpu.roi import sums as roi_sum
+from jdnn.pallas.cpu.roi import lines, maximum, sums
 from jdnn.pallas.cpu.roi.bands import BANDS
-from jdnn.pallas.cpu.roi.launch import Launch, end_to_end
-from jdnn.pallas.cpu.roi.lines import LINES
-from jdnn.pallas.cpu.roi.pooling import DIRECT, SLAB
+from jdnn.pallas.cpu.roi.launch import end_to_end
+from jdnn.pallas.cpu.roi.pooling import DIRECT, PACKED
 from jdnn.pallas.cpu.roi.windows import WINDOWS
+from jdnn.pallas.cpu.schedule import Schedule, pick
 from jdnn.typing import FUSED, Arrays, Kernels, Result, Results, Shaped
 
-SCHEDULES = DIRECT, SLAB, LINES, BANDS, WINDOWS
-
-# Every thread has a slab or a group of lines of its own.
-_LARGEST_SCRATCH_BYTES = 16 << 20
+# A bound on memory, since every thread has scratch of its own.
+_MOST_SCRATCH_BYTES = 16 << 20
 
 
-def schedule_for(
-    cpu: Cpu, x: Shaped, out: Shaped, max_samples: int | None, among: tuple[str, ...]
-) -> str:
-    """The schedule to take, `among` those that a kernel has. The first serves any shape."""
-    _, images, blocks, *sizes, block = x.shape
-    (height, width), bins = rows_and_columns(x.shape), rows_and_columns(out.shape)
-    lanes, vector_bytes = cpu.lanes(accumulator_type(x)), cpu.target.vector_bytes
-    fits = {
-        SLAB: height * width * vector_bytes <= _LARGEST_SCRATCH_BYTES,
-        LINES: block <= lanes
-        and max(width, bins[1]) * block * vector_bytes <= _LARGEST_SCRATCH_BYTES,
-        WINDOWS: blocks * block <= min(lanes, 4),
-    }
-    possible = [name for name in among if fits.get(name, True)]
-    few_channels, narrow_blocks = 2 * blocks * block <= lanes, 4 * block <= lanes
-    # The pixels that a box reads. If the data decides, guess that it is a quarter of each side.
-    reads = math.prod(bins) * (2 * (max_samples or 2)) ** len(sizes)
-    reads = reads if max_samples else max(reads, height * width // 4 ** len(sizes))
-    suits = {
-        # Copying a pixel into a slab costs about as much as reading it from the planes once.
-        SLAB: narrow_blocks
-        and not few_channels
-        and out.shape[1] * reads >= images * height * width,
-        # Lines read whole segments, which pays if the samples are dense or the lines fill a group.
-        LINES: few_channels and (max_samples is None or blocks * bins[0] >= lanes // 2),
-        WINDOWS: few_channels,
-    }
-    return cpu.choose(next((name for name in possible if suits.get(name)), among[0]), possible)
+class RoiCase(NamedTuple):
+    """x is [sets, images, blocks, spatial..., block]. `out` has boxes and bins in their places."""
+
+    x: Shaped
+    out: Shaped
+    max_samples: int | None
+
+    @property
+    def channels(self) -> int:
+        return self.x.shape[2] * self.x.shape[-1]
+
+    @property
+    def pixels(self) -> int:
+        return math.prod(self.x.shape[3:-1])
+
+    def lanes(self, cpu: Cpu) -> int:
+        return cpu.lanes(accumulator_type(self.x))
 
 
-def _forward(
-    cpu: Cpu, options: RoiSumOptions, out: Result, x: Shaped
-) -> Callable[[Arrays], Launch]:
-    schedule = schedule_for(cpu, x, out, options.max_samples, (DIRECT, SLAB, LINES))
-    if schedule == LINES:
-        return functools.partial(roi_lines.forward, cpu, options, out)
-    return functools.partial(roi_sum.forward, cpu, schedule, options, out)
+def _has_few_channels(cpu: Cpu, case: RoiCase) -> bool:
+    return 2 * case.channels <= case.lanes(cpu)
+
+
+def _windows_fit(cpu: Cpu, case: RoiCase) -> bool:
+    """Each channel has code of its own."""
+    return case.channels <= min(case.lanes(cpu), 4)
+
+
+def _lines_fit(cpu: Cpu, case: RoiCase) -> bool:
+    longest = max(math.prod(like.shape[-2:]) for like in (case.x, case.out))
+    is_narrow = case.x.shape[-1] <= case.lanes(cpu)
+    return is_narrow and longest * cpu.target.vector_bytes <= _MOST_SCRATCH_BYTES
+
+
+def _lines_pay(cpu: Cpu, case: RoiCase) -> bool:
+    """Lines read whole segments, which pays if the samples are dense or the lines fill a group."""
+    per_box = case.x.shape[2] * rows_and_columns(case.out.shape)[0]
+    is_dense = case.max_samples is None
+    return _has_few_channels(cpu, case) and (is_dense or 2 * per_box >= case.lanes(cpu))
+
+
+def _packing_fits(cpu: Cpu, case: RoiCase) -> bool:
+    return case.pixels * cpu.target.vector_bytes <= _MOST_SCRATCH_BYTES
+
+
+def _packing_pays(cpu: Cpu, case: RoiCase) -> bool:
+    """Packing a pixel costs about as much as reading it from narrow blocks once."""
+    (_, images, _, *sizes, block), (_, boxes, _, *bins, _) = case.x.shape, case.out.shape
+    reads = math.prod(bins) * (2 * (case.max_samples or 2)) ** len(sizes)
+    if case.max_samples is None:  # Guess that a box has a quarter of each side.
+        reads = max(reads, case.pixels // 4 ** len(sizes))
+    is_narrow = 4 * block <= case.lanes(cpu) and not _has_few_channels(cpu, case)
+    return is_narrow and boxes * reads >= images * case.pixels
+
+
+def _by_bins(run: Callable[..., Any]) -> tuple[Schedule[RoiCase], ...]:
+    """The two ways in which `pooling.pool_bins` reads x. `run` takes the name of one first."""
+    packed = Schedule(PACKED, partial(run, PACKED), _packing_fits, _packing_pays)
+    return packed, Schedule(DIRECT, partial(run, DIRECT))
+
+
+SUMS = Schedule("roi_lines", lines.forward, _lines_fit, _lines_pay), *_by_bins(sums.forward)
+_SPREADS = (
+    Schedule("roi_lines", lines.input_gradient, _lines_fit, _lines_pay),
+    Schedule(BANDS, sums.input_gradient),
+)
+_SLOPES, _PICKS = _by_bins(sums.terms_gradient), _by_bins(maximum.pick)
+_SAMPLED_MAXIMA = _by_bins(maximum.maximum)
+_PIXEL_MAXIMA = (
+    Schedule(WINDOWS, partial(maximum.maximum, WINDOWS), _windows_fit, _has_few_channels),
+    *_SAMPLED_MAXIMA,
+)
+SCHEDULES = *SUMS, *_SPREADS, *_SLOPES, *_PICKS, *_PIXEL_MAXIMA
 
 
 def _sum(cpu: Cpu, options: RoiSumOptions, out: Result, **arrays: Array) -> Array:
-    return cpu.run(*_forward(cpu, options, out, arrays["x"])(arrays))["out"]
+    schedule = pick(cpu, SUMS, RoiCase(arrays["x"], out, options.max_samples))
+    return cpu.run(*schedule.run(cpu, options, out, arrays))["out"]
 
 
 def _pyramid(
     cpu: Cpu, options: RoiSumOptions, out: Result, levels: list[Array], level: Array, **bins: Array
 ) -> Array:
     """Each level has a kernel of its own, which skips the boxes of the others."""
-    forward = _forward(cpu, options, out, max(levels, key=jnp.size))
-    launches = [
-        forward(bins | {"x": x, "image": jnp.where(level == k, bins["image"], -1)})
-        for k, x in enumerate(levels)
+    schedule = pick(cpu, SUMS, RoiCase(max(levels, key=jnp.size), out, options.max_samples))
+    own = [
+        {"x": x, "image": jnp.where(level == k, bins["image"], -1)} for k, x in enumerate(levels)
     ]
-    return cpu.run(*end_to_end(launches))["out"]
+    return cpu.run(*end_to_end([schedule.run(cpu, options, out, bins | o) for o in own]))["out"]
 
 
 def _sum_input_gradient(cpu: Cpu, options: RoiSumOptions, x: Result, **arrays: Array) -> Array:
-    schedule = schedule_for(cpu, x, arrays["out"], options.max_samples, (BANDS, LINES))
-    return (roi_lines if schedule == LINES else roi_sum).input_gradient(cpu, options, x, arrays)
+    case = RoiCase(x, arrays["out"], options.max_samples)
+    return pick(cpu, _SPREADS, case).run(cpu, options, x, arrays)
 
 
 def _sum_terms_gradient(
     axis: str, cpu: Cpu, options: RoiSumOptions, terms: Result, **arrays: Array
 ) -> Array:
-    schedule = schedule_for(cpu, arrays["x"], arrays["out"], options.max_samples, (DIRECT, SLAB))
-    return roi_sum.terms_gradient(cpu, schedule, options, axis, arrays)
+    case = RoiCase(arrays["x"], arrays["out"], options.max_samples)
+    return pick(cpu, _SLOPES, case).run(cpu, options, axis, arrays)
 
 
 def _max(cpu: Cpu, options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
-    among = (DIRECT, SLAB) if options.interpolated else (DIRECT, SLAB, WINDOWS)
-    schedule = schedule_for(cpu, arrays["x"], wanted["out"], options.max_samples, among)
-    return roi_max.maximum(cpu, schedule, options, wanted, arrays)
+    schedules = _SAMPLED_MAXIMA if options.interpolated else _PIXEL_MAXIMA
+    case = RoiCase(arrays["x"], wanted["out"], options.max_samples)
+    return pick(cpu, schedules, case).run(cpu, options, wanted, arrays)
 
 
 def _pick(cpu: Cpu, options: RoiMaxOptions, out: Result, **arrays: Array) -> Array:
-    schedule = schedule_for(cpu, arrays["x"], out, options.max_samples, (DIRECT, SLAB))
-    return roi_max.pick(cpu, schedule, options, out, arrays)
+    case = RoiCase(arrays["x"], out, options.max_samples)
+    return pick(cpu, _PICKS, case).run(cpu, options, out, arrays)
 
 
 SUM_KERNELS: Kernels = {
     "out": _sum,
     "x": _sum_input_gradient,
-    **{f"terms_{axis}": functools.partial(_sum_terms_gradient, axis) for axis in "zyx"},
+    **{f"terms_{axis}": partial(_sum_terms_gradient, axis) for axis in "zyx"},
 }
 PYRAMID_KERNELS: Kernels = {"out": _pyramid}
 MAX_KERNELS: Kernels = {FUSED: _max}
-PICK_KERNELS = with_terms_gradients(_pick, roi_max.pick_gradient)
+PICK_KERNELS = with_terms_gradients(_pick, maximum.pick_gradient)

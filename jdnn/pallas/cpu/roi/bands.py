@@ -7,8 +7,8 @@ is done twice.
 
 `roi_bands` has its lanes along the channels, and keeps a bin's cotangent in registers. A
 channels-last x is summed in place if there is a band for every thread. Otherwise, as for any other
-layout or a half type, a grid point owns one tile. It sums that in a channels-last slab that fits
-the L2 cache, and writes the slab out at the end.
+layout or a half type, a grid point owns one tile. It sums that in channels-last scratch that fits
+the L2 cache, and writes it out at the end. Tiles are narrowed while threads would be idle.
 """
 
 import functools
@@ -23,22 +23,15 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.roi_bins import rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.roi.lists import Box, Lists
-from jdnn.pallas.cpu.roi.order import CACHE_BYTES, visiting_order
+from jdnn.pallas.cpu.roi.order import visiting_order
 from jdnn.pallas.cpu.roi.pooling import PER_BIN, Bin
-from jdnn.pallas.cpu.roi.tiles import (
-    Range,
-    Tile,
-    Tiling,
-    by_position,
-    each_position,
-    stages_for,
-)
-from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, unravel, unsigned, within
+from jdnn.pallas.cpu.roi.tiles import MOST_BLOCKS, RoiTile, RoiTiles, by_position
+from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.tuning import roi as tuning
+from jdnn.pallas.loops import Range, cdiv, each, fold, lanes_at, unravel, unsigned, within
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Shaped
 
 BANDS = "roi_bands"
-# A bin that crosses the edge of a band is visited twice, and most bins are a few pixels high.
-_FEWEST_ROWS, _FEWEST_SLICES = 8, 4
 
 
 def _span(runs: Array, size: int, interpolated: bool) -> tuple[Array, Array, Array]:
@@ -51,11 +44,10 @@ def _span(runs: Array, size: int, interpolated: bool) -> tuple[Array, Array, Arr
     return low, high, count > 0
 
 
-def band_plan(bins: Arrays, x: Shaped, *, interpolated: bool) -> Arrays:
+def reaches(bins: Arrays, x: Shaped, *, interpolated: bool) -> Arrays:
     """The first and last row of x that each row of bins may read, and the same for whole boxes.
 
     A box's rows are counted from the top of the first image, so that they tell its image too.
-    With them comes the order in which boxes are added.
     """
     height, rows = x.shape[-3], rows_and_columns(x.shape)[0]
     top, bottom, reads = _span(bins["runs_y"], height, interpolated)
@@ -66,34 +58,45 @@ def band_plan(bins: Arrays, x: Shaped, *, interpolated: bool) -> Arrays:
         reads = lax.collapse(deep & reads[:, :, None], 2)
     top, bottom = jnp.where(reads, top, rows), jnp.where(reads, bottom, -1)
     box_top, box_bottom = (bins["image"] * rows + edge for edge in (top.min(-1), bottom.max(-1)))
-    edges = {"top": top, "bottom": bottom, "box_top": box_top, "box_bottom": box_bottom}
-    return edges | {"order": visiting_order(bins, x, bins["out"])}
+    return {"top": top, "bottom": bottom, "box_top": box_top, "box_bottom": box_bottom}
+
+
+def column_reaches(bins: Arrays, x: Shaped) -> Arrays:
+    """The first and last column of x that each column of interpolated bins may read."""
+    left, right, reads = _span(bins["runs_x"], x.shape[-2], interpolated=True)
+    return {"left": left, "right": jnp.where(reads, right, -1)}
+
+
+def bins_that_reach(firsts: Ref, lasts: Ref, pixels: Range) -> Range:
+    """The shortest run of bins outside which none reads these pixels. Its count may be negative."""
+    (size,), (count, start) = firsts.shape, pixels
+
+    def widen(i: Index, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        meets, (low, high) = (firsts[i] < start + count) & (lasts[i] >= start), ends
+        return jnp.where(meets, jnp.minimum(low, i), low), jnp.where(meets, i + 1, high)
+
+    low, high = fold(size, widen, (jnp.int32(size), jnp.int32(0)))
+    return high - low, low
 
 
 def each_box_in_band(
     refs: Refs, image: tuple[Index, Index], height: int, band: Range
 ) -> Callable[[Callable[[Box, Range], None]], None]:
-    """Runs the decorated function on each box that meets the band, with its rows that may."""
-    (_, boxes, bins_y), (length, start) = refs["top"].shape, band
-    offset = image[1] * height + start
+    """Runs the decorated function on each box that meets the band, with its rows of bins there."""
+    top = image[1] * height + band[1]
 
-    def one_box(body: Callable[[Box, Range], None], box: Box) -> None:
-        def widen(i: Index, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-            meets = (refs["top"][*box, i] < start + length) & (refs["bottom"][*box, i] >= start)
-            low, high = ends
-            return jnp.where(meets, jnp.minimum(low, i), low), jnp.where(meets, i + 1, high)
+    def one_box(body: Callable[[Box, Range], None], turn: Index) -> None:
+        box = image[0], refs["order"][image[0], turn]
 
-        @pl.when((refs["box_top"][box] < offset + length) & (refs["box_bottom"][box] >= offset))
+        @pl.when((refs["box_top"][box] < top + band[0]) & (refs["box_bottom"][box] >= top))
         def in_band() -> None:
-            low, high = fold(bins_y, widen, (jnp.int32(bins_y), jnp.int32(0)))
-            pl.when(high > low)(lambda: body(box, (high - low, low)))
+            rows = bins_that_reach(refs["top"].at[box], refs["bottom"].at[box], band)
+            pl.when(rows[0] > 0)(lambda: body(box, rows))
 
-    return lambda body: each(boxes)(
-        lambda turn: one_box(body, (image[0], refs["order"][image[0], turn]))
-    )
+    return lambda body: each(refs["order"].shape[1])(functools.partial(one_box, body))
 
 
-class Band(NamedTuple):
+class BandSums(NamedTuple):
     """Where one tile of some `rows` of x is summed: in these `lanes` of [pixels, channels]."""
 
     sums: Ref
@@ -123,33 +126,40 @@ class Band(NamedTuple):
 
 def fewest_rows(x: Shaped) -> int:
     """The height of the lowest band that is worth a thread."""
-    return _FEWEST_ROWS if len(x.shape) == 6 else max(_FEWEST_SLICES * x.shape[4], _FEWEST_ROWS)
+    return max(tuning.FEWEST_ROWS, tuning.FEWEST_SLICES * x.shape[4] if len(x.shape) > 6 else 0)
 
 
-def _band_height(cpu: Cpu, x: Result, tiling: Tiling, among: int) -> int:
-    """The grid's other axes already give `among` points for each band."""
+def _plan(cpu: Cpu, x: Result) -> tuple[RoiTiles, Bands, bool]:
+    """The tiles, the bands, and whether a band is summed in place, with all its tiles at once."""
+    (sets, images, blocks, *_, block), dtype = x.shape, accumulator_type(x)
     height, width = rows_and_columns(x.shape)
-    cached = max(CACHE_BYTES // (width * tiling.size * accumulator_type(x).itemsize), 1)
-    rows = min(max(cpu.chunk_size(height, among=among, per_thread=2), fewest_rows(x)), cached)
-    return cdiv(height, max(min(cdiv(height, rows), height // _FEWEST_ROWS), 1))
+    shortest = max(fewest_rows(x), tuning.FEWEST_PLANE_ROWS if block == 1 else 0)
+    most_bands = sets * images * cdiv(height, shortest)
+    widest = min(cpu.vector_block(dtype), max(tuning.BAND_CHANNELS, MOST_BLOCKS * block))
+    tiles = RoiTiles.of(cpu, x, widest)
+    narrowest = tuning.NARROWEST_REGISTERS * tiles.side
+    while most_bands * tiles.count < cpu.threads and widest >= 2 * narrowest:
+        tiles = RoiTiles.of(cpu, x, widest := widest // 2)
+    # Threads that summed tiles of the same pixels in place would prefetch each other's lines.
+    in_place = x.dtype == dtype and blocks == 1 and block > 1 and most_bands >= cpu.threads
+    cached = cpu.target.l2_bytes // (width * tiles.width * dtype.itemsize)
+    bands = Bands.for_threads(
+        cpu,
+        height,
+        among=sets * images * (1 if in_place else tiles.count),
+        per_thread=tuning.POINTS_PER_THREAD,
+        shortest=shortest,
+        tallest=max(cached, tuning.FEWEST_ROWS),
+    )
+    return tiles, bands, in_place
 
 
 def spread_bins(
-    cpu: Cpu,
-    spread: Callable[..., None],
-    result: Result,
-    arrays: Arrays,
-    *lists: Lists,
+    cpu: Cpu, spread: Callable[..., None], result: Result, arrays: Arrays, *lists: Lists
 ) -> Array:
     """Calls `spread(bin, band, *lists)` for every bin and tile, in each band that it reaches."""
-    (sets, images, blocks, *_, block), dtype = result.shape, accumulator_type(result)
     (height, width), bins = rows_and_columns(result.shape), rows_and_columns(arrays["out"].shape)
-    tiling = Tiling(blocks, block, min(cpu.vector_block(dtype), max(64, 8 * block)))
-    # Threads that summed tiles of the same pixels in place would prefetch each other's lines.
-    enough_bands = sets * images * max(height // fewest_rows(result), 1) >= cpu.threads
-    in_place = result.dtype == dtype and blocks == 1 and block > 1 and enough_bands
-    tiles = tiling.tiles if in_place else 1
-    rows = _band_height(cpu, result, tiling, sets * images * tiling.tiles // tiles)
+    (tiles, bands, in_place), dtype = _plan(cpu, result), accumulator_type(result)
     per_bin = [name for name in PER_BIN if name in arrays]
 
     def kernel(
@@ -159,23 +169,21 @@ def spread_bins(
         lists: Sequence[Lists],
         stages: Refs,
         spare: Sequence[Ref],
-        *slab: Ref,
+        *packed: Ref,
     ) -> None:
-        image, my_rows = (ids[0], ids[1]), chunk(ids[2], rows, height)
-        walk = functools.partial(tiling.walk, chunk(ids[3], tiles, tiling.tiles))
+        image, my_rows = (ids[0], ids[1]), bands.rows(ids[2])
+        walk = functools.partial(tiles.walk, (tiles.count, 0) if in_place else (1, ids[3]))
 
-        def band_of(tile: Tile) -> Band:
+        def band_of(tile: RoiTile) -> BandSums:
             if in_place:
-                return Band(x.at[*image, 0], tile.lanes, my_rows, width, 0, spare)
-            return Band(slab[0], lanes_at(0, tile.size), my_rows, width, my_rows[1], spare)
+                return BandSums(x.at[*image, 0, 0, 0], tile.lanes, my_rows, width, 0, spare)
+            return BandSums(packed[0], lanes_at(0, tile.size), my_rows, width, my_rows[1], spare)
 
         @each(*my_rows)
         def clear_row(row: Index) -> None:
-            def clear_pixels(columns: Range, tile: Tile) -> None:
+            def clear_pixels(columns: Range, tile: RoiTile) -> None:
                 band = band_of(tile)
-                line = band.sums.at[
-                    lanes_at(band.pixel(row, 0), width)
-                ]  # For LLVM to see a memset.
+                line = band.sums.at[lanes_at(band.pixel(row, 0), width)]  # So LLVM sees a memset.
 
                 @each(*columns)
                 def clear_pixel(column: Index) -> None:
@@ -183,19 +191,19 @@ def spread_bins(
 
             walk((width, 0), clear_pixels)
 
-        def add_bins(box: Box, positions: Range, tile: Tile) -> None:
+        def add_bins(box: Box, positions: Range, tile: RoiTile) -> None:
             def one_bin(position: Index, given: Arrays) -> None:
                 i, j = unravel(unsigned(position), bins)
                 spread(Bin(refs, box, i, j, tile, given), band_of(tile), *lists)
 
-            each_position(tile, stages, box, positions, {k: refs[k] for k in per_bin}, {}, one_bin)
+            tile.each_position(stages, box, positions, {k: refs[k] for k in per_bin}, {}, one_bin)
 
-        def write(positions: Range, tile: Tile) -> None:
+        def write(positions: Range, tile: RoiTile) -> None:
             def finished(pixel: Index, _: Arrays) -> Arrays:
                 band = band_of(tile)
                 return {"x": band.sums[band.pixel(0, pixel), band.lanes]}
 
-            each_position(tile, stages, image, positions, {}, {"x": x}, finished)
+            tile.each_position(stages, image, positions, {}, {"x": x}, finished)
 
         @each_box_in_band(refs, image, height, my_rows)
         def add_box(box: Box, bin_rows: Range) -> None:
@@ -207,15 +215,11 @@ def spread_bins(
             walk((my_rows[0] * width, my_rows[1] * width), write)
 
     kernel.__name__ = f"{BANDS}_{spread.__name__}"
-    arrays = arrays | {k: arrays[k].reshape(by_position(arrays[k].shape)) for k in per_bin}
-    grid = sets, images, cdiv(height, rows), cdiv(tiling.tiles, tiles)
-    stages = stages_for(tiling, cpu.lanes(dtype), {"x": result, **{k: arrays[k] for k in per_bin}})
-    spare = [scratch(kind, tiling.size) for kind in (jnp.uint32, dtype)]
-    slab = [] if in_place else [scratch(dtype, rows * width, tiling.size)]
-    return cpu.run(
-        kernel,
-        Result(by_position(result.shape), result.dtype),
-        grid,
-        [arrays],
-        [lists, stages, spare, *slab],
-    )
+    arrays = arrays | {"order": visiting_order(cpu, arrays, result, arrays["out"])}
+    arrays |= {k: arrays[k].reshape(by_position(arrays[k].shape)) for k in per_bin}
+    grid = *result.shape[:2], bands.count, 1 if in_place else tiles.count
+    stages = tiles.stages({"x": result, **{k: arrays[k] for k in per_bin}})
+    spare = [scratch(kind, tiles.width) for kind in (jnp.uint32, dtype)]
+    packed = [] if in_place else [scratch(dtype, bands.height * width, tiles.width)]
+    like = Result(by_position(result.shape), result.dtype)
+    return cpu.run(kernel, like, grid, [arrays], [lists, stages, spare, *packed])

@@ -7,12 +7,12 @@ bin reduces its columns for all the lines at once, in one register for each chan
 More transposes give the rows of the result. No pass needs a gather.
 
 A grid point owns a box, or some of its groups if boxes are few. The gradient runs the same passes
-backwards, into a band of rows (see `roi_bands`).
+backwards, into a band of rows (see `bands`), or into some of its columns if bands are few.
 """
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,47 +22,50 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.roi_bins import empty_sum, rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.roi.bands import band_plan, each_box_in_band, fewest_rows
+from jdnn.pallas.cpu.roi.bands import (
+    bins_that_reach,
+    column_reaches,
+    each_box_in_band,
+    fewest_rows,
+    reaches,
+)
 from jdnn.pallas.cpu.roi.launch import Launch
 from jdnn.pallas.cpu.roi.lists import AxisLists, Box, Lists, covering, each_entry
-from jdnn.pallas.cpu.roi.tiles import Range, transposed
+from jdnn.pallas.cpu.roi.order import visiting_order
+from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.tiles.transpose import transposed
+from jdnn.pallas.cpu.tuning import roi as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
+    Range,
     cdiv,
     chunk,
     clear,
     each,
+    each_index,
     fold,
     lanes_at,
     quotient,
+    round_up,
     unravel,
     unsigned,
     within,
 )
 from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Shape, Shaped
 
-LINES = "roi_lines"
-# Registers in a segment. More would share a row's bookkeeping, but overshoot a narrow box.
-_SEGMENT = 2
-_BAND_ROWS = 64
 
-
-def by_rows(shape: Shape) -> Shape:
+def _by_rows(shape: Shape) -> Shape:
     """A map's shape with each row's pixels and channels in one axis."""
     rows, columns = rows_and_columns(shape)
     return *shape[:3], rows, columns * shape[-1]
 
 
-class Columns(NamedTuple):
+class _Squares(NamedTuple):
     """Scratch for a group of lines, in squares of `side` lines by `side` of their elements."""
 
     squares: Ref
     side: int
     block: int
-
-    @staticmethod
-    def scratch(dtype: jnp.dtype, length: int, side: int) -> Ref:
-        return scratch(dtype, cdiv(length, _SEGMENT * side) * _SEGMENT * side * side)
 
     def row(self, square: Index, line: Index) -> Lanes:
         """Where a square has one line, when it is not transposed."""
@@ -78,56 +81,64 @@ class Columns(NamedTuple):
             square = lanes_at((unsigned(first) + unsigned(k)) * self.side**2, self.side**2)
             self.squares[square] = transposed(self.squares[square])
 
+    def transpose_segment(self, segment: Index) -> None:
+        self.transpose(tuning.SEGMENT_REGISTERS, segment * tuning.SEGMENT_REGISTERS)
+
+    def _pieces(self, segment: Index, line: Index) -> list[Lanes]:
+        count = tuning.SEGMENT_REGISTERS
+        return [self.row(segment * count + k, line) for k in range(count)]
+
     def clear_segment(self, segment: Index) -> None:
-        zeros = jnp.zeros(_SEGMENT * self.side, self.squares.dtype)
+        zeros = jnp.zeros(tuning.SEGMENT_REGISTERS * self.side, self.squares.dtype)
         each(self.side, unroll=4)(lambda line: self.set_segment(segment, line, zeros))
 
     def set_segment(self, segment: Index, line: Index, vector: Array) -> None:
-        for k, piece in enumerate(jnp.split(vector, _SEGMENT)):
-            self.squares[self.row(segment * _SEGMENT + k, line)] = piece
+        for k, at in enumerate(self._pieces(segment, line)):
+            self.squares[at] = vector[k * self.side : (k + 1) * self.side]
 
     def get_segment(self, segment: Index, line: Index) -> Array:
-        rows = (self.row(segment * _SEGMENT + k, line) for k in range(_SEGMENT))
-        return jnp.concatenate([self.squares[row] for row in rows])
+        return jnp.concatenate([self.squares[at] for at in self._pieces(segment, line)])
 
+    def list_segments(
+        self, segments: Ref, across: AxisLists, bins: Range, among: Range
+    ) -> Callable[[Callable[[Array], None]], None]:
+        """Gives a loop over the segments, `among` some, that these columns of bins read."""
+        length = tuning.SEGMENT_REGISTERS * self.side
+        clear(segments, (), segments.shape[0])
 
-def _list_segments(segments: Ref, across: AxisLists, block: int, length: int) -> Array:
-    """Marks the segments of this `length` that a box reads, lists them, and gives their count."""
-    clear(segments, (), segments.shape[0])
+        @each(*bins)
+        def mark_bin(j: Index) -> None:
+            @each_entry(across, j)
+            def mark_pixel(column: Array, _: Array) -> None:
+                for channel in {0, self.block - 1}:
+                    segments[quotient(column * self.block + channel, length)] = jnp.uint32(1)
 
-    @each(across.bins)
-    def mark_bin(j: Index) -> None:
-        @each_entry(across, j)
-        def mark_pixel(column: Array, _: Array) -> None:
-            for channel in {0, block - 1}:
-                segments[quotient(column * block + channel, length)] = jnp.uint32(1)
+        def keep(k: Index, count: Array) -> Array:
+            marked = segments[among[1] + k].astype(jnp.int32)
+            segments[count] = unsigned(among[1] + k)
+            return count + marked
 
-    def keep(k: Index, count: Array) -> Array:
-        marked = segments[k].astype(jnp.int32)
-        segments[count] = unsigned(k)
-        return count + marked
-
-    return fold(segments.shape[0], keep, jnp.int32(0))
+        count = fold(among[0], keep, jnp.int32(0))
+        return lambda body: each(count)(lambda number: body(segments[number]))
 
 
 def _scratch(cpu: Cpu, x: Shaped, out: Shaped, options: RoiSumOptions) -> list[object]:
-    dtype, length = accumulator_type(x), by_rows(x.shape)[-1]
-    side = cpu.lanes(dtype)
-    return [
-        Lists.scratch(x, out, options.max_samples),
-        scratch(jnp.uint32, cdiv(length, _SEGMENT * side)),
-        *(Columns.scratch(dtype, by_rows(like.shape)[-1], side) for like in (x, out)),
-    ]
+    """The lists of pixels and of segments, and the squares of x's lines and of the result's."""
+    dtype, side = accumulator_type(x), cpu.lanes(accumulator_type(x))
+    length, rows = tuning.SEGMENT_REGISTERS * side, [_by_rows(like.shape)[-1] for like in (x, out)]
+    squares = (scratch(dtype, round_up(row, length) * side) for row in rows)
+    lists = Lists.scratch(x, out, options.max_samples)
+    return [lists, scratch(jnp.uint32, cdiv(rows[0], length)), *squares]
 
 
-def each_group(lines: Range, side: int) -> Callable[[Callable[[Index, Index], None]], None]:
+def _each_group(lines: Range, side: int) -> Callable[[Callable[[Index, Index], None]], None]:
     """Runs the decorated function on the count and the start of each group of these lines."""
     count, start = lines
 
     def run(body: Callable[[Index, Index], None], group: Index) -> None:
         body(jnp.minimum(count - group * side, side), start + group * side)
 
-    return lambda body: each(quotient(count + side - 1, side))(functools.partial(run, body))
+    return lambda body: each(cdiv(count, side))(functools.partial(run, body))
 
 
 def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Launch:
@@ -135,40 +146,34 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
     x_like, (sets, boxes, blocks, *_, block) = arrays["x"], result.shape
     dtype, (bins_y, bins_x) = accumulator_type(x_like), rows_and_columns(result.shape)
     side, out_squares = cpu.lanes(dtype), cdiv(bins_x * block, cpu.lanes(dtype))
-    length, lines = _SEGMENT * side, bins_y * blocks
-    share = side * cpu.chunk_size(cdiv(lines, side), among=sets * boxes, per_thread=2)
+    length, lines = tuning.SEGMENT_REGISTERS * side, bins_y * blocks
+    share = side * cpu.chunk_size(cdiv(lines, side), among=sets * boxes, per_thread=1)
 
     def pool_box(
         ids: GridPoint, refs: Refs, out: Ref, lists: Lists, segments: Ref, *squares: Ref
     ) -> None:
         box, (down, across), mine = (ids[0], ids[1]), lists, chunk(ids[2], share, lines)
-        image, (pixels, sums) = refs["image"][box], (Columns(s, side, block) for s in squares)
+        image, (pixels, sums) = refs["image"][box], (_Squares(s, side, block) for s in squares)
         lists.fill(refs, box, covering(mine, blocks))
-        segment_count = _list_segments(segments, across, block, length)
+        each_segment = pixels.list_segments(segments, across, (bins_x, 0), (segments.shape[0], 0))
 
-        @each_group(mine, side)
+        @_each_group(mine, side)
         def one_group(count: Index, first: Index) -> None:
             @each(count)
             def blend_line(line: Index) -> None:
                 i, k = unravel(first + line, (bins_y, blocks))
 
-                @each(segment_count)
-                def blend_segment(number: Index) -> None:
-                    segment = segments[number]
-
+                @each_segment
+                def blend_segment(segment: Array) -> None:
                     def add_row(row: Array, weight: Array, total: Array) -> Array:
-                        values = simd.load(
-                            refs["x"].at[box[0], image, k, row], segment * length, length
-                        )
+                        source = refs["x"].at[box[0], image, k, row]
+                        values = simd.load(source, segment * length, length)
                         return total + values.astype(dtype) * weight
 
-                    pixels.set_segment(
-                        segment, line, down.fold(i, add_row, jnp.zeros(length, dtype))
-                    )
+                    total = down.fold(i, add_row, jnp.zeros(length, dtype))
+                    pixels.set_segment(segment, line, total)
 
-            each(segment_count)(
-                lambda number: pixels.transpose(_SEGMENT, segments[number] * _SEGMENT)
-            )
+            each_segment(pixels.transpose_segment)
 
             @each(bins_x)
             def sum_bin(j: Index) -> None:
@@ -190,72 +195,56 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
                     values = sums.squares[sums.row(square, line)] + blank
                     simd.store(out.at[*box, k, i], square * side, values.astype(out.dtype))
 
-    def roi_lines_sum(
-        ids: GridPoint, refs: Refs, outputs: Refs, lists: Lists, *buffers: Ref
-    ) -> None:
-        pl.when(refs["image"][ids[0], ids[1]] >= 0)(
-            lambda: pool_box(ids, refs, outputs["out"], lists, *buffers)
-        )
+    def roi_lines_sum(ids: GridPoint, refs: Refs, outputs: Refs, *buffers: Any) -> None:
+        pl.when(refs["image"][ids[:2]] >= 0)(lambda: pool_box(ids, refs, outputs["out"], *buffers))
 
-    arrays = arrays | {"x": x_like.reshape(by_rows(x_like.shape))}
-    like, grid = Result(by_rows(result.shape), result.dtype), (sets, boxes, cdiv(lines, share))
-    return Launch(
-        roi_lines_sum, {"out": like}, grid, [arrays], _scratch(cpu, x_like, result, options)
-    )
+    arrays = arrays | {"x": x_like.reshape(_by_rows(x_like.shape))}
+    like, grid = Result(_by_rows(result.shape), result.dtype), (sets, boxes, cdiv(lines, share))
+    buffers = _scratch(cpu, x_like, result, options)
+    return Launch(roi_lines_sum, {"out": like}, grid, [arrays], buffers)
 
 
 def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Array:
-    """Bands are high enough for a box's lines in one to fill most of a group."""
+    """Bands stay high enough for a box's lines to fill a group. More threads cut them across."""
     out_like, (sets, images, blocks, *_, block) = arrays["out"], result.shape
     dtype, (bins_y, bins_x) = accumulator_type(result), rows_and_columns(out_like.shape)
-    height, width = rows_and_columns(result.shape)
-    side, out_squares = cpu.lanes(dtype), cdiv(bins_x * block, cpu.lanes(dtype))
-    length, rows = _SEGMENT * side, cdiv(height, cdiv(height, max(_BAND_ROWS, fewest_rows(result))))
+    (height, width), side = rows_and_columns(result.shape), cpu.lanes(dtype)
+    bands = Bands.at_most(cdiv(height, max(tuning.LINES_BAND_ROWS, fewest_rows(result))), height)
+    length = tuning.SEGMENT_REGISTERS * side
     row_segments = cdiv(width * block, length)
+    share = cpu.chunk_size(row_segments, among=sets * images * bands.count, per_thread=1)
 
     def roi_lines_spread(
-        ids: GridPoint,
-        refs: Refs,
-        x: Ref,
-        totals: Ref,
-        lists: Lists,
-        segments: Ref,
-        *squares: Ref,
+        ids: GridPoint, refs: Refs, x: Ref, totals: Ref, lists: Lists, segments: Ref, *squares: Ref
     ) -> None:
-        image, band, (down, across) = (ids[0], ids[1]), chunk(ids[2], rows, height), lists
-        pixels, sums = (Columns(ref, side, block) for ref in squares)
-
-        def each_piece(body: Callable[[Index, Index, Index], None]) -> None:
-            each(blocks)(
-                lambda k: each(band[0])(
-                    lambda row: each(row_segments)(functools.partial(body, k, row))
-                )
-            )
+        image, band, mine = ids[:2], bands.rows(ids[2]), chunk(ids[3], share, row_segments)
+        (down, across), (pixels, sums) = lists, (_Squares(ref, side, block) for ref in squares)
+        each_piece = each_index(blocks, band[0], mine[0])
 
         @each_piece
         def clear_piece(k: Index, row: Index, segment: Index) -> None:
             totals[k, row, segment] = jnp.zeros(length, dtype)
 
-        @each_box_in_band(refs, image, height, band)
-        def add_box(box: Box, bin_rows: Range) -> None:
-            lists.fill(refs, box, bin_rows)
-            segment_count = _list_segments(segments, across, block, length)
+        def add_bins(box: Box, bin_rows: Range, bin_columns: Range) -> None:
+            lists.fill(refs, box, bin_rows, bin_columns)
+            each_segment = pixels.list_segments(segments, across, bin_columns, mine)
+            out_squares = covering((bin_columns[0] * block, bin_columns[1] * block), side)
 
-            @each_group((bin_rows[0] * blocks, bin_rows[1] * blocks), side)
+            @_each_group((bin_rows[0] * blocks, bin_rows[1] * blocks), side)
             def one_group(count: Index, first: Index) -> None:
                 @each(count)
                 def load_line(line: Index) -> None:
                     i, k = unravel(first + line, (bins_y, blocks))
 
-                    @each(out_squares)
+                    @each(*out_squares)
                     def load_square(square: Index) -> None:
                         values = simd.load(refs["out"].at[*box, k, i], square * side, side)
                         sums.squares[sums.row(square, line)] = values.astype(dtype)
 
-                sums.transpose(out_squares)
-                each(segment_count)(lambda number: pixels.clear_segment(segments[number]))
+                sums.transpose(*out_squares)
+                each_segment(pixels.clear_segment)
 
-                @each(bins_x)
+                @each(*bin_columns)
                 def spread_bin(j: Index) -> None:
                     cotangent = sums.squares[sums.column(j)]
 
@@ -263,9 +252,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
                     def add_column(column: Array, weight: Array) -> None:
                         pixels.squares[pixels.column(column)] += cotangent * weight
 
-                each(segment_count)(
-                    lambda number: pixels.transpose(_SEGMENT, segments[number] * _SEGMENT)
-                )
+                each_segment(pixels.transpose_segment)
 
                 @each(count)
                 def spread_line(line: Index) -> None:
@@ -273,23 +260,31 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
 
                     @each_entry(down, i)
                     def one_row(row: Array, weight: Array) -> None:
-                        def add_segment(number: Index) -> None:
-                            segment = segments[number]
-                            at = k, row - unsigned(band[1]), segment
+                        def add_segment(segment: Array) -> None:
+                            at = k, row - unsigned(band[1]), segment - unsigned(mine[1])
                             totals[at] += pixels.get_segment(segment, line) * weight
 
-                        pl.when(within(row, *band))(lambda: each(segment_count)(add_segment))
+                        pl.when(within(row, *band))(lambda: each_segment(add_segment))
+
+        @each_box_in_band(refs, image, height, band)
+        def add_box(box: Box, bin_rows: Range) -> None:
+            if share == row_segments:
+                return add_bins(box, bin_rows, (bins_x, 0))
+            own = covering((mine[0] * length, mine[1] * length), block)
+            columns = bins_that_reach(refs["left"].at[box], refs["right"].at[box], own)
+            return pl.when(columns[0] > 0)(lambda: add_bins(box, bin_rows, columns))
 
         @each_piece
         def store_piece(k: Index, row: Index, segment: Index) -> None:
             values = totals[k, row, segment].astype(x.dtype)
-            simd.store(x.at[*image, k, band[1] + row], segment * length, values)
+            simd.store(x.at[*image, k, band[1] + row], (mine[1] + segment) * length, values)
 
-    arrays = arrays | band_plan(arrays, result, interpolated=True)
-    arrays["out"] = out_like.reshape(by_rows(out_like.shape))
-    buffers = [
-        scratch(dtype, blocks, rows, row_segments, length),
-        *_scratch(cpu, result, out_like, options),
-    ]
-    like, grid = Result(by_rows(result.shape), result.dtype), (sets, images, cdiv(height, rows))
+    arrays = arrays | reaches(arrays, result, interpolated=True)
+    arrays |= column_reaches(arrays, result) if share < row_segments else {}
+    arrays["order"] = visiting_order(cpu, arrays, result, out_like)
+    arrays["out"] = out_like.reshape(_by_rows(out_like.shape))
+    totals = scratch(dtype, blocks, bands.height, share, length)
+    buffers = totals, *_scratch(cpu, result, out_like, options)
+    like = Result(_by_rows(result.shape), result.dtype)
+    grid = sets, images, bands.count, cdiv(row_segments, share)
     return cpu.run(roi_lines_spread, like, grid, [arrays], buffers)

@@ -17,8 +17,7 @@ from jax.typing import DTypeLike
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.roi_bins import axis_names, neighbours
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.roi.tiles import Range
-from jdnn.pallas.loops import Carry, each, fold, quotient, unravel
+from jdnn.pallas.loops import Carry, Range, each, fold, quotient, unravel
 from jdnn.typing import Index, Ref, Refs, Shaped
 
 # A box's set, and its number in that set.
@@ -102,7 +101,7 @@ class AxisLists:
 
 
 class VolumeRows(NamedTuple):
-    """The same for each row of a volume's bins. Its list is a product, and is never stored."""
+    """`AxisLists` for the rows of a volume's bins. Each is a product, and is never stored."""
 
     deep: AxisLists
     down: AxisLists
@@ -142,10 +141,10 @@ class Lists(NamedTuple):
         *outer, across = (AxisLists.scratch(*a, max_samples, accumulator_type(x)) for a in axes)
         return cls(outer[0] if len(outer) == 1 else VolumeRows(*outer), across)
 
-    def fill(self, bins: Refs, box: Box, rows: Range) -> None:
-        """Lists these rows of a box's bins, and all of its columns."""
+    def fill(self, bins: Refs, box: Box, rows: Range, columns: Range | None = None) -> None:
+        """Lists these rows and columns of a box's bins. None stands for all the columns."""
         self.down.fill(bins, box, rows)
-        self.across.fill(bins, box, (self.across.bins, 0))
+        self.across.fill(bins, box, columns or (self.across.bins, 0))
 
     def pin(self, axis: str, pixel: Array) -> "Lists":
         """The same lists, but along this axis every bin reads only this pixel."""

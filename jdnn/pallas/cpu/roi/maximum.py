@@ -15,9 +15,10 @@ from jdnn.geometry.options import RoiMaxOptions
 from jdnn.geometry.roi_bins import bilinear, has_slope
 from jdnn.geometry.roi_search import Search, Steps
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.roi.bands import Band, band_plan, spread_bins
+from jdnn.pallas.cpu.roi.bands import BandSums, reaches, spread_bins
 from jdnn.pallas.cpu.roi.pooling import Bin, Read, pool_bins
 from jdnn.pallas.cpu.roi.windows import WINDOWS, search_window
+from jdnn.pallas.cpu.tuning import roi as tuning
 from jdnn.pallas.loops import Carry, fold, fold_nested, within
 from jdnn.typing import Arrays, Result, Results, Shaped
 
@@ -39,7 +40,7 @@ def _fold_candidates(search: Search, step: Callable[[Steps, Carry], Carry], carr
 
 
 def maximum(
-    cpu: Cpu, schedule: str, options: RoiMaxOptions, wanted: Results, arrays: Arrays
+    schedule: str, cpu: Cpu, options: RoiMaxOptions, wanted: Results, arrays: Arrays
 ) -> Arrays:
     """The best so far, and its argmax if that is wanted, stay in registers."""
     names = ["out", "argmax"][: 1 + ("argmax" in wanted)]
@@ -60,7 +61,7 @@ def maximum(
     return cpu.run(*pool_bins(cpu, schedule, largest, wanted["out"].shape, wanted, arrays))
 
 
-def pick(cpu: Cpu, schedule: str, options: RoiMaxOptions, out: Result, arrays: Arrays) -> Array:
+def pick(schedule: str, cpu: Cpu, options: RoiMaxOptions, out: Result, arrays: Arrays) -> Array:
     """Visits the candidates as the search did, and each lane keeps the one that it chose."""
 
     def chosen(bin_: Bin, read: Read) -> Arrays:
@@ -81,20 +82,23 @@ def pick(cpu: Cpu, schedule: str, options: RoiMaxOptions, out: Result, arrays: A
 def pick_gradient(cpu: Cpu, options: RoiMaxOptions, x: Result, **arrays: Array) -> Array:
     """A small bin adds a masked vector for each candidate; a large one, a scalar for each lane."""
 
-    def scatter(bin_: Bin, band: Band) -> None:
+    # The two ways round differently, so the tiles, which follow the threads, may not decide.
+    lanes = min(cpu.lanes(accumulator_type(x)), x.shape[2] * x.shape[-1])
+    break_even = tuning.CANDIDATES_PER_LANE * lanes
+
+    def scatter(bin_: Bin, band: BandSums) -> None:
         search = _search(bin_, x, options)
         by_vectors = functools.partial(_add_by_candidates, search, bin_, band)
         by_scalars = functools.partial(_add_by_channels, search, bin_, band)
-        break_even = 2 * min(cpu.lanes(search.dtype), bin_.tile.size)
         if options.max_samples and options.max_samples ** len(search.runs) <= break_even:
             return by_vectors()
         lax.cond(math.prod(run[2] for run in search.runs) <= break_even, by_vectors, by_scalars)
 
-    rows = band_plan(arrays, x, interpolated=options.interpolated)
-    return spread_bins(cpu, scatter, x, arrays | rows)
+    arrays |= reaches(arrays, x, interpolated=options.interpolated)
+    return spread_bins(cpu, scatter, x, arrays)
 
 
-def _add_by_candidates(search: Search, bin_: Bin, band: Band) -> None:
+def _add_by_candidates(search: Search, bin_: Bin, band: BandSums) -> None:
     argmax = bin_.given["argmax"].astype(jnp.uint32)
     cotangent, terms = bin_.given["out"].astype(search.dtype), _terms(bin_)
 
@@ -112,7 +116,7 @@ def _add_by_candidates(search: Search, bin_: Bin, band: Band) -> None:
     _fold_candidates(search, add_candidate, None)
 
 
-def _add_by_channels(search: Search, bin_: Bin, band: Band) -> None:
+def _add_by_channels(search: Search, bin_: Bin, band: BandSums) -> None:
     steps, found = search.locate(bin_.given["argmax"])
     cotangent = bin_.given["out"].astype(search.dtype)
     for (rows, down), (columns, across) in itertools.product(*search.taps(steps, _terms(bin_))):

@@ -10,23 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jdnn.geometry.roi_bins import axis_names
+from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.tuning import roi as tuning
 from jdnn.typing import Arrays, Shaped
 
-CACHE_BYTES = 1 << 20
-# The pixels across a strip, which is about the side of a box.
-_STRIP = 16
-# Sorting a box costs about a tenth of pooling so many values.
-_FEWEST_VALUES = 2048
 
-
-def visiting_order(bins: Arrays, x: Shaped, out: Shaped) -> Array:
+def visiting_order(cpu: Cpu, bins: Arrays, x: Shaped, out: Shaped) -> Array:
     """The boxes' numbers, [B, R]. The order decides sums, so it never depends on the threads."""
     key, sizes = bins["image"], x.shape[3:-1]
-    fits_the_cache = math.prod(x.shape[1:]) * x.dtype.itemsize <= CACHE_BYTES // 2
-    if fits_the_cache or math.prod(out.shape[2:]) < _FEWEST_VALUES:
+    fits_the_cache = math.prod(x.shape[1:]) * x.dtype.itemsize <= cpu.target.l2_bytes // 2
+    if fits_the_cache or math.prod(out.shape[2:]) < tuning.FEWEST_SORTED_VALUES:
         return jnp.indices(key.shape, jnp.int32)[1]
     for axis, size in zip(axis_names(len(sizes)), sizes, strict=True):
-        runs, cell = bins[f"runs_{axis}"], 1 if axis == "x" else _STRIP
+        runs, cell = bins[f"runs_{axis}"], 1 if axis == "x" else tuning.STRIP_PIXELS
         centre = jnp.clip(runs[:, :, runs.shape[2] // 2, 0], 0, size - 1).astype(jnp.int32)
         key = key * math.ceil(size / cell) + centre // cell
     return jnp.argsort(key, stable=True).astype(jnp.int32)

@@ -1,12 +1,12 @@
 """The loops around a bin, for kernels that read x with their lanes along the channels.
 
-`roi_direct`: a grid point owns some boxes that are near each other (see `roi_order`), or some rows
+`roi_direct`: a grid point owns some boxes that are near each other (see `order`), or some rows
 of one's bins if boxes are few, and reads x where it lies. A bin's result for one tile of channels
 stays in registers, and fills half of them.
 
-`roi_slab`: a grid point owns one tile of one image, and a share of the boxes. It first copies that
-tile of every pixel into a channels-last slab, since planes would cost a load for every lane. The
-tile has up to four registers, which share the cost of finding each pixel.
+`roi_packed`: a grid point owns one tile of one image, and a share of the boxes. It first packs that
+tile of every pixel into channels-last scratch, since planes would cost a load for every lane. The
+tile has several registers, which share the cost of finding each pixel.
 """
 
 import functools
@@ -22,25 +22,27 @@ from jdnn.geometry.roi_bins import axis_names, rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.roi.launch import Launch
 from jdnn.pallas.cpu.roi.lists import Box, Lists, triple
-from jdnn.pallas.cpu.roi.order import CACHE_BYTES, visiting_order
-from jdnn.pallas.cpu.roi.tiles import (
+from jdnn.pallas.cpu.roi.order import visiting_order
+from jdnn.pallas.cpu.roi.tiles import MOST_BLOCKS, RoiTile, RoiTiles, by_position
+from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import Run
+from jdnn.pallas.cpu.tuning import roi as tuning
+from jdnn.pallas.loops import (
     Range,
-    Tile,
-    Tiling,
-    by_position,
-    each_position,
-    stages_for,
+    cdiv,
+    chunk,
+    each,
+    lanes_at,
+    round_up,
+    unravel,
+    unsigned,
 )
-from jdnn.pallas.loops import cdiv, chunk, each, lanes_at, quotient, unravel, unsigned
 from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result, Results, Shape, Shaped
 
-DIRECT, SLAB = "roi_direct", "roi_slab"
+DIRECT, PACKED = "roi_direct", "roi_packed"
 # The operands and results that have a value for each bin and channel.
 PER_BIN = "out", "argmax"
-# Every thread has a slab. Neighbouring boxes come together, so only a part need be in the cache.
-_SLAB_BYTES = 8 << 20
-# A share of the boxes has at least so many bins to a pixel, which keeps copying under a tenth.
-_BINS_PER_COPIED_PIXEL = 4
 
 
 class Bin(NamedTuple):
@@ -50,7 +52,7 @@ class Bin(NamedTuple):
     box: Box
     i: Index
     j: Index
-    tile: Tile
+    tile: RoiTile
     given: Arrays  # The tile of each operand that has out's shape.
 
     @property
@@ -71,34 +73,37 @@ Read = Callable[[Array, Array], Array]
 Pool = Callable[..., Arrays | None]
 
 
-def tiling_for(cpu: Cpu, schedule: str, x: Shaped, threads: int = 1) -> Tiling:
-    """A slab passes the size of the cache only if that leaves a tile for each of the `threads`."""
-    (sets, images, blocks, *sizes, block), dtype = x.shape, accumulator_type(x)
+def tiles_for(cpu: Cpu, schedule: str, x: Shaped, threads: int = 1) -> RoiTiles:
+    """A packed tile outgrows the L2 cache only if that leaves a tile for each thread."""
+    dtype, block, cache = accumulator_type(x), x.shape[-1], cpu.target.l2_bytes
     lanes, widest = cpu.lanes(dtype), cpu.vector_block(dtype)
-    if schedule != SLAB:  # Each block is a load of its own, so many would bloat the code.
-        return Tiling(blocks, block, min(widest, max(lanes, 8 * block)))
-    share = sets * images * blocks * block * math.prod(sizes) * dtype.itemsize // threads
-    slab_bytes = min(max(share, CACHE_BYTES), _SLAB_BYTES)
-    registers = max(slab_bytes // (math.prod(sizes) * cpu.target.vector_bytes), 1)
-    return Tiling(blocks, block, min(widest, lanes * registers, 4 * lanes * block))
+    if schedule != PACKED:
+        return RoiTiles.of(cpu, x, min(widest, max(lanes, MOST_BLOCKS * block)))
+    share = math.prod(x.shape) * dtype.itemsize // threads
+    room = min(max(share, cache), tuning.PACKED_CACHES * cache)
+    registers = max(room // (math.prod(x.shape[3:-1]) * cpu.target.vector_bytes), 1)
+    return RoiTiles.of(cpu, x, min(widest, lanes * min(registers, tuning.PACKED_REGISTERS * block)))
 
 
 class _Pooling(NamedTuple):
-    """What both schedules do with a box. The refs of maps are viewed `by_position`."""
+    """What both ways to read x do with a box. The refs of maps are viewed `by_position`."""
 
     pool: Pool
+    tiles: RoiTiles
+    width: int
+    bins: Shape  # Rows and columns.
     inputs: Refs
     outputs: Refs
     lists: Sequence[Lists]
     stages: Refs
-    width: int
-    bins: Shape  # Rows and columns.
 
     def start(self, box: Box, rows: Range) -> None:
         for lists in self.lists:
             lists.fill(self.inputs, box, rows)
 
-    def run(self, box: Box, positions: Range, tile: Tile, read: Callable[[Index], Array]) -> None:
+    def run(
+        self, box: Box, positions: Range, tile: RoiTile, read: Callable[[Index], Array]
+    ) -> None:
         """Pools some of a box's bins. `read` takes a pixel's position."""
 
         def read_pixel(row: Array, column: Array) -> Array:
@@ -111,53 +116,48 @@ class _Pooling(NamedTuple):
         given, found = (
             {k: refs[k] for k in PER_BIN if k in refs} for refs in (self.inputs, self.outputs)
         )
-        each_position(tile, self.stages, box, positions, given, found, one_bin)
+        tile.each_position(self.stages, box, positions, given, found, one_bin)
 
 
-def _direct(tiling: Tiling, boxes: int, height: int, ids: GridPoint, pooling: _Pooling) -> None:
-    x, images = pooling.inputs["x"], pooling.inputs["image"]
-    rows, dtype = chunk(ids[2], height, pooling.bins[0]), accumulator_type(x)
+def _direct(boxes: int, bin_rows: Bands, ids: GridPoint, pooling: _Pooling) -> None:
+    x, images, tiles = pooling.inputs["x"], pooling.inputs["image"], pooling.tiles
+    rows, dtype = bin_rows.rows(ids[2]), accumulator_type(x)
 
     @each(*chunk(ids[1], boxes, images.shape[1]))
     def one_box(turn: Index) -> None:
         box = ids[0], pooling.inputs["order"][ids[0], turn]
         image, (count, first) = (ids[0], images[box]), (n * pooling.bins[1] for n in rows)
 
-        def one_tile(positions: Range, tile: Tile) -> None:
+        def one_tile(positions: Range, tile: RoiTile) -> None:
             pooling.run(box, positions, tile, lambda p: tile.load(x, image, p).astype(dtype))
 
         @pl.when(image[1] >= 0)
         def pool_box() -> None:
             pooling.start(box, rows)
-            tiling.walk((tiling.tiles, 0), (count, first), one_tile)
+            tiles.walk((tiles.count, 0), (count, first), one_tile)
 
 
-def _from_slab(tiling: Tiling, shares: int, ids: GridPoint, pooling: _Pooling, slab: Ref) -> None:
-    (set_, image, number, share), images = ids, pooling.inputs["image"]
+def _packed(shares: int, ids: GridPoint, pooling: _Pooling, packed: Ref) -> None:
+    (set_, image, number, share), inputs, tiles = ids, pooling.inputs, pooling.tiles
+    x, boxes = inputs["x"].at[set_], inputs["image"].shape[1]
+    read_run(tiles, x, Run(image, 0, 0, 0, x.shape[4]), number, packed)
+    # Shares are interleaved, since an image's boxes come together. Tiles start at different boxes:
+    # threads that met at a fresh page of the result would each have it cleared.
+    count, head_start = cdiv(boxes - share, shares), number * (boxes // (shares * tiles.count))
 
-    def one_tile(tile: Tile) -> None:
-        lanes, x = lanes_at(0, tile.size), {"x": pooling.inputs["x"]}
-
-        def copy(pixel: Index, given: Arrays) -> None:
-            slab[unsigned(pixel), lanes] = given["x"].astype(slab.dtype)
-
-        each_position(tile, pooling.stages, (set_, image), (slab.shape[0], 0), x, {}, copy)
-
-        # Shares are interleaved, since an image's boxes come together. Tiles start at different
-        # boxes: threads that met at a fresh page of the result would each have it cleared.
-        count = quotient(images.shape[1] - share + shares - 1, shares)
-        head_start = number * (images.shape[1] // (shares * tiling.tiles))
+    def one_tile(tile: RoiTile) -> None:
+        bins, lanes = (math.prod(pooling.bins), 0), lanes_at(0, tile.size)
 
         @each(count, head_start)
         def one_box(k: Index) -> None:
-            box = set_, pooling.inputs["order"][set_, share + lax.rem(k, count) * shares]
+            box = set_, inputs["order"][set_, share + lax.rem(k, count) * shares]
 
-            @pl.when(images[box] == image)
+            @pl.when(inputs["image"][box] == image)
             def pool_box() -> None:
                 pooling.start(box, (pooling.bins[0], 0))
-                pooling.run(box, (math.prod(pooling.bins), 0), tile, lambda p: slab[p, lanes])
+                pooling.run(box, bins, tile, lambda pixel: packed[pixel, lanes])
 
-    tiling.at(number, one_tile)
+    tiles.at(number, one_tile)
 
 
 def pool_bins(
@@ -178,38 +178,34 @@ def pool_bins(
     (sets, images), sizes, dtype = x.shape[:2], rows_and_columns(x.shape), accumulator_type(x)
     # Any other result sums over a tile's channels, so the threads may not decide its width.
     threads = cpu.threads if set(wanted) <= set(PER_BIN) else 1
-    tiling, pixels = tiling_for(cpu, schedule, x, threads), math.prod(sizes)
+    tiles, pixels = tiles_for(cpu, schedule, x, threads), math.prod(sizes)
     grid: Shape
-    if schedule != SLAB:
-        height = cpu.chunk_size(bins[0], among=sets * boxes, per_thread=4)
-        together = cpu.chunk_size(boxes, among=sets, per_thread=8)
-        grid, slab = (sets, cdiv(boxes, together), cdiv(bins[0], height)), []
-        point = functools.partial(_direct, tiling, together, height)
+    if schedule != PACKED:
+        rows = Bands.for_threads(
+            cpu, bins[0], among=sets * boxes, per_thread=tuning.POINTS_PER_THREAD
+        )
+        together = cpu.chunk_size(boxes, among=sets, per_thread=tuning.BOX_POINTS_PER_THREAD)
+        grid, packed = (sets, cdiv(boxes, together), rows.count), []
+        point = functools.partial(_direct, together, rows)
     else:
-        affordable = boxes * math.prod(bins) // (_BINS_PER_COPIED_PIXEL * images * pixels)
-        shares = max(min(cdiv(2 * cpu.threads, sets * images * tiling.tiles), affordable), 1)
-        grid, slab = (sets, images, tiling.tiles, shares), [scratch(dtype, pixels, tiling.size)]
-        point = functools.partial(_from_slab, tiling, shares)
+        affordable = int(boxes * math.prod(bins) / (tuning.BINS_PER_PACKED_PIXEL * images * pixels))
+        enough = cdiv(tuning.POINTS_PER_THREAD * cpu.threads, sets * images * tiles.count)
+        shares = max(min(enough, affordable), 1)
+        grid, point = (sets, images, tiles.count, shares), functools.partial(_packed, shares)
+        packed = [scratch(dtype, round_up(pixels, tiles.side), tiles.width)]
 
     def kernel(
-        ids: GridPoint,
-        inputs: Refs,
-        outputs: Refs,
-        lists: Sequence[Lists],
-        stages: Refs,
-        *slab: Ref,
+        ids: GridPoint, inputs: Refs, outputs: Refs, own: tuple[Sequence[Lists], Refs], *packed: Ref
     ) -> None:
-        point(ids, _Pooling(pool, inputs, outputs, lists, stages, sizes[1], bins), *slab)
+        point(ids, _Pooling(pool, tiles, sizes[1], bins, inputs, outputs, *own), *packed)
 
     kernel.__name__ = f"{schedule}_{pool.__name__}"
     inputs = {
         k: v.reshape(by_position(v.shape)) if k in ("x", *PER_BIN) else v for k, v in arrays.items()
     }
-    inputs["order"] = visiting_order(arrays, x, Result(out_shape, dtype))
+    inputs["order"] = visiting_order(cpu, arrays, x, Result(out_shape, dtype))
     outputs = {
         k: Result(by_position(v.shape), v.dtype) if k in PER_BIN else v for k, v in wanted.items()
     }
-    operands: dict[str, Shaped] = {**arrays, **wanted}
-    maps = {name: operands[name] for name in ("x", *PER_BIN) if name in operands}
-    stages = stages_for(tiling, cpu.lanes(dtype), maps)
-    return Launch(kernel, outputs, grid, [inputs], [lists, stages, *slab])
+    stages = tiles.stages({k: v for k, v in {**arrays, **wanted}.items() if k in PER_BIN})
+    return Launch(kernel, outputs, grid, [inputs], [(lists, stages), *packed])

@@ -8,10 +8,10 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.roi_bins import axis_names, empty_sum, has_slope, neighbours, unit_terms
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.roi.bands import Band, band_plan, spread_bins
+from jdnn.pallas.cpu.roi.bands import BandSums, reaches, spread_bins
 from jdnn.pallas.cpu.roi.launch import Launch
 from jdnn.pallas.cpu.roi.lists import Lists, each_entry, triple
-from jdnn.pallas.cpu.roi.pooling import Bin, Read, pool_bins, tiling_for
+from jdnn.pallas.cpu.roi.pooling import Bin, Read, pool_bins, tiles_for
 from jdnn.pallas.loops import fold, within
 from jdnn.typing import Arrays, Index, Result
 
@@ -26,7 +26,7 @@ def _weighted_sum(lists: Lists, bin_: Bin, read: Read, start: Array) -> Array:
     return lists.down.fold(bin_.i, add_row, start)
 
 
-def forward(cpu: Cpu, schedule: str, options: RoiSumOptions, out: Result, arrays: Arrays) -> Launch:
+def forward(schedule: str, cpu: Cpu, options: RoiSumOptions, out: Result, arrays: Arrays) -> Launch:
     def add_up(bin_: Bin, read: Read, lists: Lists) -> Arrays:
         refs, box, i, j, tile, _ = bin_
         blank = empty_sum(lists.down.scale(refs, box, i), lists.across.scale(refs, box, j))
@@ -37,7 +37,7 @@ def forward(cpu: Cpu, schedule: str, options: RoiSumOptions, out: Result, arrays
 
 
 def input_gradient(cpu: Cpu, options: RoiSumOptions, x: Result, arrays: Arrays) -> Array:
-    def spread(bin_: Bin, band: Band, lists: Lists) -> None:
+    def spread(bin_: Bin, band: BandSums, lists: Lists) -> None:
         cotangent = bin_.given["out"].astype(band.sums.dtype)
 
         @each_entry(lists.down, bin_.i)
@@ -48,11 +48,11 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, x: Result, arrays: Arrays) 
             pl.when(within(row, *band.rows))(lambda: each_entry(lists.across, bin_.j)(add_pixel))
 
     lists = Lists.scratch(x, arrays["out"], options.max_samples)
-    return spread_bins(cpu, spread, x, arrays | band_plan(arrays, x, interpolated=True), lists)
+    return spread_bins(cpu, spread, x, arrays | reaches(arrays, x, interpolated=True), lists)
 
 
 def terms_gradient(
-    cpu: Cpu, schedule: str, options: RoiSumOptions, axis: str, arrays: Arrays
+    schedule: str, cpu: Cpu, options: RoiSumOptions, axis: str, arrays: Arrays
 ) -> Array:
     """Visits this axis by samples and the others by their lists. XLA adds up the bins and tiles."""
     x, out = arrays["x"], arrays["out"]
@@ -79,7 +79,7 @@ def terms_gradient(
         for term, total in enumerate(sums):
             bin_.refs["parts"][*bin_.box, bin_.tile.number, *bin_.numbers.values(), term] = total
 
-    tiles = tiling_for(cpu, schedule, x).tiles
+    tiles = tiles_for(cpu, schedule, x).count
     wanted = {"parts": Result((*out.shape[:2], tiles, *out.shape[3:-1], 3), dtype)}
     # The lists of this axis go unread, so any terms will do for them.
     arrays = arrays | {f"terms_{axis}": arrays[f"runs_{axis}"].astype(dtype)}

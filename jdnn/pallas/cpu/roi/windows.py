@@ -21,7 +21,7 @@ WINDOWS = "roi_windows"
 def search_window(search: Search, bin_: Bin, start: list[Array], lanes: int) -> list[Array]:
     """The state of a bin's search when it ends, with a lane for each channel of its tile."""
     x, tile, block = bin_.refs["x"], bin_.tile, bin_.tile.lanes.size
-    x = x.reshape(*x.shape[:3], x.shape[3] * block)
+    x = x.reshape(*x.shape[:3], x.shape[5] * block)
     image, per_load = (bin_.box[0], bin_.refs["image"][bin_.box]), lanes // block
     (top, height), (left, width) = (map(simd.truncate_to_int32, run[::2]) for run in search.runs)
     lane = lax.iota(jnp.int32, lanes)

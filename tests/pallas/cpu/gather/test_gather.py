@@ -28,6 +28,7 @@ pytestmark = cpu_only
 PIXELS = "gather_pixels", "scatter_packed", "scatter_bands"
 CHANNELS = "gather_channels", "scatter_in_place", "scatter_bands"
 PACKED = "gather_channels", "scatter_packed", "scatter_bands"
+LEVELS = "gather_channels", "scatter_packed", "scatter_levels"
 WHOLE = "gather_channels", "scatter_packed", "scatter_whole"
 
 
@@ -135,7 +136,7 @@ def test_the_gradient_of_x_has_the_same_bits_in_any_bands():
     chex.assert_trees_all_equal(*results)
 
 
-@pytest.mark.parametrize(("forced", "wrt"), [(PACKED, (0, 1, 2)), (WHOLE, (0, 2))])
+@pytest.mark.parametrize(("forced", "wrt"), [(PACKED, (0, 1, 2)), (WHOLE, (0, 2)), (LEVELS, (0,))])
 def test_attention_has_the_same_bits_in_every_schedule(forced, wrt):
     machines = None, GuardedCpu(HOST, 20, forced)
     results = (step(attention_on(jdnn, implementation=m), ATTENTION, wrt) for m in machines)

@@ -11,18 +11,18 @@ import pytest
 
 import jdnn
 from jdnn import post_ops
-from jdnn.geometry.epilogue import Epilogue
-from jdnn.geometry.options import ResampleOptions
 from jdnn.geometry.resize import Filter, scaling_for
 from jdnn.pallas import llvm
+from jdnn.pallas.cpu import resample
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.resample import SCHEDULES, schedule_for
-from jdnn.pallas.cpu.resample import long as resample_long
-from jdnn.pallas.cpu.resample import plan as resample_plan
+from jdnn.pallas.cpu.resample.plan import ResampleCase
+from jdnn.pallas.cpu.schedule import pick
+from jdnn.pallas.cpu.tuning import resample as tuning
 from tests import reference
 from tests.support import HOST, GuardedCpu, InterpretedCpu, assert_close, cpu_only, normal
 
 pytestmark = cpu_only
+SCHEDULES = [each.name for each in resample.SCHEDULES if "uint8" not in each.name]
 every_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
 TARGETS = [HOST, llvm.host_target("avx2"), llvm.host_target("sse4.2")]
 
@@ -37,8 +37,8 @@ def chosen(cpu, shape, size, transposed=False):
     pairs = zip(sizes, size, strict=True)
     axes = tuple(scaling_for(i, o, Fraction(o, i), "half_pixel", linear) for i, o in pairs)
     ends = [jax.ShapeDtypeStruct((images, 1, *s, channels), np.float32) for s in (sizes, size)]
-    options = ResampleOptions(axes, Epilogue())
-    return schedule_for(cpu, options, *(ends[::-1] if transposed else ends), transposed)
+    case = ResampleCase(cpu, axes, *(ends[::-1] if transposed else ends), transposed)
+    return pick(cpu, resample.SCHEDULES, case).name
 
 
 @cache
@@ -92,8 +92,8 @@ def test_the_rule():
 
 @every_schedule
 def test_several_segments_and_a_nan(schedule, monkeypatch):
-    monkeypatch.setattr(resample_plan, "_SEGMENT_BYTES", 600)
-    monkeypatch.setattr(resample_long, "_TILE_ELEMENTS", 600)
+    monkeypatch.setattr(tuning, "SEGMENT_CACHE", 600 / HOST.l2_bytes)
+    monkeypatch.setattr(tuning, "LONG_TILE_CACHE", 2400 / HOST.l1_bytes)
     target = TARGETS[SCHEDULES.index(schedule) % 3]
     check_step(guarded(schedule, target), (2, 13, 110, 3), (29, 163))
 

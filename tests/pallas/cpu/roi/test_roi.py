@@ -11,6 +11,7 @@ import pytest
 
 import jdnn
 from jdnn.pallas.cpu import roi
+from jdnn.pallas.cpu.schedule import pick
 from tests import reference
 from tests.roi_support import exhaustive, in_layout, stored
 from tests.support import (
@@ -71,8 +72,8 @@ def check(mode, layout, machine, x, wrt):
         ("roi_direct", "align max", "channels_last", 131, [0]),
         ("roi_direct", "max", "channels_first", 3, [0]),
         ("roi_windows", "max", "channels_last", 3, [0]),
-        ("roi_slab roi_bands", "mean", "channels_first", 107, [0, 1]),
-        ("roi_slab", "max", "channels_first", 19, [0]),
+        ("roi_packed roi_bands", "mean", "channels_first", 107, [0, 1]),
+        ("roi_packed", "max", "channels_first", 19, [0]),
         ("roi_lines", "adaptive", "channels_last", 3, [0]),
         ("roi_lines", "mean", "channels_first", 7, [0]),
     ],
@@ -109,8 +110,7 @@ def test_lanes_along_a_row_find_the_first_maximum(target, layout, channels):
         )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("schedules", ["roi_slab roi_bands", "roi_lines"])
+@pytest.mark.parametrize("schedules", ["roi_packed roi_bands", "roi_lines"])
 @pytest.mark.slow
 def test_schedules_in_the_interpreter_with_other_tiles(schedules):
     machine = InterpretedCpu(CPU_MACHINES["sse4.2"].target, 3, tuple(schedules.split()))
@@ -147,10 +147,10 @@ def test_xla_moves_no_map_in_a_step(mode, layout):
     assert of_maps - {"get-tuple-element"} == {"parameter", "bitcast", "custom-call"}
 
 
-@pytest.mark.parametrize("mode", ["adaptive", "align max"])
-def test_bits_do_not_depend_on_the_threads(mode):
-    """The map is large enough for the boxes to be sorted."""
-    arrays = [normal(1, 60, 24, 105), random_boxes(20, 1, 60, 24)]
+@pytest.mark.parametrize(("mode", "channels"), [("adaptive", 105), ("align max", 105), ("mean", 3)])
+def test_bits_do_not_depend_on_the_threads(mode, channels):
+    """Many threads narrow the tiles, or cut lines across. With many channels, boxes are sorted."""
+    arrays = [normal(1, 60, 24, channels), random_boxes(20, 1, 60, 24)]
     calls = (partial(pool, mode, "channels_last", Cpu(HOST, threads)) for threads in (1, 64))
     chex.assert_trees_all_equal(*(step(call, arrays, [0]) for call in calls))
 
@@ -159,7 +159,7 @@ def test_bits_do_not_depend_on_the_threads(mode):
     ("x", "count", "expected"),
     [
         ((1, 60, 80, 96), 500, "roi_direct"),
-        ((96, 60, 80, 1), 500, "roi_slab"),
+        ((96, 60, 80, 1), 500, "roi_packed"),
         ((96, 400, 600, 1), 4, "roi_direct"),
         ((1, 600, 800, 3), 20, "roi_lines"),
         ((3, 600, 800, 1), 20, "roi_lines"),
@@ -168,4 +168,4 @@ def test_bits_do_not_depend_on_the_threads(mode):
 def test_the_choice_of_schedule(x, count, expected):
     shapes = (1, 1, *x), (1, count, x[0], 28, 28, x[-1])
     likes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
-    assert roi.schedule_for(CPU_MACHINES["wide"], *likes, 2, roi.SCHEDULES[:3]) == expected
+    assert pick(CPU_MACHINES["wide"], roi.SUMS, roi.RoiCase(*likes, 2)).name == expected
