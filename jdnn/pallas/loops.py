@@ -120,15 +120,6 @@ def round_up(size: int, step: int) -> int:
     return cdiv(size, step) * step
 
 
-def split_k_tiles(tiles: int, parts: int, blocks: int, copies: int) -> int:
-    """Tiles per partial sum of a weight gradient that has so many `blocks`.
-
-    More partial sums keep more threads busy, so this aims for `parts` grid points. But each needs
-    its own copy of the gradient, and there is room for only so many `copies`.
-    """
-    return pl.cdiv(tiles, max(min(pl.cdiv(parts, blocks), copies), 1))
-
-
 def unsigned(index: Index) -> Index:
     """An index that is not negative, in the type that is cheapest to clamp."""
     return index if isinstance(index, int) else index.astype(jnp.uint32)

@@ -33,7 +33,6 @@ from jdnn.pallas.loops import (
     each_index,
     even_chunk,
     lanes_at,
-    quotient,
     round_up,
     unsigned,
     within,
@@ -65,7 +64,7 @@ class _CanvasTile:
         while halves := tile._halves():
             smaller = min(halves, key=lambda half: half.overlap)
             wants_more = source.shape[0] * math.prod(tile.counts) < tuning.TILES
-            wants_more &= smaller.overlap < tuning.MOST_WORK
+            wants_more &= smaller.overlap < tuning.MOST_OVERLAP
             if tile.fits_cache and not wants_more:
                 break
             tile = smaller
@@ -192,7 +191,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
                 read_run(inputs, source, Run(image, *at, pixels), 0, row)
                 values, first = row.at[:, : conv.inputs], jnp.int32(0)
 
-            @each_index(panels.shape[0], quotient(counts[2] + block.height - 1, block.height))
+            @each_index(panels.shape[0], cdiv(counts[2], block.height))
             def multiply_block(panel: Index, k: Index) -> None:
                 top = k * block.height
                 places = (simd.clamped(unsigned(first + top + i)) for i in range(block.height))
@@ -211,7 +210,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
             def add_run(skipped: Index, run: Index) -> None:
                 terms, start = products.at[:, lanes_at(run * length, length)], origin + offsets[run]
 
-                @each(quotient(counts[2] - skipped + apart - 1, apart))
+                @each(cdiv(counts[2] - skipped, apart))
                 def add_pixel(k: Index) -> None:
                     pixel = k * apart + skipped
                     place = lanes_at(unsigned(start + pixel * last.stride * outputs), length)

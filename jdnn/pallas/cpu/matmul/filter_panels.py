@@ -23,14 +23,7 @@ from jdnn.pallas.cpu.tiles.streams import CACHE_LINE
 from jdnn.pallas.cpu.tiles.transpose import columns_of
 from jdnn.pallas.cpu.tuning import matmul as tuning
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import (
-    cdiv,
-    each,
-    each_block,
-    lanes_at,
-    unravel,
-    unsigned,
-)
+from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref
 
 

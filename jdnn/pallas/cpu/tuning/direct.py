@@ -32,10 +32,12 @@ PRODUCTS_SHARE = 0.67
 SHORTEST_ROW = 64
 # Tiles are halved until there are so many, whatever the number of threads.
 TILES = 64
+# Or until this many tiles would multiply a source pixel, on average.
+MOST_OVERLAP = 1.15
 # Cycles to add a vector of products to the canvas.
 ADD_CYCLES = 4
 
 # Smaller grid points keep more threads busy, but may multiply the work by only this much.
-MOST_WORK = 1.15
+MOST_WORK = 1.25
 # Threads seldom finish together: the last is late by about this much of a grid point.
 STRAGGLING = 0.3

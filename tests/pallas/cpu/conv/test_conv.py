@@ -117,3 +117,14 @@ def test_threads_change_the_tiles_but_no_bit(precision):
         for threads in (1, 64)
     )
     np.testing.assert_array_equal(one, many)
+
+
+def test_threads_cut_the_filters_gradient_finer_but_change_no_bit():
+    x, weight, cotangent = normal(2, 40, 30, 64), normal(1, 3, 64, 128), normal(2, 40, 30, 128)
+
+    def gradient(threads):
+        options = {"padding": (0, 1), "implementation": forcing("direct", Cpu(HOST, threads))}
+        pull_back = jax.linear_transpose(lambda w: jdnn.conv(x, w, **options), weight)
+        return pull_back(cotangent)[0]
+
+    np.testing.assert_array_equal(gradient(1), gradient(64))

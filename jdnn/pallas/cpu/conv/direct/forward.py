@@ -21,14 +21,7 @@ from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel, Prefetc
 from jdnn.pallas.cpu.threads import Apart
 from jdnn.pallas.cpu.tiles.runs import row_shape
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import (
-    cdiv,
-    each,
-    fold,
-    lanes_at,
-    unravel,
-    unsigned,
-)
+from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, unsigned
 from jdnn.typing import GridPoint, Index, Ref, Result
 
 

@@ -1,19 +1,22 @@
 """The direct schedule for the filters' gradient: a GEMM whose depth is the pixels."""
 
+import dataclasses
 import functools
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
-from jdnn.geometry.boxes import KernelParts, box_of, chunk_of
+from jdnn.geometry.boxes import KernelParts, box_of, chunk_of, divisors
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv.direct.plan import fits_buffer
 from jdnn.pallas.cpu.conv.direct.window import BoxWindow, PlacedWindow, WindowTables
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.microkernel import had_finite_panel, microkernel
+from jdnn.pallas.cpu.matmul.microkernel import Microkernel, had_finite_panel, microkernel
 from jdnn.pallas.cpu.matmul.split_k import add_partial_sums, tiles_per_part
+from jdnn.pallas.cpu.threads import soonest
 from jdnn.pallas.cpu.tiles.lanes import store_lanes
 from jdnn.pallas.cpu.tiles.read import read_run
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
@@ -33,7 +36,7 @@ from jdnn.pallas.loops import (
     unravel,
     unsigned,
 )
-from jdnn.typing import GridPoint, Index, Ref, Result
+from jdnn.typing import GridPoint, Index, Ref, Result, Shape
 
 
 def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
@@ -56,11 +59,13 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
 def _taps_last(cpu: Cpu, gradient: Array) -> Array:
     """[taps, inputs, outputs] to [outputs, inputs · taps]. XLA takes ten times as long."""
     (taps, inputs, outputs), side = gradient.shape, cpu.lanes(gradient.dtype)
+    squares, strips = cdiv(inputs * taps, side), cdiv(outputs, side)
+    share = cpu.chunk_size(squares, among=strips)
 
     def transpose_filters(ids: GridPoint, gradient: Ref, out: Ref) -> None:
         first = ids[0] * side
 
-        @each(cdiv(inputs * taps, side))
+        @each(*chunk(ids[1], share, squares))
         def transpose_square(index: Index) -> None:
             places = (unravel(index * side + k, (inputs, taps)) for k in range(side))
             rows = [simd.load(gradient.at[tap, simd.clamped(i)], first, side) for i, tap in places]
@@ -69,53 +74,86 @@ def _taps_last(cpu: Cpu, gradient: Array) -> Array:
                 simd.store(out.at[simd.clamped(first + k)], index * side, column, count)
 
     result = Result((outputs, inputs * taps), gradient.dtype)
-    return cpu.run(transpose_filters, result, (cdiv(outputs, side),), (gradient,))
+    return cpu.run(transpose_filters, result, (strips, cdiv(squares, share)), (gradient,))
+
+
+@dataclasses.dataclass(frozen=True)
+class _GradientPlan:
+    """A grid point sums over `boxes` of the window, for a chunk of inputs and a tile of outputs."""
+
+    window: BoxWindow
+    outputs: ChannelTiles
+    block: Microkernel
+    boxes: int
+
+    @classmethod
+    def of(cls, cpu: Cpu, conv: Convolution, images: int, dtype: np.dtype) -> "_GradientPlan":
+        """Cuts the pixels for the largest share of the gradient. Threads may cut that share."""
+        block = microkernel(cpu, dtype).for_columns(conv.outputs)
+        rows, columns = tuning.GRADIENT_ROWS, tuning.GRADIENT_COLUMNS
+        least = min(conv.inputs, tuning.SHORT_RUN)
+        kernel = KernelParts.of(conv.sweeps(images), 2 * rows // least)
+        depth = chunk_of(conv.inputs, max(min(rows // kernel.taps, 2 * columns), 2 * least))
+        width = max(columns, columns * rows // (kernel.taps * depth))
+        panels = cdiv(conv.outputs, block.width)
+        span = cdiv(panels, cdiv(panels * block.width, width))
+
+        def plan(box: Shape, depth: int, span: int, boxes: int = 1) -> _GradientPlan:
+            inputs = ChannelTiles(cpu, conv.groups, conv.inputs, depth)
+            outputs = ChannelTiles(cpu, conv.groups, conv.outputs, span * block.width)
+            window = BoxWindow(kernel, box, inputs, dtype)
+            return cls(window, outputs, block.for_rows(window.run * depth), boxes)
+
+        for halvings in range(tuning.GRADIENT_BOX_PIXELS.bit_length()):
+            box = box_of(kernel.steps, tuning.GRADIENT_BOX_PIXELS >> halvings)
+            largest = plan(box, depth, span)
+            if fits_buffer(block, largest.window.size * largest.window.pitch):
+                break
+        copies = math.prod(kernel.steps) // tuning.PIXELS_PER_PART
+        boxes = tiles_per_part(largest.grid[0], math.prod(largest.grid[1:]), copies)
+        depths = [size for size in divisors(depth) if size % block.lanes == 0 or size == depth]
+        return soonest(
+            [plan(box, d, s, boxes) for d in depths for s in divisors(span)], cpu.threads
+        )
+
+    @property
+    def span(self) -> int:
+        """The number of panels in a tile of outputs."""
+        return self.outputs.width // self.block.width
+
+    @property
+    def grid(self) -> Shape:
+        """Partial sums, groups, parts of the kernel, chunks of inputs and tiles of outputs."""
+        window, outputs = self.window, self.outputs
+        parts = cdiv(math.prod(window.counts), self.boxes)
+        return (
+            parts,
+            outputs.groups,
+            window.kernel.parts,
+            window.chunks.per_group,
+            outputs.per_group,
+        )
+
+    @property
+    def cycles(self) -> float:
+        """An estimate for one grid point."""
+        window, width, pixels = self.window, self.outputs.width, math.prod(self.window.box)
+        products = pixels * window.kernel.taps * window.chunks.width * self.block.cycles_for(width)
+        vectors = (window.size * window.chunks.width + pixels * width) / self.block.lanes
+        return self.boxes * (products + vectors * tuning.COPY_CYCLES)
 
 
 def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
     """[taps, groups, inputs, outputs].
 
-    A grid point owns the gradient for a chunk of inputs and some panels of outputs, summed over
-    its own share of the boxes. It copies each box's window and cotangent to scratch. A block
-    of sums is some consecutive inputs of a run of taps, and sums over the box's pixels. Nothing
-    depends on the number of threads.
+    A grid point copies each of its boxes' window and cotangent to scratch. A block of sums is some
+    consecutive inputs of a run of taps, and stays in registers over the box's pixels.
     """
     dtype = accumulator_type(source, cotangent)
-    block = microkernel(cpu, dtype).for_columns(conv.outputs)
-    least = min(conv.inputs, tuning.SHORT_RUN)
-    kernel = KernelParts.of(conv.sweeps(len(source)), 2 * tuning.GRADIENT_ROWS // least)
-    taps, steps = kernel.taps, kernel.steps
-    depth = chunk_of(
-        conv.inputs, max(min(tuning.GRADIENT_ROWS // taps, 2 * tuning.GRADIENT_COLUMNS), 2 * least)
-    )
-    inputs = ChannelTiles(cpu, conv.groups, conv.inputs, depth)
-    panels = cdiv(conv.outputs, block.width)
-    span = cdiv(
-        panels,
-        cdiv(
-            panels * block.width,
-            max(
-                tuning.GRADIENT_COLUMNS,
-                tuning.GRADIENT_COLUMNS * tuning.GRADIENT_ROWS // (taps * inputs.width),
-            ),
-        ),
-    )
-    outputs = ChannelTiles(cpu, conv.groups, conv.outputs, span * block.width)
-    windows = [
-        BoxWindow(kernel, box_of(steps, tuning.GRADIENT_BOX_PIXELS >> k), inputs, dtype)
-        for k in range(8)
-    ]
-    window = next((w for w in windows if fits_buffer(block, w.size * w.pitch)), windows[-1])
-    length, (*lines, width) = window.run * inputs.width, window.box
-    block, runs = block.for_rows(length), taps // window.run
-
-    boxes, shares = (
-        math.prod(window.counts),
-        (conv.groups, kernel.parts, inputs.per_group, outputs.per_group),
-    )
-    copies = math.prod(steps) // tuning.PIXELS_PER_PART
-    per_part = tiles_per_part(boxes, math.prod(shares), copies)
-    grid = cdiv(boxes, per_part), *shares
+    plan = _GradientPlan.of(cpu, conv, len(source), dtype)
+    window, outputs, block, span = plan.window, plan.outputs, plan.block, plan.span
+    inputs, taps, (*lines, width) = window.chunks, window.kernel.taps, window.box
+    length, runs = window.run * inputs.width, taps // window.run
 
     def conv_direct_gradient(
         ids: GridPoint,
@@ -131,19 +169,19 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
         for buffer in (pixels, factors, sums):  # Lanes that are never written must be finite.
             clear_buffer(buffer)
 
-        @each(*chunk(share, per_part, boxes))
+        @each(*chunk(share, plan.boxes, math.prod(window.counts)))
         def add_box(box: Index) -> None:
             first, count = window.locate(box)
             tile = group * inputs.per_group + input_chunk
             place = PlacedWindow(window, source, tables, window.corner(first, part), tile, pixels)
             place.read()
 
-            @each(quotient(count + width - 1, width))
+            @each(cdiv(count, width))
             def read_cotangent(line: Index) -> None:
                 image, depth, row = (
                     a + b for a, b in zip(first, unravel(line, lines), strict=False)
                 )
-                into = factors.at[lanes_at(line * width, round_up(width, cpu.lanes(dtype)))]
+                into = factors.at[lanes_at(line * width, round_up(width, block.lanes))]
                 tile = group * outputs.per_group + output_chunk
                 read_run(outputs, cotangent, Run(image, depth, row, first[-1], width), tile, into)
 
@@ -169,13 +207,13 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
                     """For when a factor may not be finite: zero times that is NaN."""
 
                     def add_inside(p: Index, total: Array) -> Array:
-                        inside = place.is_inside(p, tap + quotient(row, depth))
+                        inside = place.is_inside(p, tap + quotient(row, inputs.width))
                         value = place.view(p, tap, 1, row)[0]
                         return lax.cond(inside, lambda: total + value * columns[p], lambda: total)
 
                     into[row] += fold(count, add_inside, jnp.zeros(block.width, dtype))
 
-                if not kernel.is_padded:
+                if not window.kernel.is_padded:
                     return add_totals()
                 exactly = each(jnp.minimum(block.height, length - top), top)
                 lax.cond(had_finite_panel(totals), add_totals, lambda: exactly(add_without_padding))
@@ -192,12 +230,12 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
 
     partial_sums = cpu.run(
         conv_direct_gradient,
-        Result((grid[0], conv.taps, conv.inputs, conv.groups, conv.outputs), dtype),
-        grid,
+        Result((plan.grid[0], conv.taps, conv.inputs, conv.groups, conv.outputs), dtype),
+        plan.grid,
         (window.arrange(source), cotangent.reshape(row_shape(cotangent.shape)), window.tables()),
         [
             window.buffer(),
-            outputs.buffer(dtype, pixels=math.prod(window.box) + cpu.lanes(dtype)),
+            outputs.buffer(dtype, pixels=math.prod(window.box) + block.lanes),
             scratch(dtype, span, runs, round_up(length, block.height), block.width),
         ],
     )

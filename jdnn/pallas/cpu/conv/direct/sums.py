@@ -21,15 +21,7 @@ from jdnn.pallas.cpu.matmul.microkernel import Prefetch
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run
 from jdnn.pallas.cpu.tiles.streams import prefetch_rows
 from jdnn.pallas.cpu.tiles.write import write_run
-from jdnn.pallas.loops import (
-    cdiv,
-    each,
-    lanes_at,
-    quotient,
-    round_up,
-    unravel,
-    unsigned,
-)
+from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, round_up, unravel, unsigned
 from jdnn.typing import GridPoint, Index, Ref
 
 

@@ -24,15 +24,7 @@ from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
 from jdnn.pallas.cpu.tiles.streams import CACHE_LINE
 from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import (
-    cdiv,
-    each,
-    lanes_at,
-    round_up,
-    unravel,
-    unsigned,
-    within,
-)
+from jdnn.pallas.loops import cdiv, each, lanes_at, round_up, unravel, unsigned, within
 from jdnn.typing import Index, Ref, Shape
 
 
