@@ -47,7 +47,7 @@ from jdnn.typing import Arrays, GridPoint, Index, Lanes, Ref, Refs, Result, Resu
 
 
 def _parts(layer: DeformLayer) -> int:
-    """The parts of one cohort. Their terms are added up, so the threads may not decide this."""
+    """The number of parts in one cohort."""
     pieces = layer.products.pieces_per_group
     return largest_divisor(pieces, pieces * layer.products.length // tuning.LEAST_DEPTH)
 
@@ -64,6 +64,7 @@ def _owners(layer: DeformLayer) -> int:
 
 
 def pull_back(layer: DeformLayer, wanted: Results) -> Arrays:
+    # The stages decide how the slopes are rounded, so the threads may not decide those.
     layer = layer.cut_into(tuning.GRID_POINTS, lambda own: _owners(own) * _most_bands(own))
     cpu, products, planner = layer.cpu, layer.products, layer.planner(layer.cohort_samples)
     sizes, parts, owners = layer.options.deformation.sizes, _parts(layer), _owners(layer)

@@ -55,11 +55,11 @@ class _ForwardCut(NamedTuple):
 
 def _forward_cut(layer: DeformLayer) -> _ForwardCut:
     products, kernel = layer.products, layer.products.kernel
-    lengths = [even_chunk(layer.points, layer.tile_size * k // 6) for k in (6, 4, 3, 2)]
+    lengths = [even_chunk(layer.points, tuning.TILE * k // 3) for k in (4, 3, 2, 1)]
     layers = [dataclasses.replace(layer, longest_tile=round_up(n, kernel.height)) for n in lengths]
     panels = products.outputs // kernel.width if products.groups == 1 else 0
     shares = [k for k in range(2, panels + 1) if products.outputs % (k * kernel.width) == 0]
-    return soonest([_ForwardCut(own, k) for own in layers for k in (1, *shares)], layer.cpu.threads)
+    return soonest([_ForwardCut(own, k) for own in layers for k in (1, *shares)], layer.threads)
 
 
 def forward(layer: DeformLayer, result: Result) -> Array:
@@ -127,7 +127,7 @@ def filter_gradient(layer: DeformLayer, result: Result) -> Array:
     tiles, copies = layer.images * layer.tiles, layer.arrays["x"].size // result.size
     span = tiles_per_part(tiles, math.prod(layer.products.stages), copies)
     spans = cdiv(tiles, span)
-    layer = layer.cut_into(layer.cpu.threads, lambda own: spans * math.prod(own.products.stages))
+    layer = layer.cut_into(layer.threads, lambda own: spans * math.prod(own.products.stages))
     products, grid = layer.products, (spans, *layer.products.stages)
     planner = layer.planner(products.pieces * products.positions)
 

@@ -63,6 +63,12 @@ class DeformLayer:
         _, blocks, _, block = self.arrays["coordinates"].shape
         return blocks > 1 == block
 
+    @property
+    def threads(self) -> int:
+        """The threads that may decide tiles and stages. With tangents a tap's weight is a sum of
+        products, and which of those LLVM fuses depends on the loops around it."""
+        return tuning.GRID_POINTS if self.lists["coordinate_tangents"] else self.cpu.threads
+
     def cut_into(self, enough: int, grid_points: Callable[["DeformLayer"], int]) -> "DeformLayer":
         """With the deepest stages that give `enough` grid points, or else the most."""
         depths = (self.depth >> k for k in range((self.depth // tuning.LEAST_DEPTH).bit_length()))

@@ -130,7 +130,9 @@ class MatrixProducts:
         add_transposed_product(self.kernel, shape, columns, self._outputs(task), gradient)
 
     def _fitted(self, columns: int) -> Microkernel:
-        return self.kernel.with_width(columns) if columns < self.kernel.width else self.kernel
+        if columns % self.kernel.width == 0:
+            return self.kernel
+        return self.kernel.with_width(min(self.kernel.for_columns(columns).width, columns))
 
     def _outputs(self, task: StageTask) -> Rows:
         group = quotient(task.stage[0], self.siblings // self.pieces)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.cpu.tiles.read import read_run
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
 from jdnn.pallas.cpu.tiles.write import write_run
@@ -18,7 +19,9 @@ def with_block(cpu: Cpu, array: Array, block: int) -> Array:
     if own == block:
         return array
     dtype = array.dtype if array.dtype.itemsize >= 4 else jnp.float32  # It holds them exactly.
-    shape, length = (images, blocks * own // block, pixels, block), min(tuning.COPIED_RUN, pixels)
+    shape, side = (images, blocks * own // block, pixels, block), cpu.lanes(dtype)
+    limits = {"tallest": tuning.COPIED_RUN, "multiple": side if 1 in (own, block) else 1}
+    length = Bands.for_threads(cpu, pixels, among=images, per_thread=2, **limits).height
     tiles = ChannelTiles(cpu, 1, blocks * own, min(cpu.vector_block(dtype, 4), blocks * own))
 
     def change_layout(ids: GridPoint, source: Ref, out: Ref, buffer: Ref) -> None:

@@ -132,9 +132,10 @@ def test_bands_do_not_change_a_bit():
     chex.assert_trees_all_equal(one, many)
 
 
+@pytest.mark.slow
 def test_sharing_out_many_channels_does_not_change_a_bit():
     """The forward pass shares out outputs, and the gradients share out inputs."""
-    arrays = layer((9, 5), 256, 256, 128, 1)
+    arrays = layer((9, 11), 256, 256, 128, 1)
     one, many = (
         jax.jit(partial(convolve, route=cpu)) for cpu in (Cpu(HOST, 1), GuardedCpu(HOST, 64))
     )
