@@ -21,7 +21,7 @@ from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs
 def by_filter_tables(cpu: Cpu, case: BinaryCase, x: Array, filters: Array, rows: Array) -> Array:
     """A grid point owns a tile of the batch's points, in a block of one group's outputs."""
     tables = NibbleTables(case.outputs, case.bits, case.positions)
-    limits = {"shortest": tuning.SHORTEST_TILE, "tallest": tuning.LONGEST_TILE}
+    limits = {"shortest": tuning.LOOKUP_TILE // 8, "tallest": tuning.LOOKUP_TILE}
     among = case.groups * tables.blocks
     tiles = Bands.for_threads(cpu, case.total, among=among, per_thread=4, **limits)
 

@@ -25,12 +25,11 @@ from jdnn.typing import FUSED, Kernels, Shaped
 
 class DeformCase(NamedTuple):
     filters: Shaped  # [positions, groups, inputs, outputs]
-    precision: lax.PrecisionLike
+    precision: lax.Precision
 
 
 def _may_round(cpu: Cpu, case: DeformCase) -> bool:
-    is_full = case.precision in (lax.Precision.HIGHEST, "highest", "float32")
-    return case.filters.dtype == jnp.bfloat16 and not is_full
+    return case.filters.dtype == jnp.bfloat16 and case.precision != lax.Precision.HIGHEST
 
 
 def _rounding_pays(cpu: Cpu, case: DeformCase) -> bool:

@@ -1,14 +1,17 @@
-"""Constants of the deformable convolution."""
+"""Constants of the deformable convolution. Figures are from Zen 5."""
 
-# Points to a tile: enough to repay fetching a panel of filters, and few enough to stay in L2.
+# Points to a tile, which repay fetching the filters. DCNv2 1x13x19x512: 1.07, 1.00.
 TILE = 96
-# Columns to a stage: enough to repay loading and storing the sums.
+# Columns to a stage, which repay loading and storing the sums. DCNv2 1x50x76x256: 0.99, 1.00.
 DEPTH = 320
-# A gradient halves that depth until it can have so many grid points, but not below the least.
+# The gradient of x halves that depth until it could have so many grid points, but not below the
+# least. For that, CenterNet 1x64x64x128's step: 1.05, 0.94, where twice allows only 16 points.
 GRID_POINTS, LEAST_DEPTH = 32, 64
-# Cycles to sample a vector of channels, and to copy a vector of filters to a panel.
+# Cycles to sample a vector of channels, or to copy one of filters. DCNv2 1x13x19x512: 1.02, 0.99.
 CYCLES_TO_MOVE = 5
-# Blocks of x are read where they lie if a load then takes this many channels, or a whole piece.
-SHORTEST_LOAD = 8
-# Rows of x to a band. Points near its edge are multiplied twice.
+# Rows of x to a band. Points near its edge are multiplied twice, so CenterNet's gradient of x
+# takes 1.9 times the processor time in bands this thin as in one. Only many threads cut them so.
 THINNEST_BAND = 4
+# Blocks of x are read where they lie if a load then takes this many channels, or a whole piece.
+# For CenterNet's layer, a copy makes blocks of 4 take 0.73 times as long, and blocks of 8 0.95.
+SHORTEST_LOAD = 8

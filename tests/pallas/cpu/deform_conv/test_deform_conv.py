@@ -160,7 +160,9 @@ def test_xla_moves_no_channels_first_activation():
 
 
 def test_the_dot_product_is_taken_only_where_it_is_a_fast_instruction():
-    def chosen(target, shape=(9, 1, 64, 64), dtype=jnp.bfloat16, precision=None):
+    def chosen(
+        target, shape=(9, 1, 64, 64), dtype=jnp.bfloat16, precision=jax.lax.Precision.DEFAULT
+    ):
         case = DeformCase(jax.ShapeDtypeStruct(shape, dtype), precision)
         return pick(Cpu(target, 1), SCHEDULES, case).name
 

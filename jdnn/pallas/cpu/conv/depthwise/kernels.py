@@ -27,7 +27,6 @@ from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.cpu.tiles.read import read_run
 from jdnn.pallas.cpu.tiles.runs import Run, row_shape
 from jdnn.pallas.cpu.tiles.write import write_run
-from jdnn.pallas.cpu.tuning import depthwise as tuning
 from jdnn.pallas.cpu.tuning import matmul
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
@@ -57,17 +56,12 @@ def _weight_row(
     return weights.at[(vector * window.row_taps + row_tap) * window.conv.inputs + source]
 
 
-def _fewest_rows(window: SlidingWindow) -> int:
-    """The shortest band that repays filling the ring and copying the weights."""
-    return max(2 * window.ring_rows, cdiv(tuning.FEWEST_PIXELS, window.strip))
-
-
 def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
     window, result = SlidingWindow(cpu, conv, accumulator_type(source, filters)), output.result
     outputs, taps, lanes = window.outputs, window.axes[2].taps, window.lanes
     rows = len(source) * math.prod(window.target[:2])
-    among, shortest = window.strips * outputs.per_group, _fewest_rows(window)
-    bands = Bands.for_threads(cpu, rows, among=among, per_thread=8, shortest=shortest)
+    among = window.strips * outputs.per_group
+    bands = Bands.for_threads(cpu, rows, among=among, per_thread=8, shortest=window.fewest_rows)
 
     def depthwise(
         ids: GridPoint,
@@ -154,8 +148,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     outputs, taps, lanes = window.outputs, window.axes[2].taps, window.lanes
     images, rows = len(source), len(source) * math.prod(window.target[:2])
     strips, chains = rows * window.strips, cdiv(matmul.SUMS_IN_FLIGHT, taps)
-    copies = strips // _fewest_rows(window)
-    span = tiles_per_part(strips, outputs.per_group, copies)
+    span = tiles_per_part(strips, outputs.per_group, strips // window.fewest_rows)
 
     def depthwise_dfilters(
         ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, ring: RowRing, sums: Ref, pixels: Ref

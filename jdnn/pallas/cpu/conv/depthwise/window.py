@@ -96,6 +96,11 @@ class SlidingWindow(Bundles):
         rows = self.axes[1]
         return min(extent(rows.taps, rows.dilation), self.source[1])
 
+    @property
+    def fewest_rows(self) -> int:
+        """The shortest band that repays filling the ring."""
+        return 2 * self.ring_rows
+
     @functools.cached_property
     def strip_blocks(self) -> int:
         column_bytes = self.axes[0].taps * self.ring_rows * self.inputs.width * self.dtype.itemsize
