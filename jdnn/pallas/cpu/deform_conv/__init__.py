@@ -56,5 +56,5 @@ def _launch(
     return kernel(layer, like)
 
 
-_PASSES = {"out": forward, "filters": filter_gradient, FUSED: pull_back}
+_PASSES: Kernels = {"out": forward, "filters": filter_gradient, FUSED: pull_back}
 KERNELS: Kernels = {name: functools.partial(_launch, kernel) for name, kernel in _PASSES.items()}
