@@ -39,7 +39,7 @@ def with_margins(conv: Convolution, source: Array) -> tuple[Convolution, Array]:
 def convolve(
     with_zeros: Convolve, conv: Convolution, source: Array, filters: Array, output: Output
 ) -> Array:
-    """For a convolution whose padding is not zeros."""
+    """Computes a convolution whose padding is not zeros, by a function that takes only zeros."""
     if not conv.transposed:
         return with_zeros(*with_margins(conv, source), filters, output)
     cuts = [_Cut.along(conv, axis) for axis, pair in enumerate(conv.margins) if any(pair)]

@@ -75,7 +75,7 @@ class _CanvasTile:
         return [
             dataclasses.replace(self, box=(*self.box[:k], cdiv(size, 2), *self.box[k + 1 :]))
             for k, size in enumerate(self.box)
-            if size > (1, 1, tuning.SHORTEST_ROW)[k]
+            if size >= 2 * (1, 1, tuning.SHORTEST_ROW)[k]
         ]
 
     @property

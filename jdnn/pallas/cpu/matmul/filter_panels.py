@@ -103,7 +103,7 @@ class FilterPanels:
         return filters.at[*(index.get(letter, slice(None)) for letter in self._letters)]
 
     def row_reader(self, filters: Ref, at: PanelCorner) -> Callable[[Index], Array]:
-        """For filters that are not transposed. Lanes past the last output hold anything."""
+        """Reads an input's row of filters that are not transposed. Spare lanes hold anything."""
         if not self._letters:
             channel = at.group * self.conv.outputs + at.output
             gather = filter_reader(self.conv, filters, channel, self.width, filters.dtype)
@@ -118,7 +118,7 @@ class FilterPanels:
         return lambda i: jnp.concatenate([piece[i] for piece in pieces])
 
     def copy(self, filters: Ref, at: PanelCorner, buffer: Ref) -> None:
-        """Writes one tap's rows."""
+        """Packs one tap's rows of a panel into `buffer`."""
         if self.is_transposed:
             return self._copy_transposed(self._matrix(filters, at), at.output, buffer)
         read, kernel = self.row_reader(filters, at), self.kernel
@@ -154,16 +154,12 @@ class FilterPanels:
         self, filters: Ref, at: PanelCorner, block: Index, blocks: int
     ) -> list[Prefetch]:
         """Fetches one tap's part of a panel, a few lines in each turn of so many blocks."""
-        itemsize, cached = (
-            filters.dtype.itemsize,
-            tuning.CACHED_FILTERS * self.kernel.cpu.target.l2_bytes,
-        )
-        if math.prod(filters.shape) * itemsize <= cached or not self._letters:
+        itemsize, cache = filters.dtype.itemsize, self.kernel.cpu.target.l2_bytes
+        is_cached = math.prod(filters.shape) * itemsize <= tuning.CACHED_FILTERS * cache
+        if is_cached or not self._letters:
             return []
-        lines, count = (
-            cdiv(self.depth * self.width * itemsize, CACHE_LINE),
-            self.kernel.turns(self.depth),
-        )
+        lines = cdiv(self.depth * self.width * itemsize, CACHE_LINE)
+        count = self.kernel.turns(self.depth)
         per_turn = min(cdiv(lines, blocks * count), tuning.UNROLL)
         first = jnp.minimum(block * count * per_turn, max(lines - count * per_turn, 0))
         fetch = self._line_fetcher(filters, at)

@@ -204,7 +204,7 @@ class Microkernel:
             columns = [self._packed(row, i) for i in range(self.height)]
             return self.unit.step(sums, columns, panel(d))
 
-        return fold(count, step, sums, tuning.TRANSPOSED_UNROLL)
+        return fold(count, step, sums, tuning.UNROLL)
 
     def _packed(self, row: Ref, index: Index) -> Ref:
         return row.at[lanes_at(index if self.steps == 1 else index * self.steps, self.steps)]

@@ -1,43 +1,57 @@
-"""Constants of the direct and overlap-add convolutions, and of how work is shared among threads."""
+"""Constants of the direct and overlap-add convolutions, and of how work is shared among threads.
 
-# Rows of a panel. Sums leave the registers once for so many steps.
+Measured on Zen 5. "1x1" is the forward pass of 8x28x28x512 to 128, unless it is a gradient's.
+"""
+
+# Rows of a panel. Sums leave the registers once for so many steps. 1x1: 0.99, the same code.
 DEPTH = 576
-# With few pixels the filters' fetching counts, and a grid point's first panel is not prefetched.
+# With few pixels the filters' fetching counts, and a grid point's first panel is not prefetched,
+# so panels are shallow. 1x7x7x8192 to 2048 takes 1.10 with deep ones.
 FEW_PIXELS = 128
+# 1x7x7x2048 to 512: 1.02, 1.03.
 SHALLOW_DEPTH = 128
 # With fewer channels than this, neighbouring taps are multiplied in one run, not one at a time.
+# 8x56x56x16 to 64, 5x5 at stride 2: 0.97, the same code.
 SHORT_RUN = 32
-# The share of L2 that a window may take, and the sums too, so that both stay there beside a panel.
+# The share of L2 that a window may take, and the sums too. 1x1: 1.02, 1.00.
 BUFFER_SHARE = 0.25
-# The most cache lines of the next window that one block fetches. More would stall it.
+# The most cache lines of the next window that one block fetches, which bounds the code's size.
+# A 3x3 stem of 1x640x640x3 to 48 fetches 8, and takes 1.15 with none.
 MOST_PREFETCHES = 32
-# Estimates in cycles: to copy a vector into scratch, and to start a grid point.
+# Estimated cycles to copy a vector into scratch. 1x14x14x256 to 1024: the same code, 0.98.
 COPY_CYCLES = 6
-START_CYCLES = 1000
 # A way of filling idle lanes is taken if its estimate is under this share of the plain way's.
+# Swapping the sides of the gradient of 8x56x56x144 to 24 is estimated at 0.73, and takes 0.83.
 REQUIRED_GAIN = 0.875
 
 # A grid point's share of the filters' gradient: so many taps times inputs, by so many outputs.
+# 8x28x28x256, 2x2 at stride 2: 1.03, 1.04.
 GRADIENT_ROWS = 512
+# 1x1: 1.02, the same code.
 GRADIENT_COLUMNS = 128
-# Its sums leave the registers once for so many pixels.
+# Its sums leave the registers once for so many pixels. 1x1: 1.01, 1.05.
 GRADIENT_BOX_PIXELS = 128
-# Each partial sum costs a pass over the gradient, which it takes this many pixels to repay.
+# It takes this many pixels to repay a partial sum's pass over the gradient. 1x1: 1.08, 1.18.
 PIXELS_PER_PART = 1024
 
-# The share of L2 that overlap-add's canvas may take, and of L1 that a row's products may.
+# The share of L2 that overlap-add's canvas may take. V-Net 1x48x48x48x32 to 2: 1.18, 0.97.
 CANVAS_SHARE = 0.375
+# The share of L1 for a row's products. It binds only on long rows, which no benchmark has.
 PRODUCTS_SHARE = 0.67
-# The fewest pixels in a row of a tile, which fill several blocks of the microkernel.
+# No row of a tile is halved to fewer pixels than this. DCGAN 16x64x64x128 to 3 takes 1.33 with
+# rows of 33 pixels, over its time with 65.
 SHORTEST_ROW = 64
-# Tiles are halved until there are so many, whatever the number of threads.
+# Tiles are halved until there are so many, whatever the number of threads, or until MOST_OVERLAP
+# of them would multiply a source pixel, on average. 1x256x256x64 to 3, 4x4: 0.90, 1.06.
 TILES = 64
-# Or until this many tiles would multiply a source pixel, on average.
+# The same layer takes 1.01 at 1.3.
 MOST_OVERLAP = 1.15
-# Cycles to add a vector of products to the canvas.
+# Estimated cycles to add a vector of products to the canvas. DCGAN to 3 has the same code at both.
 ADD_CYCLES = 4
 
-# Smaller grid points keep more threads busy, but may multiply the work by only this much.
+# Smaller grid points keep more threads busy, but may multiply the estimated work by only this much.
+# Planned for 32 threads, the 1x1's step takes 1.11 of the processor time.
 MOST_WORK = 1.25
 # Threads seldom finish together: the last is late by about this much of a grid point.
+# 1x14x14x256 to 1024: 0.98, the same code.
 STRAGGLING = 0.3

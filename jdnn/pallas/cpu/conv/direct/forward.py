@@ -108,7 +108,7 @@ class _Stage:
         taps: int,
         prefetches: Sequence[Prefetch] = (),
     ) -> Accumulator:
-        """Adds so many taps from the n-th, for the pixels from `top`."""
+        """Adds the products of `taps` taps from the n-th on, for a block's pixels from `top`."""
         panels, tap = self.plan.panels, self.first_tap + n
         rows = [self.place.view(top + i, tap, taps * panels.depth) for i in range(block.height)]
         if self.is_packed:
@@ -118,7 +118,7 @@ class _Stage:
         return block.add_products(totals, rows, weights, prefetches)
 
     def add_without_padding(self, top: Index, pixel: Index) -> None:
-        """The same sum, for when a weight may not be finite: zero times that is NaN."""
+        """Sums one pixel with no padded tap, since zero times a weight of infinity is NaN."""
         row = self.plan.block.with_height(1)
 
         def add_tap(n: Index, totals: Accumulator) -> Accumulator:
@@ -192,8 +192,8 @@ def convolve(
 
             @each(stages)
             def run_stage(index: Index) -> None:
-                following = _Stage(plan, refs, sums, jnp.minimum(index + 1, jnp.int32(stages - 1)))
-                _Stage(plan, refs, sums, index).run(following)
+                after = jnp.minimum(index + 1, jnp.int32(stages - 1))
+                _Stage(plan, refs, sums, index).run(_Stage(plan, refs, sums, after))
 
             if not sums.by_block:
                 sums.write_box()

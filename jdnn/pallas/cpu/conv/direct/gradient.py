@@ -204,7 +204,7 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
                         rows[i] += total
 
                 def add_without_padding(row: Index) -> None:
-                    """For when a factor may not be finite: zero times that is NaN."""
+                    """Sums one row with no padding, since zero times an infinite factor is NaN."""
 
                     def add_inside(p: Index, total: Array) -> Array:
                         inside = place.is_inside(p, tap + quotient(row, inputs.width))

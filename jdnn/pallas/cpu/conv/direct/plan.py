@@ -19,6 +19,7 @@ from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.loops import cdiv
 from jdnn.typing import Shape
 
+# The sizes of box that are tried: three to an octave.
 _BOX_PIXELS = sorted({round(2 ** (k / 3)) for k in range(31)}, reverse=True)
 
 
@@ -73,7 +74,7 @@ class DirectPlan:
         steps = conv.taps / self.grid[1] * conv.inputs * self.span
         per_step = self.blocks * block.cycles + block.vectors * tuning.COPY_CYCLES
         sources = window.size * window.kernel.parts * conv.inputs / block.lanes
-        return steps * per_step + sources * tuning.COPY_CYCLES + tuning.START_CYCLES
+        return steps * per_step + sources * tuning.COPY_CYCLES
 
 
 def fits_buffer(block: Microkernel, elements: int) -> bool:

@@ -88,10 +88,8 @@ class BoxSums:
         return Run(image, depth, row, start, length)
 
     def _write(self, sums: Ref, run: Run, column: Index, pixels: Index | None = None) -> None:
-        epilogue = self.output.epilogue
-        write_run(
-            self._tiles, sums, self.out, run, self._tile(column), epilogue, self.operands, pixels
-        )
+        tile, epilogue = self._tile(column), self.output.epilogue
+        write_run(self._tiles, sums, self.out, run, tile, epilogue, self.operands, pixels)
 
     def write_block(self, top: Index, stop: Index, column: Index) -> None:
         """Runs the epilogue on the box's pixels from `top` to `stop`, which may span rows."""
@@ -137,9 +135,8 @@ class BoxSums:
             run = run._replace(start=run.start - skipped)
 
             def write_panel(k: Index) -> None:
-                self._write(
-                    sums.at[lanes_at(line * length, room), lanes_at(k * width, width)], run, k
-                )
+                own = sums.at[lanes_at(line * length, room), lanes_at(k * width, width)]
+                self._write(own, run, k)
 
             is_inside = (run.depth < self.out.shape[2]) & (run.row < self.out.shape[3])
             pl.when(is_inside)(lambda: each(columns)(write_panel))

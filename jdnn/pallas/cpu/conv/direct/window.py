@@ -109,7 +109,7 @@ class BoxWindow:
         return [self._span(axis) for axis in range(len(self.box))]
 
     def _room(self, pixels: int) -> int:
-        """Planes are transposed in whole squares."""
+        """The pixels that a row takes in the buffer, since planes are read in whole squares."""
         return pixels if self.in_place else round_up(pixels, self.chunks.cpu.lanes(self.dtype))
 
     @property
@@ -126,14 +126,14 @@ class BoxWindow:
         return math.prod(len(span.starts) * span.length for span in self.spans)
 
     def buffer(self) -> Ref:
-        """It has a spare row, so that a microkernel may reach past the last pixel."""
+        """Scratch for the window. A spare row lets a microkernel reach past the last pixel."""
         if self.in_place:
             return scratch(self.dtype, 1)
         length = self.spans[-1].length
         return scratch(self.dtype, self.size // length + 1, self._room(length), self.pitch)
 
     def tables(self) -> WindowTables:
-        """Offsets count the buffer's elements, or in place the source's pixels."""
+        """The tables' offsets count the buffer's elements, or in place the source's pixels."""
         (*outer, last), sweeps = self.spans, self.kernel.sweeps
         sizes = [len(span.starts) * span.length for span in outer]
         shape = *sizes, len(last.starts) * self._room(last.length)
@@ -221,7 +221,7 @@ class PlacedWindow(NamedTuple):
         return self.source.at[simd.clamped(unsigned(first + offset)), lanes_at(channel, size)]
 
     def is_inside(self, pixel: Index, tap: Index) -> Array:
-        """Whether that is a pixel of the source, and not padding."""
+        """Whether a pixel of the box finds the source through a tap, and not padding."""
         steps, sweeps = unravel(pixel, self.window.box), self.window.kernel.sweeps
         flags = [
             within(start + q * sweep.source_step + self.tables.taps[tap, 2 + axis], sweep.source, 0)
