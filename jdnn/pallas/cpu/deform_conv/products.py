@@ -18,7 +18,16 @@ from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.matmul.matrices import Rows, add_transposed_product, multiply
 from jdnn.pallas.cpu.matmul.microkernel import Microkernel, microkernel
 from jdnn.pallas.cpu.matmul.pack import pack
-from jdnn.pallas.loops import each, each_block, each_index, fold, quotient, shifted, unravel
+from jdnn.pallas.loops import (
+    each,
+    each_block,
+    each_index,
+    fold,
+    quotient,
+    shifted,
+    unravel,
+    unsigned,
+)
 from jdnn.typing import Index, Lanes, Ref, Shape
 
 # The first index counts runs of pieces, and the second runs of positions.
@@ -106,9 +115,11 @@ class MatrixProducts:
         """out += samples @ filters[stage, outputs]"""
 
         def filter_row(d: Index) -> tuple[Index, Index]:
-            piece, k, lane = unravel(d, (self.pieces, self.positions, self.length))
-            channel = (task.stage[0] * self.pieces + piece) * self.length + lane
-            return task.stage[1] * self.positions + k, channel
+            """Rows past the depth are those of the next positions, which are prefetched."""
+            shape, (first, run) = (-1, self.pieces, self.positions, self.length), task.stage
+            later, piece, k, lane = unravel(unsigned(d), shape)
+            channel = (unsigned(first) * self.pieces + piece) * self.length + lane
+            return (unsigned(run) + later) * self.positions + k, channel
 
         right, columns = (
             Rows(filters, self.depth, filter_row, outputs.start),

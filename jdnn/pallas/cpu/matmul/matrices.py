@@ -4,6 +4,7 @@ A panel stays in L1 while the left matrix's rows pass by it. The matrices have t
 sums, and are rounded here if the microkernel multiplies a narrower one.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,20 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel
+from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel, Prefetch
+from jdnn.pallas.cpu.tiles.streams import CACHE_LINE
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import cdiv, each, each_block, lanes_at, quotient, round_up, shifted
+from jdnn.pallas.loops import (
+    cdiv,
+    each,
+    each_block,
+    lanes_at,
+    quotient,
+    round_up,
+    shifted,
+    unravel,
+    unsigned,
+)
 from jdnn.typing import Index, Lanes, Ref
 
 
@@ -55,7 +67,8 @@ def multiply(
                 top, last = index * block.height, jnp.asarray(count - 1, jnp.int32)
                 rows = [jnp.minimum(top + i, last) for i in range(block.height)]
                 views = [left.ref.at[left.at(i, whole)] for i in rows]
-                sums = block.add_products(block.zeros(), views, panel.__getitem__)
+                fetches = _next_panel(kernel, right, columns, lanes, index * block.turns(depth))
+                sums = block.add_products(block.zeros(), views, panel.__getitem__, fetches)
                 _store(block, sums, [out.ref.at[out.at(i, lanes)] for i in rows], add=add)
 
     def round_and_multiply(rounded: Ref) -> None:
@@ -143,6 +156,29 @@ def _each_panel(
         pl.run_scoped(copy_and_visit, scratch(kernel.right, cdiv(right.limit, kernel.steps), size))
 
     return lambda body: each_block(columns, kernel.width)(lambda lanes: visit(body, lanes))
+
+
+def _next_panel(
+    kernel: Microkernel, right: Rows | Ref, columns: int, lanes: Lanes, skipped: Index
+) -> list[Prefetch]:
+    """Fetches a line in each turn, of a matrix that is too large for L2 and is not packed.
+
+    After its last panel come the rows that `right.row` gives from its `limit` on.
+    """
+    if not isinstance(right, Rows):
+        return []
+    itemsize, stop = right.ref.dtype.itemsize, lanes.start + lanes.size
+    if math.prod(right.ref.shape) * itemsize <= kernel.cpu.target.l2_bytes:
+        return []
+    top, start = jnp.where(stop == columns, right.limit, 0), jnp.where(stop == columns, 0, stop)
+    step = CACHE_LINE // itemsize
+
+    def fetch(turn: Index) -> None:
+        d, line = unravel(unsigned(skipped + turn), (-1, cdiv(kernel.width, step)))
+        column = unsigned(right.start + start) + line * step
+        simd.prefetch(right.ref.at[:], *right.row(unsigned(top) + d), column)
+
+    return [fetch]
 
 
 def _store(kernel: Microkernel, sums: Accumulator, places: list[Ref], *, add: bool) -> None:

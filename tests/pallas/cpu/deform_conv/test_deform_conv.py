@@ -1,5 +1,6 @@
 """Each schedule of the deformable convolution, between guard pages."""
 
+import dataclasses
 import re
 from functools import partial
 
@@ -134,10 +135,13 @@ def test_bands_do_not_change_a_bit():
 
 @pytest.mark.slow
 def test_sharing_out_many_channels_does_not_change_a_bit():
-    """The forward pass shares out outputs, and the gradients share out inputs."""
-    arrays = layer((9, 11), 256, 256, 128, 1)
+    """The forward pass shares out outputs, and the gradients share out inputs.
+
+    With a small L2, the filters are prefetched too.
+    """
+    arrays, target = layer((9, 11), 256, 256, 128, 1), dataclasses.replace(HOST, l2_bytes=2**18)
     one, many = (
-        jax.jit(partial(convolve, route=cpu)) for cpu in (Cpu(HOST, 1), GuardedCpu(HOST, 64))
+        jax.jit(partial(convolve, route=cpu)) for cpu in (Cpu(HOST, 1), GuardedCpu(target, 64))
     )
     assert_matches_reference(many, expected, arrays, range(4))
     chex.assert_trees_all_equal(*(step(call, arrays, range(4)) for call in (one, many)))
