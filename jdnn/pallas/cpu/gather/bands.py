@@ -48,9 +48,9 @@ class ScatterCase(NamedTuple):
         """As many bands as the cache or the threads need, if any. They cost a sort."""
         cpu, count = self.call.cpu, 1
         if self.scratch_bytes > tuning.WHOLE_CACHES * cpu.target.l2_bytes:
-            count = cdiv(self.scratch_bytes, int(tuning.BAND_CACHE * cpu.target.l2_bytes))
+            count = cdiv(self.scratch_bytes, cpu.target.l2_bytes)
         if 2 * self.points <= cpu.threads:
-            count = max(count, cdiv(2 * cpu.threads, self.points))
+            count = max(count, cdiv(max(cpu.threads, tuning.FEWEST_POINTS), self.points))
         return min(count, cdiv(self.reaches, tuning.FEWEST_REACHES), _MOST_BANDS)
 
 

@@ -26,6 +26,7 @@ from jdnn.pallas.cpu.resample.filters import fold_taps, tap_lists
 from jdnn.pallas.cpu.resample.plan import LinesPlan
 from jdnn.pallas.cpu.tiles.streams import streamed
 from jdnn.pallas.cpu.tiles.write import LineWriter, Store
+from jdnn.pallas.cpu.tuning import resample as tuning
 from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, round_up, shifted, unravel
 from jdnn.typing import GridPoint, Index, Lanes, Ref
 
@@ -38,7 +39,7 @@ def resample_lines(plan: LinesPlan, x: Array, writer: LineWriter) -> Array:
     size, span = filter_.length * channels, filter_.span * channels
     aligned = round_up(size, cpu.lanes(plan.dtype))
     tiles = bands.count * segments
-    share = cpu.chunk_size(tiles)
+    share = cpu.chunk_size(tiles, per_thread=tuning.POINTS_PER_THREAD)
 
     def over(size: int) -> Callable[[Callable[[Lanes], None]], None]:
         return cover(size, cpu.vector_block(sums), cpu.lanes(sums))

@@ -105,9 +105,8 @@ class LinesPlan:
     def filter(self) -> LineFilter:
         """Its segments do not depend on the threads, so neither do the schedule and its bits."""
         last, lanes = self.stencils[-1], self.cpu.lanes(self.dtype)
-        room = self.cpu.target.l2_bytes * min(
-            tuning.SEGMENT_CACHE, tuning.WINDOW_CACHE / math.prod(self.slots)
-        )
+        window = tuning.WINDOW_CACHE * self.cpu.target.l2_bytes
+        room = min(tuning.SEGMENT_BYTES, window / math.prod(self.slots))
         length = room / self.dtype.itemsize / self.channels
         if self.stages:
             stride = last.sources / last.targets

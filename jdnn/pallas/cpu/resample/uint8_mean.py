@@ -18,6 +18,7 @@ from jdnn.pallas.cpu.resample.plan import ResampleCase
 from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.cpu.tiles.streams import streamed
 from jdnn.pallas.cpu.tiles.write import LineWriter
+from jdnn.pallas.cpu.tuning import resample as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cover, each, lanes_at, unsigned
 from jdnn.typing import GridPoint, Index, Lanes, Ref
@@ -60,7 +61,7 @@ def resample_picture(case: ResampleCase, x: Array, writer: LineWriter) -> Array:
     taps = across.pixels[:pixels, None] * channels + np.arange(channels)[:, None]
     shift = (down.pixels.shape[1] * across.pixels.shape[1]).bit_length() - 1
     line_count = writer.lines.shape[0]
-    bands = Bands(line_count, cpu.chunk_size(line_count))
+    bands = Bands(line_count, cpu.chunk_size(line_count, per_thread=tuning.POINTS_PER_THREAD))
 
     def resample_uint8_mean(ids: GridPoint, x: Ref, operands: list[Ref], out: Ref) -> None:
         @each(*bands.rows(ids[0]))

@@ -63,9 +63,13 @@ def two_passes(
     group, block = cpu.lanes(sums), cpu.vector_block(sums)
     between = np.dtype(np.uint8) if sums.kind == "i" else sums
     tile = cpu.lanes(between)  # The elements of each row that are transposed at once.
-    tallest = tuning.IMAGE_BAND_ROWS
     bands = Bands.for_threads(
-        cpu, height, among=images * blocks, per_thread=2, tallest=tallest, multiple=group
+        cpu,
+        height,
+        among=images * blocks,
+        per_thread=tuning.IMAGE_POINTS_PER_THREAD,
+        tallest=tuning.IMAGE_BAND_ROWS,
+        multiple=group,
     )
     orders = [height_first] if isinstance(height_first, bool) else [False, True]
     filter_ = functools.partial(apply_taps, dtype=x.dtype, transposed=is_gradient)

@@ -92,7 +92,7 @@ def test_the_rule():
 
 @every_schedule
 def test_several_segments_and_a_nan(schedule, monkeypatch):
-    monkeypatch.setattr(tuning, "SEGMENT_CACHE", 600 / HOST.l2_bytes)
+    monkeypatch.setattr(tuning, "SEGMENT_BYTES", 600)
     monkeypatch.setattr(tuning, "LONG_TILE_CACHE", 2400 / HOST.l1_bytes)
     target = TARGETS[SCHEDULES.index(schedule) % 3]
     check_step(guarded(schedule, target), (2, 13, 110, 3), (29, 163))
