@@ -143,11 +143,15 @@ class LinesPlan:
 
     @property
     def cost(self) -> float:
-        """Rough cycles for each pixel of the result."""
+        """Rough cycles for each pixel of the result. Loads from beyond L1 cost twice as much."""
         vectors = self.channels / self.cpu.lanes(self.dtype)
-        blend = 1 + math.prod(float(s.counts.mean()) for s in self.outer) / 2
+        lines = math.prod(float(s.counts.mean()) for s in self.outer)
         staged = self.stages * vectors * self.filter.span / self.filter.length
         if self.rolls:
             filtered = self.filtered_per_line * (1 + 2 / tuning.SHARED_PART)
-            return filtered * (1.5 * staged + self.filter.cost) + vectors * blend
-        return staged * blend + self.filter.cost
+            window = (
+                math.prod(self.slots) * self.filter.length * self.channels * self.dtype.itemsize
+            )
+            load = 0.5 if window <= self.cpu.target.l1_bytes else 1
+            return filtered * (1.5 * staged + self.filter.cost) + vectors * (1 + lines * load)
+        return staged * (1 + lines / 2) + self.filter.cost

@@ -87,7 +87,7 @@ def _by_bins(run: Callable[..., Any]) -> tuple[Schedule[RoiCase], ...]:
 
 
 SUMS = Schedule("roi_lines", lines.forward, _lines_fit, _lines_pay), *_by_bins(sums.forward)
-_SPREADS = (
+_SPREADS: tuple[Schedule[RoiCase], ...] = (
     Schedule("roi_lines", lines.input_gradient, _lines_fit, _lines_pay),
     Schedule(BANDS, sums.input_gradient),
 )

@@ -266,7 +266,7 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
 
                         pl.when(within(row, *band))(lambda: each_segment(add_segment))
 
-        @each_box_in_band(refs, image, height, band)
+        @each_box_in_band(refs, (ids[0], ids[1]), height, band)
         def add_box(box: Box, bin_rows: Range) -> None:
             if share == row_segments:
                 return add_bins(box, bin_rows, (bins_x, 0))

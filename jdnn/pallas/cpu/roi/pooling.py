@@ -207,5 +207,6 @@ def pool_bins(
     outputs = {
         k: Result(by_position(v.shape), v.dtype) if k in PER_BIN else v for k, v in wanted.items()
     }
-    stages = tiles.stages({k: v for k, v in {**arrays, **wanted}.items() if k in PER_BIN})
+    operands: dict[str, Shaped] = {**arrays, **wanted}
+    stages = tiles.stages({name: operands[name] for name in PER_BIN if name in operands})
     return Launch(kernel, outputs, grid, [inputs], [(lists, stages), *packed])

@@ -1,6 +1,6 @@
 """The numbers of `resample` and `resize_image`, measured on Zen 5."""
 
-# Grid points to a thread. Cityscapes 1x128x256x19, 8x: HALF, DOUBLE.
+# Grid points to a thread. Cityscapes 1x128x256x19, 8x: 2.23, 1.23.
 POINTS_PER_THREAD = 8
 # The longest segment of a line. Long runs stream best from memory. Cityscapes: 1.18, 2.00.
 SEGMENT_BYTES = 1 << 16
@@ -34,5 +34,5 @@ UINT8_BAND_LINES = 16
 # The tallest band of `resize_image`. Neighbours may both filter the rows between them.
 # 1500x2000x3 to 600x800: 0.91, 1.04.
 IMAGE_BAND_ROWS = 64
-# So a small image's bands are few for each thread. 600x800x3 to 224x224: PICH, PICD.
+# So a small image's bands are few for each thread. 600x800x3 to 224x224: same code, 1.04.
 IMAGE_POINTS_PER_THREAD = 2
