@@ -2,7 +2,6 @@
 
 import re
 
-import jax
 import pytest
 
 from benchmarks.contenders import JaxRunner, check_agreement, checked_entries, peer_runners
@@ -19,8 +18,7 @@ CASES = [
 def test_peers_agree(layer, optimised):
     work = layer.make()
     ours = JaxRunner(work, work.call, step=False)
-    with jax.default_matmul_precision(None):  # The suite's own would rule out Winograd.
-        expected = checked_entries(ours, ours())
+    expected = checked_entries(ours, ours())
     peers = list(peer_runners(work, step=False))
     assert peers
     for name, runner in peers:

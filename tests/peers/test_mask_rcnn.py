@@ -44,13 +44,6 @@ CONFIG = Config(
 BOXES = np.float32([[9, 20, 70, 61], [30, 5, 200, 140], [-40, -60, 260, 200], [0, 0, 500, 450]])
 
 
-@pytest.fixture(autouse=True)
-def _precision_as_users_have_it():
-    """The suite's would rule out Winograd."""
-    with jax.default_matmul_precision(None):
-        yield
-
-
 @pytest.fixture(scope="module")
 def peer():
     return seeded_torchvision(

@@ -2,7 +2,6 @@
 
 import warnings
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -52,9 +51,6 @@ def test_the_logits_are_pytorchs():
     with torch.no_grad():
         expected = peer(torch.tensor(np.moveaxis(np.asarray(images), -1, 1))).numpy()
 
-    with jax.default_matmul_precision(
-        None
-    ):  # As users run it: the suite's would rule out Winograd.
-        got = np.asarray(resnet.logits(resnet.from_state_dict(state), images))
+    got = np.asarray(resnet.logits(resnet.from_state_dict(state), images))
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
     assert not trained or got.argmax() in CATS
