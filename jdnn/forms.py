@@ -19,6 +19,7 @@ from jdnn.pallas.cpu import roi as cpu_roi
 from jdnn.pallas.gpu import deform_conv as gpu_deform_conv
 from jdnn.pallas.gpu import gather as gpu_gather
 from jdnn.pallas.gpu import resample as gpu_resample
+from jdnn.pallas.gpu import resize_image as gpu_resize_image
 from jdnn.pallas.gpu import roi as gpu_roi
 from jdnn.primitive.form import Form
 from jdnn.xla import (
@@ -219,6 +220,7 @@ RESIZE_IMAGE = Form(
     options=options.ResizeImageOptions,
     xla=resize_image.KERNELS,
     cpu=cpu_resize_image.KERNELS,
+    gpu=gpu_resize_image.KERNELS,
 )
 
 # out = x [N, A, C, B] > threshold [C], packed along C (see `geometry.bits`).

@@ -168,7 +168,6 @@ EXAMPLES = {
         [normal(4, 9, 7, 11), np.int32([[0, 0, 9, 7], [2, 1, 3, 5], [-1, 4, 8, 6], [1, 1, 0, 2]])],
         [MAP, BATCHED],
         (0,),
-        has_gpu_kernels=False,
     ),
     "grid_sample": _grid_sample().but(variant=True),
     "grid_sample cubic": _grid_sample(method="cubic"),

@@ -131,11 +131,9 @@ def guarded_call(kernel, results, grid, target, args, updated=()):
 class _Guarded:
     """Runs every kernel through `guarded_call`."""
 
-    traps = True
-
     def compile(self, kernel, results, grid, name, updated=()):
         def call(*args):
-            target = dataclasses.replace(self.target, traps=self.traps)
+            target = dataclasses.replace(self.target, traps=True)
             build = jax.enable_x64(jax.config.jax_enable_x64)(guarded_call)
             # A lowering's thread gives each equation the operator's source lines, not the kernel's.
             with ThreadPoolExecutor(1) as thread:
@@ -164,7 +162,7 @@ class GuardedCpu(_Guarded, Cpu):
 
 
 class GuardedGpu(_Guarded, Gpu):
-    traps = False
+    pass
 
 
 def _where_equal(first, second):

@@ -30,9 +30,10 @@ class Taps(NamedTuple, Generic[Table]):
         """In a kernel. A single crop serves every image."""
         return Taps(*(table.at[image if table.shape[0] > 1 else 0] for table in self))
 
-    def transposed(self: "Taps[Array]", sources: int) -> "Taps[Array]":
-        """The gradient's taps, on a canvas of so many pixels."""
-        return Taps(*readers(self.first, self.stop, sources), self.offsets, self.weights)
+
+def transpose_taps(taps: Taps[Array], sources: int) -> Taps[Array]:
+    """The gradient's taps, on a canvas of so many pixels."""
+    return Taps(*readers(taps.first, taps.stop, sources), taps.offsets, taps.weights)
 
 
 def apply_taps(

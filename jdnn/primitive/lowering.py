@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,46 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
-from jdnn.pallas import llvm
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.llvm import jit, origin
 from jdnn.primitive import partition
 from jdnn.primitive.cache_key import cache_key
-from jdnn.primitive.form import Accelerator, Call, Form, Route
-from jdnn.typing import FUSED, Kernels, Result, Shape
-
-
-def kernels_for(form: Form, route: Route, platform: str) -> Kernels:
-    """The functions that compute a form on a platform. A named route never falls back.
-
-    On a GPU the default is XLA, until a kernel has passed on real hardware and beaten it.
-    """
-    match route, platform:
-        case Accelerator(), _:
-            return form.accelerator or form.xla
-        case Cpu() | Gpu(), _:
-            table = form.cpu if isinstance(route, Cpu) else form.gpu
-            return {name: functools.partial(kernel, route) for name, kernel in table.items()}
-        case "pallas", "cuda" if form.gpu:
-            return kernels_for(form, Gpu(), platform)
-        case ((None | "pallas"), "cpu"):
-            reason = llvm.why_unavailable()
-            if reason is None:
-                return kernels_for(form, Cpu.host(), platform)
-            if route == "pallas":
-                raise RuntimeError(f'implementation="pallas" cannot run its kernels: {reason}')
-            _warn_once(f'jdnn takes implementation="xla" in place of its kernels: {reason}')
-        case "pallas", _:
-            raise NotImplementedError(
-                f'implementation="pallas" has no {form} kernel for {platform}; pass None or "xla"'
-            )
-    return form.xla if platform == "cpu" else kernels_for(form, Accelerator(), platform)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+from jdnn.primitive.form import Call
+from jdnn.primitive.routes import choose_route, kernels_for
+from jdnn.typing import FUSED, Result, Shape
 
 
 @functools.partial(jax.jit, static_argnames=("call", "platform", "key"))
@@ -84,23 +51,13 @@ def trace_xla_form(call: Call, args: Sequence[Array]) -> None:
     _compute.eval_shape(*likes, call=plain, platform="cpu", key="")
 
 
-def _check_exportable(call: Call, platform: str) -> None:
-    if kernels_for(call.form, call.route, platform) not in (call.form.xla, call.form.accelerator):
+def _check_exportable(call: Call) -> None:
+    if isinstance(call.route, Cpu | Gpu):
         raise ValueError(
             f"{call.operator} would call a kernel that jdnn compiles for this process, which no "
             'other could load. Export inside `with jdnn.default_implementation("xla")`, or pass '
             'implementation="xla"'
         )
-
-
-def _with_host(call: Call, platform: str) -> Call:
-    """Names the processor once, for the key and for every shard's kernels.
-
-    Each thread has its own affinity, and so XLA's may count other cores than this one does.
-    """
-    if platform == "cpu" and call.route in (None, "pallas") and llvm.why_unavailable() is None:
-        return dataclasses.replace(call, route=Cpu.host())
-    return call
 
 
 def lower(
@@ -110,9 +67,9 @@ def lower(
         with jax.enable_x64(x64), jax.disable_jit(False):
             return _compute(*args, call=call.resized(shapes), platform=platform, key=key)
 
-    call = _with_host(call, platform)
+    call = dataclasses.replace(call, route=choose_route(call.form, call.route, platform))
     if ctx.module_context.lowering_parameters.for_export:
-        _check_exportable(call, platform)
+        _check_exportable(call)
     # What varies over which mesh axes has been checked by now, and need not trouble a kernel.
     avals: Any = ctx.avals_in
     results = [like for _, like in call.wanted]
@@ -123,7 +80,7 @@ def lower(
     if call.route != "xla" and (sharded := partition.with_devices(ctx, platform)):
         operands = list(zip(call.argument_subscripts, (a.shape for a in avals), strict=True))
         returned = list(zip(call.result_subscripts, shapes, strict=True))
-        if platform == "cpu" and llvm.why_unavailable() is None:
+        if platform == "cpu" and isinstance(call.route, Cpu | Gpu):
             # A program from JAX's cache is not partitioned again, yet calls the shards' kernels.
             jit.register_group(key)
         function = partition.partitioned(sharded, compute, operands, returned, key)

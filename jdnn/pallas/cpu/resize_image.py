@@ -12,7 +12,7 @@ from jdnn.geometry.image_filters import Axis, Method
 from jdnn.geometry.options import ResizeImageOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.resize_image_passes import two_passes
-from jdnn.pallas.image_taps import Taps
+from jdnn.pallas.image_taps import Taps, transpose_taps
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, chunk, cover, each, fold, lanes_at, shifted
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Refs, Result, Shaped
@@ -142,7 +142,7 @@ def _backward(
         _list_taps(cpu, options.method, result, out, crop, filters.sum_type(out)),
         result.shape[2:4],
     )
-    taps = list(map(Taps.transposed, forward, canvas))
+    taps = list(map(transpose_taps, forward, canvas))
     order = filters.is_height_first(options.method, options.width_first, out, canvas, None)
     return two_passes(cpu, out, taps, order, result, transposed=True)
 

@@ -1,71 +1,88 @@
 """How threads share out the channels of an array [blocks, pixel..., block], in any layout."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jdnn.pallas import llvm
+from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.llvm.intrinsics import atomic_add
-from jdnn.pallas.loops import Carry, cdiv, fold, lanes_at
+from jdnn.pallas.loops import Carry, broadcast_index, cdiv, fold, lanes_at
 from jdnn.typing import Index, Lanes, Ref
 
-# Each block is a load of its own. With more, a kernel grows long, and saves little work on taps.
-_MOST_BLOCKS = 4
+# What a GPU's cache moves, or adds to, at once.
+SECTOR_BYTES = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Channels:
-    """What a thread holds as one vector: the same lanes of a few blocks."""
+    """What a thread holds as one vector: equally long pieces, each some lanes of a block."""
 
-    blocks: list[Index]
-    lanes: Lanes
+    pieces: list[tuple[Index, Lanes]]
 
     @property
     def size(self) -> int:
-        return len(self.blocks) * self.lanes.size
+        return sum(lanes.size for _, lanes in self.pieces)
 
     def load(self, ref: Ref, *pixel: Index) -> Array:
-        """An axis of length 1 is broadcast, since every index is clamped."""
-        lanes = self.lanes if ref.shape[-1] > 1 else lanes_at(0, 1)
-        parts = [ref[block, *pixel, lanes] for block in self.blocks]
-        return jnp.concatenate([jnp.broadcast_to(part, self.lanes.size) for part in parts])
+        """An axis of length 1 is broadcast."""
+
+        def load_piece(block: Index, lanes: Lanes) -> Array:
+            at = broadcast_index(ref, block, *pixel)
+            piece = ref[*at, lanes if ref.shape[-1] > 1 else lanes_at(0, 1)]
+            return jnp.broadcast_to(piece, lanes.size)
+
+        return jnp.concatenate([load_piece(*piece) for piece in self.pieces])
 
     def store(self, ref: Ref, *pixel: Index, value: Array) -> None:
-        for block, part in zip(self.blocks, jnp.split(value, len(self.blocks)), strict=True):
-            ref[block, *pixel, self.lanes] = part
+        for (block, lanes), part in self._with_parts(value):
+            ref[block, *pixel, lanes] = part
 
     def add(self, ref: Ref, *pixel: Index, value: Array) -> None:
         """Atomically."""
-        for block, part in zip(self.blocks, jnp.split(value, len(self.blocks)), strict=True):
-            atomic_add(ref, (block, *pixel, self.lanes), part)
+        for (block, lanes), part in self._with_parts(value):
+            atomic_add(ref, (block, *pixel, lanes), part)
+
+    def _with_parts(self, value: Array) -> list[tuple[tuple[Index, Lanes], Array]]:
+        return list(zip(self.pieces, jnp.split(value, len(self.pieces)), strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Cuts blocks into stacks of `height`, and a group's `depth` channels into chunks of `width`.
+    """Cuts blocks into stacks of `height`, and a group's `depth` channels into chunks.
 
-    Both divide evenly, so no thread has a tail. Put `stacks` before the pixels in a grid and
-    `chunks` after them: a warp then reads consecutive addresses in every layout.
-
-    The default of one channel at a time is for atomics. An atomic adds one number, so only then
-    does a warp's instruction reach consecutive addresses.
+    A chunk is `pieces` runs of `width` channels, spread evenly over the group, so that the same run
+    of neighbouring chunks lies together. All divide evenly, so no thread has a tail. Put `stacks`
+    before the pixels in a grid and `chunks` after them: a warp then reads consecutive addresses in
+    every layout.
     """
 
     blocks: int
     depth: int
     height: int = 1
     width: int = 1
+    pieces: int = 1
 
     @classmethod
-    def for_loads(cls, blocks: int, depth: int, dtype: np.dtype) -> "Split":
-        """Up to 16 bytes: of one block if it is deep enough, and else of several."""
-        lanes = llvm.CUDA.vector_bytes // dtype.itemsize
-        # A chunk is loaded in pieces of its largest power of two, so 4 is better than 6.
+    def for_loads(cls, gpu: Gpu, blocks: int, depth: int, dtype: np.dtype) -> "Split":
+        """`gpu.loads` times 16 bytes at most: of one block if it is deep, and else of several."""
+        lanes = gpu.target.vector_bytes // dtype.itemsize
+        # A run is loaded in parts of its largest power of two, so 4 is better than 6.
         width = max(_divisors(depth, lanes), key=lambda width: width * (width & -width))
-        return cls(blocks, depth, max(_divisors(blocks, min(lanes // width, _MOST_BLOCKS))), width)
+        # The same run of all chunks should still fill a sector.
+        sectors = max(depth * dtype.itemsize // SECTOR_BYTES, 1)
+        pieces = max(_divisors(depth // width, min(gpu.loads, sectors)))
+        most = min(gpu.loads * lanes // (width * pieces), gpu.most_blocks)
+        return cls(blocks, depth, max(_divisors(blocks, most)), width, pieces)
+
+    @classmethod
+    def for_atomics(cls, gpu: Gpu, blocks: int, depth: int, dtype: np.dtype) -> "Split":
+        """One instruction's worth to a thread, so that a warp adds to consecutive addresses."""
+        lanes = gpu.target.atomic_lanes(dtype)
+        return cls(blocks, depth, width=math.gcd(depth, lanes))
 
     @property
     def stacks(self) -> int:
@@ -73,11 +90,14 @@ class Split:
 
     @property
     def chunks(self) -> int:
-        return self.depth // self.width
+        return self.depth // (self.width * self.pieces)
 
     def channels(self, stack: Index, chunk: Index, group: Index = 0) -> Channels:
+        runs = [(group * self.pieces + k) * self.chunks + chunk for k in range(self.pieces)]
         blocks = [stack * self.height + k for k in range(self.height)]
-        return Channels(blocks, lanes_at((group * self.chunks + chunk) * self.width, self.width))
+        return Channels(
+            [(b, lanes_at(run * self.width, self.width)) for b in blocks for run in runs]
+        )
 
     def fold(
         self,

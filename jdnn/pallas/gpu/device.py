@@ -11,6 +11,17 @@ from jax.experimental import pallas as pl
 from jdnn.pallas import llvm
 from jdnn.typing import Ref, Result, Shape
 
+# The compute capability of the A100.
+_OLDEST_CARD = 8.0
+
+
+def _compute_capability() -> float | None:
+    """That of this process's oldest card. None if it has none, as when compiling ahead of time."""
+    try:
+        return min(float(card.compute_capability) for card in jax.local_devices(backend="cuda"))
+    except RuntimeError:
+        return None
+
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
@@ -20,8 +31,25 @@ class Gpu:
     # The most threads that share out one pixel's channels, a power of two up to 32. Eight load a
     # whole cache line, or add to a whole sector of one. More would repeat the work on taps.
     team: int = 8
+    # The same for an ROI's gradient, whose loop over a bin's pixels is outside that over channels.
+    spread_team: int = llvm.WARP
+    # A thread holds up to so many times 16 bytes of channels, which share the work on their taps.
+    loads: int = 1
+    # Each block of channels is a load of its own. With more, a kernel grows long.
+    most_blocks: int = 4
     # A buffer between a kernel and a matrix product may be this large, however small the call.
     slab_bytes: int = 2 << 20
+
+    @classmethod
+    def attached(cls) -> "Gpu":
+        """For this process's cards. With none here, the kernels suit any that they can run on."""
+        card = _compute_capability() or _OLDEST_CARD
+        if card < _OLDEST_CARD:
+            raise RuntimeError(
+                f'implementation="pallas" needs a card of compute capability {_OLDEST_CARD} or '
+                f'more, but this one has {card}; pass None or "xla"'
+            )
+        return cls(llvm.CUDA_90 if card >= 9 else llvm.CUDA)
 
     def team_for(self, chunks: int) -> int:
         """The threads that take turns at so many chunks of channels: a grid's last axis."""

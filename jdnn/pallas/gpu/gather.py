@@ -20,7 +20,7 @@ from jdnn.geometry import taps
 from jdnn.geometry.options import GatherOptions
 from jdnn.pallas.gpu.channels import Channels, Split
 from jdnn.pallas.gpu.device import Gpu
-from jdnn.pallas.llvm.intrinsics import warp_sum
+from jdnn.pallas.llvm.intrinsics import clamped, warp_sum
 from jdnn.pallas.loops import fold
 from jdnn.typing import FUSED, Arrays, GridPoint, Index, Kernels, Ref, Refs, Result, Results, Shaped
 
@@ -51,7 +51,7 @@ class Gather:
         # Images, points, groups and positions.
         self.sample_grid = arrays["coordinates"].shape[:-1]
         _, blocks, self.pixels, block = likes["x"].shape
-        self.split = Split.for_loads(blocks, block // self.sample_grid[2], likes["x"].dtype)
+        self.split = Split.for_loads(gpu, blocks, block // self.sample_grid[2], likes["x"].dtype)
 
     def _read(
         self, samples: _Samples, *sample: Index
@@ -80,7 +80,7 @@ class Gather:
 
             def add_sample(position: Index, total: Array) -> Array:
                 for weight, row, counts in self._taps(samples, image, point, group, position):
-                    pixel = channels.load(x.at[image], row).astype(self.dtype)
+                    pixel = channels.load(x.at[image], clamped(row)).astype(self.dtype)
                     total += jnp.where(counts, pixel, 0) * weight
                 return total
 
@@ -91,8 +91,8 @@ class Gather:
         return self.gpu.run(gather, result, grid, (self.samples, self.arrays["x"]))
 
     def scatter(self, total: Array) -> Array:
-        """Adds the gradient of x to `total`. A team owns a sample, and adds channel by channel."""
-        split = Split(self.split.blocks, self.split.depth)
+        """Adds the gradient of x to `total`. A team owns a sample."""
+        split = Split.for_atomics(self.gpu, self.split.blocks, self.split.depth, total.dtype)
         team = self.gpu.team_for(split.chunks)
 
         def scatter(ids: GridPoint, samples: _Samples, out: Ref, x: Ref) -> None:
@@ -125,7 +125,7 @@ class Gather:
 
             def add_dots(channels: Channels, dots: list[Array]) -> list[Array]:
                 cotangent = channels.load(out.at[image], point).astype(self.dtype)
-                pixels = (channels.load(x.at[image], row).astype(self.dtype) for row in rows)
+                pixels = (channels.load(x.at[image], clamped(r)).astype(self.dtype) for r in rows)
                 return [dot + (p * cotangent).sum() for dot, p in zip(dots, pixels, strict=True)]
 
             dots = split.fold(member, team, add_dots, list(map(jnp.zeros_like, weights)), group)

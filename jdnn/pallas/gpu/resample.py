@@ -19,6 +19,7 @@ from jdnn.geometry.resize import Scaling, shrinking_first
 from jdnn.pallas.gpu.channels import Split
 from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.gpu.resample_axes import Axis
+from jdnn.pallas.loops import broadcast_index
 from jdnn.typing import GridPoint, Kernels, Ref, Result
 
 # One pass reads the product of the axes' widths for each output pixel. Past this many taps, which
@@ -37,7 +38,7 @@ def _one_pass(
     """Resamples the spatial axes that are numbered in `axes`."""
     images, blocks, *sizes, block = x.shape
     sizes = [axes[k].size if k in axes else size for k, size in enumerate(sizes)]
-    split, numbers = Split.for_loads(blocks, block, x.dtype), sorted(axes)
+    split, numbers = Split.for_loads(gpu, blocks, block, x.dtype), sorted(axes)
     copies = all(axis.scaling.copies and not axis.transposed for axis in axes.values())
 
     def resample(
@@ -63,7 +64,7 @@ def _one_pass(
             total = axes[k].fold_taps(tables[k], target[k], add_tap, zeros)
             return total if copies else total.astype(axes[k].dtype)
 
-        given = [channels.load(operand.at[image], *target) for operand in operands]
+        given = [channels.load(o.at[broadcast_index(o, image)], *target) for o in operands]
         value = epilogue.apply(along(numbers, target), given, out.dtype)
         channels.store(out.at[image], *target, value=value)
 

@@ -14,6 +14,7 @@ from jax import Array
 from jdnn.geometry.resize import Mass, Position, Scaling
 from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.gpu.device import Gpu
+from jdnn.pallas.llvm.intrinsics import clamped
 from jdnn.pallas.loops import Carry, fold
 from jdnn.typing import GridPoint, Index, Ref, Result
 
@@ -69,7 +70,7 @@ class Axis:
         counts, pixels, weights = tables
 
         def add_listed(k: Index, carry: Carry) -> Carry:
-            return add(pixels[index, k], weights[index, k], carry)
+            return add(clamped(pixels[index, k]), weights[index, k], carry)
 
         count = self.width if self.width <= _UNROLLED_TAPS else counts[index]
         return fold(count, add_listed, carry, _UNROLLED_TAPS)

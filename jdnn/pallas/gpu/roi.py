@@ -5,22 +5,22 @@ import math
 
 from jax import Array
 
+from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.roi_blocks import merge_blocks, split_blocks
 from jdnn.geometry.roi_search import with_terms_gradients
 from jdnn.pallas.gpu import roi_max, roi_sum
+from jdnn.pallas.gpu.channels import SECTOR_BYTES
 from jdnn.pallas.gpu.device import Gpu
 from jdnn.typing import FUSED, Kernels, Result
-
-# The float32 channels of one sector, the 32 bytes that a GPU's cache adds to at once.
-_SECTOR = 8
 
 
 def _sum_input_gradient(gpu: Gpu, options: RoiSumOptions, x: Result, **arrays: Array) -> Array:
     """Atomics on narrow blocks fill no sector. If they outnumber x, it is summed channels-last."""
     sets, images, blocks, *sizes, block = x.shape
     out = arrays["out"]
-    if block >= _SECTOR or out.size * 2 ** len(sizes) < math.prod(x.shape):
+    fills_a_sector = block * accumulator_type(x).itemsize >= SECTOR_BYTES
+    if fills_a_sector or out.size * 2 ** len(sizes) < math.prod(x.shape):
         return roi_sum.input_gradient(gpu, options, x, **arrays)
     merged = Result((sets, images, 1, *sizes, blocks * block), x.dtype)
     arrays["out"] = merge_blocks(out)[:, :, None]

@@ -10,12 +10,13 @@ from jax import Array
 from jdnn.geometry.roi_bins import axis_names, rows_and_columns
 from jdnn.geometry.roi_search import Steps
 from jdnn.pallas.gpu.channels import Channels, Split
+from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.loops import Carry, fold, fold_nested, unsigned
 from jdnn.typing import GridPoint, Ref, Refs, Shape, Shaped
 
 
-def split_for_loads(x: Shaped) -> Split:
-    return Split.for_loads(x.shape[2], x.shape[-1], x.dtype)
+def split_for_loads(gpu: Gpu, x: Shaped) -> Split:
+    return Split.for_loads(gpu, x.shape[2], x.shape[-1], x.dtype)
 
 
 def grid_of_bins(out: Shaped, stacks: int, threads: int) -> Shape:

@@ -25,7 +25,7 @@ def _search(bin_: Bin, x: Ref, options: RoiMaxOptions) -> Search:
 
 def maximum(gpu: Gpu, options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
     """A thread owns 16 bytes of one bin's channels. The best so far stay in registers."""
-    split, names = split_for_loads(arrays["x"]), ["out", "argmax"][: 1 + ("argmax" in wanted)]
+    split, names = split_for_loads(gpu, arrays["x"]), ["out", "argmax"][: 1 + ("argmax" in wanted)]
 
     def roi_max(ids: GridPoint, refs: Refs, results: Refs) -> None:
         bin_ = Bin(ids, refs)

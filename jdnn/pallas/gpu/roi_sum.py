@@ -1,6 +1,5 @@
 """`forms.ROI_SUM` with its gradients, and `forms.ROI_PYRAMID`."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -22,10 +21,9 @@ from jdnn.geometry.roi_bins import (
 )
 from jdnn.geometry.roi_search import Steps
 from jdnn.geometry.taps import Tap
-from jdnn.pallas.gpu.channels import Channels
+from jdnn.pallas.gpu.channels import Channels, Split
 from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.gpu.roi_bin import Bin, grid_of_bins, split_for_loads
-from jdnn.pallas.llvm import WARP
 from jdnn.pallas.llvm.intrinsics import warp_sum
 from jdnn.pallas.loops import Carry, fold, fold_nested
 from jdnn.typing import GridPoint, Index, Ref, Refs, Result
@@ -37,7 +35,7 @@ def forward(gpu: Gpu, options: RoiSumOptions, out: Result, x: Array, **arrays: A
 
 def pyramid(gpu: Gpu, _: RoiSumOptions, out: Result, levels: list[Array], **arrays: Array) -> Array:
     """A thread owns 16 bytes of one bin's channels, and sums its samples in registers."""
-    split = split_for_loads(levels[0])
+    split = split_for_loads(gpu, levels[0])
 
     def roi_sum(ids: GridPoint, refs: Refs, levels: list[Ref], out: Ref) -> None:
         bin_ = Bin(ids, refs)
@@ -84,12 +82,13 @@ def _fold_pixels(
 
 
 def input_gradient(gpu: Gpu, _: RoiSumOptions, x: Result, **arrays: Array) -> Array:
-    """Up to a warp owns a bin, and adds channel by channel.
+    """Up to a warp owns a bin.
 
     Atomics set the pace, so a pixel gets one however many of the bin's samples read it.
     """
-    split, sizes = dataclasses.replace(split_for_loads(x), width=1), x.shape[3:-1]
-    team = min(split.chunks, WARP)
+    sizes, dtype = x.shape[3:-1], accumulator_type(x)
+    split = Split.for_atomics(gpu, x.shape[2], x.shape[-1], dtype)
+    team = min(split.chunks, gpu.spread_team)
 
     def roi_spread(ids: GridPoint, refs: Refs, x: Ref) -> None:
         bin_ = Bin(ids, refs)
@@ -107,13 +106,13 @@ def input_gradient(gpu: Gpu, _: RoiSumOptions, x: Result, **arrays: Array) -> Ar
         fold_nested([functools.partial(_fold_pixels, *axis) for axis in axes], add_to_pixel, None)
 
     grid = grid_of_bins(arrays["out"], split.stacks, team)
-    return gpu.run(roi_spread, jnp.zeros(x.shape, accumulator_type(x)), grid, (arrays,))
+    return gpu.run(roi_spread, jnp.zeros(x.shape, dtype), grid, (arrays,))
 
 
 def terms_gradient(axis: str, gpu: Gpu, _: RoiSumOptions, terms: Result, **arrays: Array) -> Array:
     """A team owns a bin with all of its channels. XLA adds up the bins along the other axes."""
     x, out = arrays["x"], arrays["out"]
-    sizes, dtype, split = x.shape[3:-1], accumulator_type(x), split_for_loads(x)
+    sizes, dtype, split = x.shape[3:-1], accumulator_type(x), split_for_loads(gpu, x)
     own, team = axis_names(len(sizes)).index(axis), gpu.team_for(split.chunks)
 
     def roi_slopes(ids: GridPoint, refs: Refs, parts: Ref) -> None:

@@ -8,10 +8,11 @@ from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.llvm.call import compiled_call
 from jdnn.pallas.llvm.grid import unvarying
 from jdnn.pallas.llvm.jit import why_unavailable
-from jdnn.pallas.llvm.target import CUDA, WARP, Target, host_target
+from jdnn.pallas.llvm.target import CUDA, CUDA_90, WARP, Target, host_target
 
 __all__ = [
     "CUDA",
+    "CUDA_90",
     "WARP",
     "Target",
     "compiled_call",

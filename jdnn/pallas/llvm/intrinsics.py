@@ -189,7 +189,7 @@ def _prefetch(element: Array, *, ahead: tuple[int, ...]) -> list[Array]:
 def atomic_add(ref: Ref, index: object, value: Array) -> None:
     """`ref[index] += value`, for 32-bit or 64-bit numbers that other grid points also add to.
 
-    Each lane is added on its own, in no fixed order. A GPU takes a float32 denormal as 0.
+    Each lane is atomic on its own, in no fixed order. A GPU takes a float32 denormal as 0.
     """
     jax.ref.addupdate(ref, index, value)  # type: ignore[arg-type]
 

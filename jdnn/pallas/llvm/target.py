@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
+import numpy as np
 
 ISA_VARIABLE = "JDNN_MAX_CPU_ISA"
 # The threads of a GPU that can exchange registers.
@@ -51,6 +52,8 @@ class Target:
     has_warps: bool = False
     # For tests: whether an index that is out of range is an error, unless it is `clamped`.
     traps: bool = False
+    # Whether one atomic instruction adds four float32 numbers.
+    adds_vectors: bool = False
 
     def as_gpu(self) -> "Target":
         """This processor under the rules of `CUDA`, so that it can run a GPU's kernels."""
@@ -82,6 +85,10 @@ class Target:
         """Whether one instruction loads some lanes of this many bytes, and skips the others."""
         return self.has_mask_registers or (self.has("avx") and itemsize >= 4)
 
+    def atomic_lanes(self, dtype: np.dtype) -> int:
+        """The most numbers that one atomic instruction adds."""
+        return 4 if self.adds_vectors and dtype == np.float32 else 1
+
     def machine(self) -> llvm.TargetMachine:
         _initialize()
         target = llvm.Target.from_triple(self.triple)
@@ -91,6 +98,8 @@ class Target:
 # The driver compiles this PTX for any later card. Its version came with CUDA 11.8. A "vector" is
 # the widest load, and its lanes are registers of one thread.
 CUDA = Target("nvptx64-nvidia-cuda", "sm_80", "+ptx78", 16, 255, True, True, has_warps=True)
+# For the H100 and later cards.
+CUDA_90 = dataclasses.replace(CUDA, cpu="sm_90", features="+ptx81", adds_vectors=True)
 
 
 @functools.cache

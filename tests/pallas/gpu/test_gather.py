@@ -8,6 +8,7 @@ import pytest
 import jdnn
 from jdnn import post_ops
 from jdnn.pallas.gpu.channels import Split
+from jdnn.pallas.gpu.device import Gpu
 from tests import reference
 from tests.support import GPU, GUARDED_GPU, assert_close, assert_matches_reference, normal
 
@@ -25,7 +26,8 @@ from tests.support import GPU, GUARDED_GPU, assert_close, assert_matches_referen
     ],
 )
 def test_a_thread_takes_up_to_16_bytes(blocks, depth, dtype, height, width):
-    assert Split.for_loads(blocks, depth, jnp.dtype(dtype)) == Split(blocks, depth, height, width)
+    split = Split.for_loads(Gpu(), blocks, depth, jnp.dtype(dtype))
+    assert split == Split(blocks, depth, height, width)
 
 
 @pytest.mark.parametrize(

@@ -141,9 +141,7 @@ def _atomic_add(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> lis
     view, vectors = _locate(builder, eqn, operands, skip=2)
     if vectors:
         raise unsupported("an atomic add at a vector of indices")
-    span = view.contiguous()
-    for lane, term in enumerate(builder.scalars(value)):
-        add_atomically(builder, span.at(builder, lane), term, span.dtype)
+    add_atomically(builder, view.contiguous(), value)
     return []
 
 

@@ -1,9 +1,12 @@
 """Rules for what grid points do together: atomic adds, and sums across a warp."""
 
+import math
+
 import numpy as np
 from jax.extend.core import JaxprEqn
 from llvmlite import ir
 
+from jdnn.pallas.llvm.access import Span
 from jdnn.pallas.llvm.builder import I32, VOID, Builder, Value, unsupported
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 from jdnn.pallas.llvm.target import WARP
@@ -20,20 +23,33 @@ _PTX_TYPES = {
 _GLOBAL_POINTER = ir.PointerType(addrspace=1)
 
 
-def add_atomically(builder: Builder, address: ir.Value, term: ir.Value, dtype: np.dtype) -> None:
-    """Adds one number, with relaxed ordering."""
+def add_atomically(builder: Builder, span: Span, value: Value) -> None:
+    """With relaxed ordering, in as few instructions as the target and the alignment allow."""
+    dtype, terms = span.dtype, builder.scalars(value)
     if dtype.name not in _PTX_TYPES:
         raise unsupported(f"an atomic add of {dtype}")
-    if not builder.target.is_cuda:
-        builder.atomic_rmw("fadd" if dtype.kind == "f" else "add", address, term, "monotonic")
+    aligned = span.alignment_at(0) // dtype.itemsize
+    lanes = math.gcd(builder.target.atomic_lanes(dtype), aligned, span.size)
+    if builder.target.is_cuda:
+        for start in range(0, span.size, lanes):
+            _reduce(builder, span.at(builder, start), terms[start : start + lanes], dtype)
         return
-    # llvmlite cannot narrow an atomic's scope to the card, and LLVM may make a loop of one.
+    for lane, term in enumerate(terms):
+        operation = "fadd" if dtype.kind == "f" else "add"
+        builder.atomic_rmw(operation, span.at(builder, lane), term, "monotonic")
+
+
+def _reduce(builder: Builder, address: ir.Value, terms: list[ir.Value], dtype: np.dtype) -> None:
+    """PTX's `red`. llvmlite cannot narrow an atomic's scope to the card, and LLVM may loop."""
     name, register = _PTX_TYPES[dtype.name]
+    operands = ", ".join(f"${k + 1}" for k in range(len(terms)))
+    if len(terms) > 1:
+        name, operands = f"v{len(terms)}.{name}", f"{{{operands}}}"
     builder.asm(
-        ir.FunctionType(VOID, [_GLOBAL_POINTER, term.type]),
-        f"red.relaxed.gpu.global.add.{name} [$0], $1;",
-        f"l,{register}",
-        [builder.addrspacecast(address, _GLOBAL_POINTER), term],
+        ir.FunctionType(VOID, [_GLOBAL_POINTER, *(term.type for term in terms)]),
+        f"red.relaxed.gpu.global.add.{name} [$0], {operands};",
+        "l" + f",{register}" * len(terms),
+        [builder.addrspacecast(address, _GLOBAL_POINTER), *terms],
         side_effect=True,
     )
 
