@@ -62,10 +62,7 @@ def torch_runner(
 
     def run() -> list[Any]:
         y = function(*inputs)
-        results = [y.detach(), *(torch.autograd.grad(y, wanted, seed) if wanted else ())]
-        if device != "cpu":
-            torch.cuda.synchronize()
-        return results
+        return [y.detach(), *(torch.autograd.grad(y, wanted, seed) if wanted else ())]
 
     return run
 

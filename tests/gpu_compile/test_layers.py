@@ -10,9 +10,11 @@ from jax import lax
 
 import jdnn
 from benchmarks.contenders import JaxRunner
-from benchmarks.gpu import HAVE_KERNELS, in_half_type
+from benchmarks.gpu.layers import HAVE_KERNELS, in_half_type
 from benchmarks.layers import LAYERS
 from benchmarks.workload import ACTIVATION
+from jdnn.pallas.gpu.device import Gpu
+from jdnn.pallas.llvm import CUDA_90
 from jdnn.pallas.llvm.cuda import PTX_CALL
 from tests.gpu_compile.h100 import Program, local_bytes
 from tests.pallas.gpu.cuda import kernels_of
@@ -69,7 +71,7 @@ def assert_sound_kernels(program, *, wide):
     assert program.calls(PTX_CALL)
     for name, ptx in kernels:
         assert [local_bytes(ptx, card) for card in ("sm_80", "sm_90")] == [0, 0], name
-        # An atomic adds one number, so a scatter's threads take one channel each.
+        # On sm_80 an atomic adds one number, so a scatter's threads take one channel each.
         if wide and not re.search(r"\b(red|atom)\.", ptx):
             assert re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)", ptx), name
 
@@ -121,6 +123,16 @@ def test_the_kernels_in_float64_and_past_2_to_the_31_elements(images, dtype, x64
         jax.ShapeDtypeStruct((images, 128, 128, n), t) for n, t in [(256, dtype), (2, jnp.float32)]
     )
     assert_sound_kernels(Program(jax.jit(step), x, grid), wide=True)
+
+
+def test_an_h100_adds_four_numbers_at_once():
+    def gradient(x, grid):
+        return jax.grad(lambda x: jdnn.grid_sample(x, grid, implementation=Gpu(CUDA_90)).sum())(x)
+
+    likes = (jax.ShapeDtypeStruct((2, 32, 32, n), "f") for n in (64, 2))
+    (_, ptx), *_ = kernels_of(Program(jax.jit(gradient), *likes).lowered)[::-1]
+    assert set(re.findall(r"\bred\.\S+", ptx)) == {"red.relaxed.gpu.global.add.v4.f32"}
+    assert local_bytes(ptx, "sm_90") == 0
 
 
 def test_a_half_type_with_no_bias_stays_so_in_cudnn():

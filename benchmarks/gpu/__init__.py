@@ -1,0 +1,1 @@
+"""Tests jdnn on a GPU, and times it there beside PyTorch and torchvision."""
