@@ -17,14 +17,10 @@ from jax import Array
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.options import ConvOptions
-from jdnn.pallas.cpu.conv import depthwise, margins, overlap_add
+from jdnn.pallas.cpu.conv import depthwise, margins, overlap_add, winograd
 from jdnn.pallas.cpu.conv.direct import forward as direct
 from jdnn.pallas.cpu.conv.direct import gradient as direct_gradient
 from jdnn.pallas.cpu.conv.output import Output
-from jdnn.pallas.cpu.conv.winograd import forward as winograd
-from jdnn.pallas.cpu.conv.winograd import gradient as winograd_gradient
-from jdnn.pallas.cpu.conv.winograd import plan as winograd_plan
-from jdnn.pallas.cpu.conv.winograd import tiles as winograd_tiles
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.schedule import Schedule, pick
 from jdnn.typing import Kernels, Result, Shaped
@@ -52,9 +48,7 @@ def _pairs_pay(cpu: Cpu, case: ConvCase) -> bool:
 
 def _winograd_pays(cpu: Cpu, case: ConvCase) -> bool:
     pairs = _pairs_pay(cpu, case)
-    return not case.is_exact and winograd_plan.pays(
-        cpu, case.conv, case.images, against_pairs=pairs
-    )
+    return not case.is_exact and winograd.pays(cpu, case.conv, case.images, against_pairs=pairs)
 
 
 _DEPTHWISE: Schedule[ConvCase] = Schedule(
@@ -69,7 +63,7 @@ _CONVOLVE: tuple[Schedule[ConvCase], ...] = (
     Schedule(
         "winograd",
         winograd.convolve,
-        fits=lambda cpu, case: winograd_tiles.fits(case.conv, case.source, takes_short_phase=True),
+        fits=lambda cpu, case: winograd.fits(case.conv, case.source, takes_short_phase=True),
         pays=_winograd_pays,
     ),
     Schedule(
@@ -88,11 +82,9 @@ _CORRELATE: tuple[Schedule[ConvCase], ...] = (
     dataclasses.replace(_DEPTHWISE, run=depthwise.correlate),
     Schedule(
         "winograd",
-        winograd_gradient.correlate,
-        fits=lambda cpu, case: winograd_tiles.fits(case.conv, case.source),
-        pays=lambda cpu, case: (
-            not case.is_exact and winograd_gradient.pays(cpu, case.conv, case.images)
-        ),
+        winograd.correlate,
+        fits=lambda cpu, case: winograd.fits(case.conv, case.source),
+        pays=lambda cpu, case: not case.is_exact and winograd.gradient_pays(case.conv, case.images),
     ),
     Schedule("direct", direct_gradient.correlate),
 )

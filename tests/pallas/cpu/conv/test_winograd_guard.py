@@ -1,6 +1,7 @@
 """A convolution's errors follow each element's own terms, whatever else shares a Winograd tile."""
 
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ import jdnn
 from jdnn.pallas.cpu.device import Cpu
 from tests import reference
 from tests.pallas.cpu.conv.support import exact_step, forcing, in_layout
-from tests.support import CPU_MACHINES, HOST, both_routes, cpu_only, normal
+from tests.support import CPU_MACHINES, HOST, GuardedCpu, both_routes, cpu_only, normal
 
 pytestmark = cpu_only
 
@@ -200,16 +201,8 @@ def test_large_values_overflow_no_sooner_than_in_direct_sums():
     assert_keeps_the_rule(plain_step(None), jdnn.conv, x, weight, 1e-5 * normal(*MAPS), padding=1)
 
 
-@both_routes
-@pytest.mark.parametrize("form", FORMS)
-def test_uneven_maps(form, route):
-    check_uneven_maps(route or forcing("winograd"), *FORMS[form])
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_a_masked_tap_reads_nothing(form):
-    operator, x_shape, weight_shape, options = FORMS[form]
-    step = stepper(operator, forcing("winograd"), "channels_last", **options)
+def check_a_masked_tap_reads_nothing(route, operator, x_shape, weight_shape, options):
+    step = stepper(operator, route, "channels_last", **options)
     x, weight = normal(*x_shape), normal(*weight_shape)
     weight[-1, -1] = 0
     cotangent = normal(*jax.eval_shape(functools.partial(operator, **options), x, weight).shape)
@@ -219,6 +212,15 @@ def test_a_masked_tap_reads_nothing(form):
     before, after = (step(pixels, weight, cotangent)[0] for pixels in (x, x + change))
     np.testing.assert_array_equal(after[reached == 0], before[reached == 0])
     assert_keeps_the_rule(step, operator, x, weight, cotangent, **options)
+
+
+@both_routes
+@pytest.mark.parametrize("form", FORMS)
+def test_uneven_maps_and_masked_taps(form, route):
+    """The two share their kernels, whose compilation takes most of the time."""
+    route = route or forcing("winograd")
+    check_uneven_maps(route, *FORMS[form])
+    check_a_masked_tap_reads_nothing(route, *FORMS[form])
 
 
 @pytest.mark.slow
@@ -232,12 +234,27 @@ def test_uneven_maps_on_other_machines(machine, layout):
 
 
 @pytest.mark.slow
-def test_threads_change_no_bit_of_what_is_repaired():
-    x, weight = uneven_maps((2, 14, 14, 32), 1), normal(3, 3, 32, 192)
-    cotangents, spoilt = uneven_maps((2, 14, 14, 192), 2), weight.copy()
-    spoilt[0, 0, 0, 0] = np.inf  # In the first slab only, whose repair must not reach the next.
-    one, many = (stepper(jdnn.conv, forcing("winograd", Cpu(HOST, n)), padding=1) for n in (1, 64))
-    for name, filters in [("heavy tails", weight), ("3% set", weight), ("half set", spoilt)]:
-        arrays = x[name], filters, cotangents[name]
-        for got, expected in zip(many(*arrays), one(*arrays), strict=True):
-            np.testing.assert_array_equal(got, expected)
+@pytest.mark.parametrize(
+    ("operator", "weight_shape", "stride", "outputs"),
+    [(jdnn.conv, (3, 3, 120, 192), 1, 192), (jdnn.conv_transpose, (4, 4, 122, 120), 2, 122)],
+    ids=["3x3", "4x4-transposed"],
+)
+def test_threads_change_no_bit_of_what_is_repaired(operator, weight_shape, stride, outputs):
+    """With many threads each step has a kernel, and two grid points share the gradient's inputs."""
+    x, weight = uneven_maps((2, 14, 14, 120), 1), normal(*weight_shape)
+    cotangents = uneven_maps((2, 14 * stride, 14 * stride, outputs), 2)
+    spoilt, masked = weight.copy(), weight.copy()
+    spoilt[0, 0, 0, 0] = np.inf  # In one channel tile, whose repair must not reach the next.
+    masked[-1, -1] = 0
+    routes = forcing("winograd", Cpu(HOST, 1)), forcing("winograd", GuardedCpu(HOST, 64))
+    one, many = (stepper(operator, route, stride=stride, padding=1) for route in routes)
+    real = GuardedCpu.compile
+    with mock.patch.object(GuardedCpu, "compile", autospec=True, side_effect=real) as spy:
+        for name in x:
+            filters = {"half set": spoilt, "letterboxed": masked}.get(name, weight)
+            arrays = x[name], filters, cotangents[name]
+            for got, expected in zip(many(*arrays), one(*arrays), strict=True):
+                np.testing.assert_array_equal(got, expected)
+    grids = {name: grid for (*_, grid, name), _ in spy.call_args_list}
+    assert "winograd_products" in grids
+    assert grids["winograd_dfilters"][-1] == 2

@@ -1,4 +1,4 @@
-"""Direct sums for the outputs that `conv_winograd_guard` does not trust to the transforms.
+"""Direct sums for the outputs that `guard` does not trust to the transforms.
 
 They may be few and scattered, so they are listed, and a register block takes some of the list
 through one tap. A stage's filters are copied once for all of a grid point's strips.
@@ -12,12 +12,14 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.conv.winograd.guard import DIRECT, Repairs
-from jdnn.pallas.cpu.conv.winograd.products import SlabFilters
-from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
+from jdnn.pallas.cpu.conv.winograd.products import StagedFilters
+from jdnn.pallas.cpu.conv.winograd.tiling import FLOAT, WinogradTiling
 from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tuning import winograd as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
+    Range,
     cdiv,
     clear_buffer,
     each,
@@ -30,23 +32,19 @@ from jdnn.pallas.loops import (
 )
 from jdnn.typing import Index, Ref
 
-# Most lists are short, so a block has only as many vectors of sums as keep the processor busy.
-_BLOCK_SUMS = 10
 
-
-def sum_directly(
-    filters: SlabFilters, source: Ref, strips: tuple[Index, Index], repairs: Repairs, rows: Ref
-) -> None:
-    """Fills `repairs.sums` for one slab. `strips` are a grid point's count and first."""
+def sum_directly(filters: StagedFilters, source: Ref, strips: Range, repairs: Repairs) -> None:
+    """Fills `repairs.sums` for a grid point's strips, in one channel tile of outputs."""
     plan, (count, first) = filters.plan, strips
+    rows, plain = filters.buffers.rows, filters.buffers.plain
     tiling, inputs, width = plan.tiling, plan.inputs, plan.outputs.width
     kernel = plan.kernel.with_width(plan.kernel.width)
-    kernel = kernel.for_rows(cdiv(_BLOCK_SUMS, kernel.vectors))
+    kernel = kernel.for_rows(cdiv(tuning.DIRECT_SUMS, kernel.vectors))
     height, length = tiling.conv.source
 
     def add_strip(stage: Index, strip: Index, listed: Ref, totals: Ref) -> None:
-        source_phase, column_phase, chunk = unravel(stage, plan.stages)
-        phase, summed = unravel(stage, (-1, math.prod(plan.stages) // tiling.target_step))
+        source_phase, column_phase, channel_tile = unravel(stage, plan.stages)
+        phase, summed = unravel(stage, (-1, plan.summed_stages))
         outputs = _list(tiling, repairs, (first, strip, filters.row_phase, phase), listed)
         top = tiling.source_run(first + strip, filters.row_phase + source_phase, 0)
         sums = repairs.sums.at[strip, phase]
@@ -58,7 +56,8 @@ def sum_directly(
         @each(tiling.points)
         def read_row(row: Index) -> None:
             run = top._replace(row=top.row + tiling.source_step * row)
-            read_run(inputs, source, run, filters.group * inputs.per_group + chunk, rows.at[row])
+            index = filters.group * inputs.per_group + channel_tile
+            read_run(inputs, source, run, index, rows.at[row])
 
         taps = (tiling.used(tiling.taps, phase) for phase in (source_phase, column_phase))
 
@@ -72,7 +71,7 @@ def sum_directly(
                 return own[k, 0] + a, tiling.source_step * own[k, 1] + left
 
             pixels = [rows.at[*under_tap(k), : inputs.width] for k in range(kernel.height)]
-            weights = filters.buffers.plain.at[a, b, :, lanes].__getitem__
+            weights = plain.at[a, b, :, lanes].__getitem__
             block = kernel.add_products(kernel.zeros(), pixels, weights, is_cold=True)
             for k, total in enumerate(kernel.read(block)):
                 totals[k] = total
@@ -105,7 +104,7 @@ def sum_directly(
 
 
 def _list(
-    tiling: Tiling, repairs: Repairs, at: tuple[Index, Index, Index, Index], listed: Ref
+    tiling: WinogradTiling, repairs: Repairs, at: tuple[Index, Index, Index, Index], listed: Ref
 ) -> Array:
     """Lists the row and pixel of each output that needs a direct sum, and counts them.
 

@@ -1,5 +1,6 @@
-"""The "winograd" schedule's gradient of the filters."""
+"""Winograd's gradient of the filters."""
 
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -8,21 +9,20 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.boxes import divisors
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv.winograd.gradient_guard import Strip
-from jdnn.pallas.cpu.conv.winograd.tiles import (
+from jdnn.pallas.cpu.conv.winograd.gradient_guard import GuardedStrip
+from jdnn.pallas.cpu.conv.winograd.tiling import (
     FLOAT,
-    Tiling,
-    beats_direct,
+    WinogradTiling,
     combine,
+    cut_outputs,
     each_vector,
-    output_slabs,
-    tile_buffer,
+    tiles_shape,
 )
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.microkernel import microkernel
 from jdnn.pallas.cpu.matmul.split_k import add_partial_sums, tiles_per_part
 from jdnn.pallas.cpu.tiles.lanes import store_lanes
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, row_shape
+from jdnn.pallas.cpu.tuning import winograd as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
     cdiv,
@@ -33,47 +33,37 @@ from jdnn.pallas.loops import (
     even_chunk,
     fold,
     lanes_at,
-    round_up,
 )
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
-# The sums for a slab of inputs by a slab of outputs, at this many points in all column phases,
-# share L2 with a batch of tiles. Narrower slabs would be read from memory in too short runs.
-_SLAB, _MOST_POINTS, _BATCH_TILES = 64, 36, 24
-# With fewer tiles, clearing a partial sum and transforming it back would take a tenth of the time.
-_FEWEST_TILES = 128
-# What it takes to clear one sum, transform it back and add it to others, in multiply-adds.
-_FILTER_COST = 80
 
-
-def pays(cpu: Cpu, conv: Convolution, images: int) -> bool:
-    return beats_direct(
-        conv, images, Tiling.cheapest(conv, images, _FILTER_COST).cost(_FILTER_COST)
-    )
+def gradient_pays(conv: Convolution, images: int) -> bool:
+    tiling = WinogradTiling.cheapest(conv, images, tuning.SUM_COST)
+    return tiling.beats_direct(tiling.cost(tuning.SUM_COST))
 
 
 def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> Array:
     """Gᵀ[Σ (Bᵀ·tile·B) ⊙ (A·cotangent·Aᵀ)]G, where the sum over tiles is a GEMM for each point.
 
-    A grid point owns a slab of inputs by a slab of outputs in one row phase, summed over its own
-    span of the strips. Those that `conv_winograd_gradient_guard` refuses are summed directly.
+    A grid point owns a channel tile of inputs by one of outputs in one row phase, summed over its
+    own span of the strips. Those that `gradient_guard` refuses are summed directly. With many
+    threads it owns only a share of those inputs, but the guard still judges them all.
     """
-    most_points = math.isqrt(_MOST_POINTS // conv.axes[0].stride)
-    tiling = Tiling.cheapest(conv, len(source), _FILTER_COST, most_points)
+    most_points = math.isqrt(tuning.GRADIENT_POINTS // conv.axes[0].stride)
+    tiling = WinogradTiling.cheapest(conv, len(source), tuning.SUM_COST, most_points)
     phases, points, across = tiling.stride, tiling.points, tiling.strip_tiles
-    width = round_up(even_chunk(conv.inputs, _SLAB), cpu.lanes(FLOAT))
-    inputs = ChannelTiles(cpu, conv.groups, conv.inputs, width)
-    outputs, panel = output_slabs(cpu, conv)
-    kernel = microkernel(cpu, FLOAT).with_width(panel)
+    outputs, kernel = cut_outputs(cpu, conv)
+    vectors = cdiv(even_chunk(conv.inputs, tuning.CHANNEL_TILE), kernel.lanes)
+    inputs = ChannelTiles(cpu, conv.groups, conv.inputs, vectors * kernel.lanes)
+    blocks = conv.groups, phases, inputs.per_group, outputs.per_group
+    copies = tiling.strips * across // tuning.TILES_PER_PART
+    span = tiles_per_part(tiling.strips, math.prod(blocks) * tuning.MOST_SHARES, copies)
+    parts, batch = cdiv(tiling.strips, span), even_chunk(span, cdiv(tuning.BATCH_TILES, across))
+    wanted = min(cdiv(cpu.threads, parts * math.prod(blocks)), tuning.MOST_SHARES)
+    shares = max(count for count in divisors(vectors) if count <= wanted)
+    width, panel = inputs.width // shares, kernel.width
     height = max(rows for rows in divisors(width) if rows <= kernel.height)
     kernel = kernel.with_height(height)
-    blocks, batch = (
-        (conv.groups, phases, inputs.per_group, outputs.per_group),
-        cdiv(_BATCH_TILES, across),
-    )
-    copies = tiling.strips * across // _FEWEST_TILES
-    span = tiles_per_part(tiling.strips, math.prod(blocks), copies)
-    batch = even_chunk(span, batch)
 
     def add_products(sums: Ref, depth: Index, left: Ref, right: Ref) -> None:
         """sums += left.T @ right"""
@@ -89,12 +79,13 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
                 own[i] += total
 
     def winograd_dfilters(
-        ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, strip: Strip, *buffers: Ref
+        ids: GridPoint, source: Ref, cotangent: Ref, out: Ref, strip: GuardedStrip, *buffers: Ref
     ) -> None:
-        part, group, row_phase, input_slab, output_slab = ids
+        part, group, row_phase, of_inputs, of_outputs, share = ids
         tiles, cotangents, sums, taps, *pairs = buffers
         count, first = chunk(part, span, tiling.strips)
-        slabs = group * inputs.per_group + input_slab, group * outputs.per_group + output_slab
+        channel_tiles = group * inputs.per_group + of_inputs, group * outputs.per_group + of_outputs
+        shared = strip._replace(pixels=strip.pixels.at[:, :, lanes_at(share * width, width)])
         clear_buffer(sums)
         clear_buffer(strip.cotangent_peaks)
 
@@ -105,7 +96,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
                 place = lanes_at(phase * width + at.start, at.size)
                 tiles.at[:, own][a * points + b, tile, place] = v
 
-            tiling.transform_source(inputs, strip.pixels, store)
+            tiling.transform_source(dataclasses.replace(inputs, width=width), shared.pixels, store)
             _transform_cotangent(tiling, outputs, strip.cotangents, cotangents.at[:, own])
 
         def sum_directly(index: Index, has_direct_sums: Array) -> None:
@@ -113,14 +104,15 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
 
             @each_index(tiling.taps, tiling.taps, phases)
             def add_tap(a: Index, b: Index, phase: Index) -> None:
-                depth = strip.copy_pairs(tiling, (index, row_phase), (a, b, phase), *pairs)
+                depth = shared.copy_pairs(tiling, (index, row_phase), (a, b, phase), *pairs)
                 into = taps.at[a * tiling.taps + b, lanes_at(phase * width, width)]
                 pl.when(depth > 0)(lambda: simd.outline(lambda: add_products(into, depth, *pairs)))
 
         def add_batch(index: Index, has_direct_sums: Array) -> Array:
             def add_strip(k: Index, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 (filled, has_direct_sums), at = state, first + index * batch + k
-                strip.read(tiling, (inputs, outputs), (source, cotangent), (at, row_phase, *slabs))
+                place = at, row_phase, *channel_tiles
+                strip.read(tiling, (inputs, outputs), (source, cotangent), place)
                 is_safe = strip.is_safe(tiling)
                 lax.cond(
                     is_safe,
@@ -141,25 +133,25 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
         has_direct_sums = fold(cdiv(count, batch), add_batch, jnp.bool(False))
         _transform_sums(tiling, outputs, sums, taps, adds=has_direct_sums)
 
-        (low, real_inputs), (start, real_outputs) = inputs.span(input_slab), outputs.span(slabs[1])
+        low = of_inputs * inputs.width + share * width
+        start, real_outputs = outputs.span(channel_tiles[1])
 
-        @each_index(tiling.taps, tiling.taps, phases, real_inputs)
+        @each_index(tiling.taps, tiling.taps, phases, jnp.clip(conv.inputs - low, 0, width))
         def write_row(a: Index, b: Index, phase: Index, i: Index) -> None:
             into = out.at[part, tiling.tap((row_phase, phase), (a, b)), low + i]
             live = real_outputs if outputs.is_ragged else None
             store_lanes(into, start, taps[a * tiling.taps + b, phase * width + i], live)
 
-    parts = cdiv(tiling.strips, span)
     sums = cpu.run(
         winograd_dfilters,
         Result((parts, conv.taps, conv.inputs, conv.groups * conv.outputs), FLOAT),
-        (parts, *blocks),
+        (parts, *blocks, shares),
         [array.reshape(row_shape(array.shape)) for array in (source, cotangent)],
         [
-            Strip.of(tiling, inputs, outputs),
-            tile_buffer(points**2, tiles=batch * across, width=phases * width),
-            tile_buffer(points**2, tiles=batch * across, width=outputs.width),
-            tile_buffer(points**2, tiles=phases * width, width=outputs.width),
+            GuardedStrip.of(tiling, inputs, outputs),
+            scratch(FLOAT, *tiles_shape(tiling, batch * across, phases * width)),
+            scratch(FLOAT, *tiles_shape(tiling, batch * across, outputs.width)),
+            scratch(FLOAT, *tiles_shape(tiling, phases * width, outputs.width)),
             scratch(FLOAT, tiling.taps**2, phases * width, outputs.width),
             scratch(FLOAT, tiling.size * tiling.target_pixels, width),
             scratch(FLOAT, tiling.size * tiling.target_pixels, outputs.width),
@@ -169,16 +161,18 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     return conv.write_filters(total.swapaxes(1, 2))
 
 
-def _transform_cotangent(tiling: Tiling, slabs: ChannelTiles, rows: Ref, tiles: Ref) -> None:
+def _transform_cotangent(
+    tiling: WinogradTiling, outputs: ChannelTiles, rows: Ref, tiles: Ref
+) -> None:
     """A·cotangent·Aᵀ for a strip."""
     matrix, size = tiling.transforms.outputs.T, range(tiling.size)
 
-    @each_vector(slabs, tiling.target_pixels)
+    @each_vector(outputs, tiling.target_pixels)
     def transform_down(pixel: Index, lanes: Lanes) -> None:
         for row, vector in enumerate(combine(matrix, [rows[k, pixel, lanes] for k in size])):
             rows[row, pixel, lanes] = vector
 
-    @each_vector(slabs, tiling.points, tiling.strip_tiles)
+    @each_vector(outputs, tiling.points, tiling.strip_tiles)
     def transform_across(row: Index, tile: Index, lanes: Lanes) -> None:
         pixels = [rows[row, tile * tiling.size + k, lanes] for k in size]
         for column, vector in enumerate(combine(matrix, pixels)):
@@ -186,18 +180,18 @@ def _transform_cotangent(tiling: Tiling, slabs: ChannelTiles, rows: Ref, tiles: 
 
 
 def _transform_sums(
-    tiling: Tiling, slabs: ChannelTiles, sums: Ref, taps: Ref, *, adds: Array
+    tiling: WinogradTiling, outputs: ChannelTiles, sums: Ref, taps: Ref, *, adds: Array
 ) -> None:
     """Stores Gᵀ·sums·G in `taps`, or `adds` it. The first pass is made in place."""
     matrix, points = tiling.transforms.taps.T, tiling.points
 
-    @each_vector(slabs, points, taps.shape[1])
+    @each_vector(outputs, points, taps.shape[1])
     def transform_down(column: Index, i: Index, lanes: Lanes) -> None:
         vectors = [sums[k * points + column, i, lanes] for k in range(points)]
         for a, vector in enumerate(combine(matrix, vectors)):
             sums[a * points + column, i, lanes] = vector
 
-    @each_vector(slabs, tiling.taps, taps.shape[1])
+    @each_vector(outputs, tiling.taps, taps.shape[1])
     def transform_across(a: Index, i: Index, lanes: Lanes) -> None:
         vectors = [sums[a * points + k, i, lanes] for k in range(points)]
         for b, vector in enumerate(combine(matrix, vectors)):

@@ -12,10 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from jdnn.pallas.cpu.conv.winograd.peaks import each_peak, every, noise, window_peaks
-from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
+from jdnn.pallas.cpu.conv.winograd.peaks import every, noise, read_with_peaks, window_peaks
+from jdnn.pallas.cpu.conv.winograd.tiling import FLOAT, WinogradTiling
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.tiles.read import read_run
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, within
@@ -27,8 +26,8 @@ _MOST_NOISE = 256
 _LARGEST_PEAK = 2.0**40
 
 
-class Strip(NamedTuple):
-    """Scratch for one row phase of a strip, in a slab of inputs and a slab of outputs."""
+class GuardedStrip(NamedTuple):
+    """Scratch for one row phase of a strip, in one channel tile of inputs and one of outputs."""
 
     pixels: Ref
     cotangents: Ref
@@ -38,49 +37,49 @@ class Strip(NamedTuple):
     cotangent_peaks: Ref
 
     @classmethod
-    def of(cls, tiling: Tiling, inputs: ChannelTiles, outputs: ChannelTiles) -> "Strip":
+    def of(
+        cls, tiling: WinogradTiling, inputs: ChannelTiles, outputs: ChannelTiles
+    ) -> "GuardedStrip":
         points, columns = tiling.points, tiling.source_pixels
         return cls(
-            inputs.buffer(FLOAT, points, pixels=columns),
+            tiling.source_buffer(inputs),
             outputs.buffer(FLOAT, points, pixels=tiling.target_pixels),
             scratch(FLOAT, points, columns),
             scratch(FLOAT, points + tiling.taps - 1, columns + tiling.window - 1),
         )
 
-    def _own_peaks(self, tiling: Tiling) -> Ref:
+    def _own_peaks(self, tiling: WinogradTiling) -> Ref:
         """`cotangent_peaks` without the margins. Pixels are still a stride apart."""
         columns = lanes_at(tiling.window - 1, tiling.stride * (tiling.target_pixels - 1) + 1)
         return self.cotangent_peaks.at[lanes_at(tiling.taps - 1, tiling.size), columns]
 
     def read(
         self,
-        tiling: Tiling,
-        slabs: tuple[ChannelTiles, ChannelTiles],
+        tiling: WinogradTiling,
+        channels: tuple[ChannelTiles, ChannelTiles],
         arrays: tuple[Ref, Ref],
         at: tuple[Index, Index, Index, Index],
     ) -> None:
-        """Reads the source and the cotangent, for the strip, row phase and two slabs `at`.
+        """Reads the source and the cotangent, for the strip, row phase and channel tiles `at`.
 
         Whatever meets only zeros is cleared, and so adds nothing, not even to rounding errors.
         """
-        (inputs, outputs), (source, cotangent) = slabs, arrays
-        (strip, row_phase, input_slab, output_slab), own = at, self._own_peaks(tiling)
+        (inputs, outputs), (source, cotangent) = channels, arrays
+        (strip, row_phase, of_inputs, of_outputs), own = at, self._own_peaks(tiling)
 
         @each(tiling.points)
         def read_pixels(row: Index) -> None:
             run = tiling.source_run(strip, row_phase, row)
-            read_run(inputs, source, run, input_slab, self.pixels.at[row])
 
-            @each_peak(inputs, input_slab, self.pixels.at[row], run.length)
+            @read_with_peaks(inputs, source, run, of_inputs, self.pixels.at[row])
             def store_peaks(pixels: Lanes, peaks: Array) -> None:
                 self.pixel_peaks[row, pixels] = peaks
 
         @each(tiling.size)
         def read_cotangents(row: Index) -> None:
             run = tiling.target_run(strip, 0, row)
-            read_run(outputs, cotangent, run, output_slab, self.cotangents.at[row])
 
-            @each_peak(outputs, output_slab, self.cotangents.at[row], run.length)
+            @read_with_peaks(outputs, cotangent, run, of_outputs, self.cotangents.at[row])
             def store_peaks(pixels: Lanes, peaks: Array) -> None:
                 step = tiling.stride
                 spread = simd.interleave([peaks, *[jnp.zeros_like(peaks)] * (step - 1)])
@@ -90,8 +89,8 @@ class Strip(NamedTuple):
         _clear_unmet(tiling, self.pixels, self.pixel_peaks, self.cotangent_peaks, 1)
         _clear_unmet(tiling, self.cotangents, own, self.pixel_peaks, tiling.stride)
 
-    def is_safe(self, tiling: Tiling) -> Array:
-        """False also if the strip is not finite, or has only zeros to add."""
+    def is_safe(self, tiling: WinogradTiling) -> Array:
+        """Whether the strip may be transformed. Not if it is not finite, or adds only zeros."""
         own, step = self._own_peaks(tiling), tiling.stride
         length = own.shape[1]
 
@@ -112,7 +111,7 @@ class Strip(NamedTuple):
 
     def copy_pairs(
         self,
-        tiling: Tiling,
+        tiling: WinogradTiling,
         at: tuple[Index, Index],
         tap: tuple[Index, Index, Index],
         pixels: Ref,
@@ -147,7 +146,7 @@ class Strip(NamedTuple):
         return fold(tiling.size, copy_row, jnp.int32(0))
 
 
-def _clear_unmet(tiling: Tiling, rows: Ref, peaks: Ref, others: Ref, step: int) -> None:
+def _clear_unmet(tiling: WinogradTiling, rows: Ref, peaks: Ref, others: Ref, step: int) -> None:
     """Clears the finite pixels whose window of `others` is all 0. `peaks` are `step` apart."""
     length = peaks.shape[1]
 

@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv.winograd.peaks import noise, window_peaks
-from jdnn.pallas.cpu.conv.winograd.plan import Plan
-from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
+from jdnn.pallas.cpu.conv.winograd.plan import WinogradPlan
+from jdnn.pallas.cpu.conv.winograd.tiling import FLOAT, WinogradTiling
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each_index, fold, lanes_at, unravel, unsigned
@@ -32,7 +32,7 @@ _SPARE_NOISE = 32
 
 
 def has_zero_tap(cpu: Cpu, conv: Convolution, filters: Ref, group: Index) -> Array:
-    """Whether a group's filters are masked. A tap is mostly cleared by the first look at it."""
+    """Whether a group's filters are masked. The first look at a tap mostly finds a weight."""
     outer, last = conv.order[:-1], conv.order[-1]
     lanes = 1 if last in "gk" else cpu.lanes(FLOAT)
     sizes = dict(zip(conv.order, conv.filter_shape, strict=True))
@@ -51,51 +51,55 @@ def has_zero_tap(cpu: Cpu, conv: Convolution, filters: Ref, group: Index) -> Arr
     return tap < conv.taps
 
 
-def judge(tiling: Tiling, strip: Index, row_phase: Index, peaks: Ref, origins: Ref) -> Array:
-    """Fills a strip's `origins` [column phase, row, pixel], and returns the costliest."""
-    count, step, gains = tiling.phase_pixels, tiling.source_step, tiling.transforms.leaks.sum(1)
-    down, across = (simd.constant(g, FLOAT) for g in (gains, np.tile(gains, tiling.strip_tiles)))
-
-    def judge_row(index: Index, costliest: Array) -> Array:
-        phase, row = unravel(index, (tiling.target_step, tiling.size))
-        columns = lanes_at(tiling.source_column(phase, 0), step * (count + tiling.taps - 1))
-        windows = peaks.at[lanes_at(step * row, tiling.window), columns]
-        own = window_peaks(windows, tiling.window, count, step)
-        allowed = (down[unsigned(row)] * across + _SPARE_NOISE) * own
-        origin = jnp.where(noise(tiling, peaks.at[:, columns], row) <= allowed, TRANSFORM, DIRECT)
-        is_stored = lax.iota(jnp.int32, count) < tiling.stored(strip, (row_phase, phase), row)
-        origin = jnp.where(is_stored, jnp.where(own == 0, BIAS, origin), TRANSFORM)
-        origins[phase, row] = origin
-        return jnp.maximum(costliest, origin)
-
-    return fold(tiling.target_step * tiling.size, judge_row, jnp.full(count, TRANSFORM)).max()
-
-
 class Repairs(NamedTuple):
     """Scratch for the outputs of a grid point's strips that do not come from the transforms."""
 
     origins: Ref  # [strip, column phase, row, pixel], from `judge`.
     costliest: Ref  # [strip], likewise.
-    is_spoilt: Ref  # [strip]: whether all of this slab's outputs are summed directly.
+    is_spoilt: Ref  # [strip]: whether all of this channel tile's outputs are summed directly.
     sums: Ref  # [strip, column phase, row, pixel, output], without the bias.
 
     @classmethod
-    def of(cls, plan: Plan) -> "Repairs":
+    def of(cls, plan: WinogradPlan, strips: int) -> "Repairs":
         tiling = plan.tiling
-        outputs = plan.strips, tiling.target_step, tiling.size, tiling.phase_pixels
+        outputs = strips, tiling.target_step, tiling.size, tiling.phase_pixels
         return cls(
             scratch(np.int32, *outputs),
-            scratch(np.int32, plan.strips),
-            scratch(np.int32, plan.strips),
+            scratch(np.int32, strips),
+            scratch(np.int32, strips),
             scratch(FLOAT, *outputs, plan.outputs.width),
         )
 
+    def judge(self, tiling: WinogradTiling, at: tuple[Index, Index, Index], peaks: Ref) -> None:
+        """Fills a strip's origins. `at` is the first strip, one from there, and the row phase."""
+        (first, strip, row_phase), gains = at, tiling.transforms.leaks.sum(1)
+        count, step = tiling.phase_pixels, tiling.source_step
+        down, across = (
+            simd.constant(g, FLOAT) for g in (gains, np.tile(gains, tiling.strip_tiles))
+        )
+
+        def judge_row(index: Index, costliest: Array) -> Array:
+            phase, row = unravel(index, (tiling.target_step, tiling.size))
+            columns = lanes_at(tiling.source_column(phase, 0), step * (count + tiling.taps - 1))
+            windows = peaks.at[lanes_at(step * row, tiling.window), columns]
+            own = window_peaks(windows, tiling.window, count, step)
+            allowed = (down[unsigned(row)] * across + _SPARE_NOISE) * own
+            is_quiet = noise(tiling, peaks.at[:, columns], row) <= allowed
+            origin = jnp.where(own == 0, BIAS, jnp.where(is_quiet, TRANSFORM, DIRECT))
+            stored = tiling.stored(first + strip, (row_phase, phase), row)
+            origin = jnp.where(lax.iota(jnp.int32, count) < stored, origin, TRANSFORM)
+            self.origins[strip, phase, row] = origin
+            return jnp.maximum(costliest, origin)
+
+        rows = tiling.target_step * tiling.size
+        self.costliest[strip] = fold(rows, judge_row, jnp.full(count, TRANSFORM)).max()
+
     def origin(self, strip: Index, *output: Index) -> Array:
-        """That of an output, or with none the costliest of the strip."""
+        """Where an output comes from. With no output, the costliest origin in the strip."""
         judged = self.origins[strip, *output] if output else self.costliest[strip]
         return jnp.where(self.is_spoilt[strip] > 0, DIRECT, judged)
 
-    def apply(self, tiling: Tiling, strip: Index, bias: Ref, sums: Ref) -> None:
+    def apply(self, tiling: WinogradTiling, strip: Index, bias: Ref, sums: Ref) -> None:
         """Overwrites a strip's `sums` [row, pixel, output] where they are not to be trusted."""
         width, step = bias.shape[0], tiling.target_step
 

@@ -12,14 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, Tiling
-from jdnn.pallas.cpu.tiles.runs import ChannelTiles
+from jdnn.pallas.cpu.conv.winograd.tiling import FLOAT, WinogradTiling
+from jdnn.pallas.cpu.tiles.read import read_run
+from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run
+from jdnn.pallas.cpu.tuning import winograd as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cover, fold, lanes_at, round_up, unsigned
 from jdnn.typing import Index, Lanes, Ref
-
-# Pixels whose channels are reduced together, so that they share the shuffles.
-_TOGETHER = 4
 
 
 def _bits(numbers: Array) -> Array:
@@ -32,17 +31,22 @@ def larger(a: Array, b: Array) -> Array:
     return lax.bitcast_convert_type(lax.max(_bits(a), _bits(b)), FLOAT)
 
 
-def each_peak(
-    slabs: ChannelTiles, slab: Index, pixels: Ref, count: int
+def read_with_peaks(
+    channels: ChannelTiles, array: Ref, run: Run, channel_tile: Index, pixels: Ref
 ) -> Callable[[Callable[[Lanes, Array], None]], None]:
-    """Runs the decorated function on some of the pixels that `slabs.read` gave, and their peaks.
+    """`read_run`, which then gives the decorated function a few pixels at a time and their peaks.
 
     It may see a pixel twice.
     """
-    width, lanes, (_, channels) = slabs.width, slabs.cpu.lanes(FLOAT), slabs.span(slab)
+    read_run(channels, array, run, channel_tile, pixels)
+    width, lanes, (_, count) = (
+        channels.width,
+        channels.cpu.lanes(FLOAT),
+        channels.span(channel_tile),
+    )
     magnitude = jnp.full(width, 2**31 - 1, jnp.int32)
-    if slabs.is_ragged:
-        magnitude = jnp.where(lax.iota(jnp.int32, width) < channels, magnitude, 0)
+    if channels.is_ragged:
+        magnitude = jnp.where(lax.iota(jnp.int32, width) < count, magnitude, 0)
 
     def in_one_vector(pixel: Ref) -> Array:
         bits = lax.bitwise_and(_bits(pixel[:width]), magnitude)
@@ -57,7 +61,8 @@ def each_peak(
             bits = lax.max(*(simd.shuffle(bits, half.ravel()) for half in halves))
         return lax.bitcast_convert_type(bits, FLOAT)
 
-    return lambda body: cover(count, _TOGETHER, _TOGETHER)(lambda some: body(some, peaks(some)))
+    each_few = cover(run.length, tuning.PEAKS_TOGETHER, tuning.PEAKS_TOGETHER)
+    return lambda body: each_few(lambda some: body(some, peaks(some)))
 
 
 def window_peaks(peaks: Ref, columns: int, count: int, step: int = 1) -> Array:
@@ -74,17 +79,14 @@ def every(step: int, vector: Array) -> Array:
     return simd.shuffle(vector, range(0, len(vector), step))
 
 
-def noise(tiling: Tiling, peaks: Ref, row: Index) -> Array:
+def noise(tiling: WinogradTiling, peaks: Ref, row: Index) -> Array:
     """The size of the terms in each output of one of a strip's rows, per unit of filter.
 
     `peaks` has the strip's source pixels, in one row phase or in all. Phases share a filter's
     magnitudes among them, so the largest stands for them all.
     """
-    leaks, step, phases = (
-        tiling.transforms.leaks,
-        tiling.source_step,
-        peaks.shape[0] // tiling.points,
-    )
+    leaks, step = tiling.transforms.leaks, tiling.source_step
+    phases = peaks.shape[0] // tiling.points
     count, down = tiling.phase_pixels + tiling.taps - 1, simd.constant(leaks.ravel(), FLOAT)
 
     def add_row(k: Index, total: Array) -> Array:

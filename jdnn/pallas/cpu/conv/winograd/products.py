@@ -1,4 +1,4 @@
-"""The GEMMs of the "winograd" schedule, and the transform of the filters that feeds them.
+"""The GEMMs of Winograd's forward pass, and the transform of the filters that feeds them.
 
 Transformed filters are up to four times as large as plain ones. They are made a row of points at a
 time, just before they are used, so they never leave the cache.
@@ -11,13 +11,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jdnn.pallas.cpu.conv.winograd.plan import Plan
-from jdnn.pallas.cpu.conv.winograd.tiles import FLOAT, combine, each_vector
-from jdnn.pallas.cpu.device import scratch
+from jdnn.pallas.cpu.conv.winograd.plan import WinogradBuffers, WinogradPlan
+from jdnn.pallas.cpu.conv.winograd.tiling import combine, each_vector
 from jdnn.pallas.cpu.matmul.filter_panels import PanelCorner
 from jdnn.pallas.cpu.matmul.microkernel import Prefetch
 from jdnn.pallas.cpu.tiles.streams import prefetch_successor
+from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
+    Range,
     cdiv,
     clear_buffer,
     each,
@@ -30,37 +31,25 @@ from jdnn.pallas.loops import (
 from jdnn.typing import Index, Lanes, Ref
 
 
-class FilterBuffers(NamedTuple):
-    """Scratch for one stage's filters, which are [..., input, output]."""
+class StagedFilters(NamedTuple):
+    """In a kernel: the filters for one channel tile of outputs, in one row phase of the target."""
 
-    plain: Ref  # By tap.
-    transformed: Ref  # By point of one row.
-
-    @classmethod
-    def of(cls, plan: Plan) -> "FilterBuffers":
-        tiling, panel = plan.tiling, (plan.inputs.width, plan.outputs.width)
-        plain = scratch(FLOAT, tiling.taps, tiling.taps, *panel)
-        return cls(plain, scratch(FLOAT, tiling.points, *panel))
-
-
-class SlabFilters(NamedTuple):
-    """In a kernel: the filters of one slab of a group's outputs, in one row phase of the target."""
-
-    plan: Plan
+    plan: WinogradPlan
     filters: Ref
-    buffers: FilterBuffers
+    buffers: WinogradBuffers
     group: Index
     row_phase: Index
-    slab: Index
+    channel_tile: Index
+
+    @property
+    def outputs(self) -> Lanes:
+        return lanes_at(self.channel_tile * self.plan.outputs.width, self.plan.outputs.width)
 
     def corner(self, stage: Index, a: Index, b: Index) -> PanelCorner:
         """Where a stage's filters for one of its phase's taps lie."""
-        plan = self.plan
-        source_phase, column_phase, chunk = unravel(stage, plan.stages)
-        tap = plan.tiling.tap((self.row_phase + source_phase, column_phase), (a, b))
-        return PanelCorner(
-            self.group, tap, chunk * plan.inputs.width, self.slab * plan.outputs.width
-        )
+        source_phase, column_phase, inputs = unravel(stage, self.plan.stages)
+        tap = self.plan.tiling.tap((self.row_phase + source_phase, column_phase), (a, b))
+        return PanelCorner(self.group, tap, inputs * self.plan.inputs.width, self.outputs.start)
 
     def has_tap(self, stage: Index, a: Index, b: Index) -> Array:
         tiling, (row_phase, column_phase, _) = self.plan.tiling, unravel(stage, self.plan.stages)
@@ -79,40 +68,37 @@ class SlabFilters(NamedTuple):
                 return copy()
             lax.cond(self.has_tap(stage, a, b), copy, partial(clear_buffer, into))
 
-    def prefetches(self, stage: Index, point: Index, block: Index) -> list[Prefetch]:
-        """Fetches the next stage's filters while this one multiplies, a tap to some points."""
+    def prefetches(self, stage: Index, block: Index) -> list[Prefetch]:
+        """Fetches the next stage's filters, a little in each register block of this one."""
         plan, taps = self.plan, self.plan.tiling.taps
         following = jnp.minimum(stage + 1, jnp.int32(math.prod(plan.stages) - 1))
-        per_tap = plan.tiling.points**2 // taps**2
-        a, b, k = unravel(jnp.minimum(point, per_tap * taps**2 - 1), (taps, taps, per_tap))
-        at = self.corner(following, a, b)
-        return plan.panels.prefetches(
-            self.filters, at, k * plan.blocks + block, per_tap * plan.blocks
-        )
+        per_tap = max(plan.rows * plan.tiling.points * plan.blocks // taps**2, 1)
+        a, b, k = unravel(jnp.minimum(block, per_tap * taps**2 - 1), (taps, taps, per_tap))
+        return plan.panels.prefetches(self.filters, self.corner(following, a, b), k, per_tap)
 
 
-def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, products: Ref) -> None:
-    """For each point, `count` transformed tiles times G·filter·Gᵀ, where `matrix` is G.
+def multiply(
+    filters: StagedFilters, matrix: Ref, own: tuple[Index, Range, Index], tiles: Ref, products: Ref
+) -> None:
+    """For each point, the transformed tiles times G·filter·Gᵀ, where `matrix` is G.
 
-    `tiles` is [stage, point, tile, input], and `products` [column phase, point, tile, output].
+    `own` is the grid point's count of strips, its stages, and its first row of points.
     """
-    plan = filters.plan
+    plan, (strips, stages, top) = filters.plan, own
     tiling, kernel, depth, width = plan.tiling, plan.kernel, plan.inputs.width, plan.outputs.width
-    points, (plain, transformed) = tiling.points, filters.buffers
-    panels, blocks = width // kernel.width, cdiv(count, kernel.height)
+    points, blocks = tiling.points, cdiv(strips * tiling.strip_tiles, kernel.height)
+    plain, transformed = filters.buffers.plain, filters.buffers.transformed
 
-    @each(math.prod(plan.stages))
     def run_stage(stage: Index) -> None:
         row_phase, column_phase, _ = unravel(stage, plan.stages)
+        phase, summed = unravel(stage, (-1, plan.summed_stages))
         filters.copy(stage)
-        # A transposed convolution's phases have products of their own. Others are summed.
-        phase, summed = unravel(stage, (-1, math.prod(plan.stages) // tiling.target_step))
 
-        @each(tiling.used(points, row_phase))
+        @each(jnp.minimum(tiling.used(points, row_phase) - top, jnp.int32(plan.rows)), top)
         def multiply_row(row: Index) -> None:
             _transform_row(plan, matrix.at[row], plain, transformed)
 
-            @each_index(tiling.used(points, column_phase), panels, blocks)
+            @each_index(tiling.used(points, column_phase), width // kernel.width, blocks)
             def multiply_block(column: Index, panel: Index, index: Index) -> None:
                 point = row * points + column
                 rows = lanes_at(unsigned(index * kernel.height), kernel.height)
@@ -120,17 +106,20 @@ def multiply(filters: SlabFilters, matrix: Ref, count: Index, tiles: Ref, produc
                 left, into = tiles.at[stage, point, rows], products.at[phase, point, rows]
                 # Tiles and products may be as far away as L3, but lie in the order of use.
                 streams = [prefetch_successor(ref, kernel.turns(depth)) for ref in (left, into)]
+                ahead = filters.prefetches(stage, (point - top * points) * plan.blocks + index)
                 totals = kernel.add_products(
                     kernel.zeros(),
                     [left.at[i, :depth] for i in range(kernel.height)],
                     transformed.at[column, :, lanes].__getitem__,
-                    [*streams, *filters.prefetches(stage, point, index)],
+                    [*streams, *ahead],
                 )
                 for i, total in enumerate(kernel.read(totals)):
                     into[i, lanes] = jnp.where(summed > 0, into[i, lanes] + total, total)
 
+    simd.outline(lambda: each(*stages)(run_stage))
 
-def _transform_row(plan: Plan, factors: Ref, plain: Ref, transformed: Ref) -> None:
+
+def _transform_row(plan: WinogradPlan, factors: Ref, plain: Ref, transformed: Ref) -> None:
     """One row of G·filter·Gᵀ, from that row of G."""
     taps = range(plan.tiling.taps)
     scalars = [factors[a] for a in taps]

@@ -18,40 +18,29 @@ from jax import Array
 
 from jdnn.geometry import winograd
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.matmul.microkernel import microkernel
+from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.matmul.microkernel import Microkernel, microkernel
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run
+from jdnn.pallas.cpu.tuning import winograd as tuning
 from jdnn.pallas.loops import cdiv, each, each_index, even_chunk, lanes_at, round_up, unravel
-from jdnn.typing import Index, Lanes, Ref, Shaped
+from jdnn.typing import Index, Lanes, Ref, Shape, Shaped
 
 FLOAT = np.dtype(np.float32)
-# Pixels across a strip of tiles, whose rows then stay in L1 while they are transformed.
-_STRIP_PIXELS = 32
 # Taps, stride and dilation.
 _KERNELS = {(3, 1, 1), (4, 2, 1), (6, 2, 1)}
 _SHORT_KERNEL = 3, 2, 1
-_FEWEST_CHANNELS = 16
-_OUTPUT_SLAB = 64
-# What it takes to make and store one number of a transformed tile, in multiply-adds of a GEMM.
-TILE_COST = 40
 
 
 def fits(conv: Convolution, source: Shaped, *, takes_short_phase: bool = False) -> bool:
-    """Never in float64, which is asked for where accuracy matters."""
+    """Whether there are transforms for a kernel. Float64 asks for accuracy, and never fits."""
     kinds = {(axis.taps, axis.stride, axis.dilation) for axis in conv.axes}
     known = _KERNELS | ({_SHORT_KERNEL} if takes_short_phase and not conv.transposed else set())
     is_square = len(conv.axes) == 2 and len(kinds) == 1 and kinds <= known
     return is_square and source.dtype != np.float64 and math.prod(conv.filter_shape) < 2**31
 
 
-def beats_direct(conv: Convolution, images: int, cost: float) -> bool:
-    """Whether a `Tiling.cost` is below that of the sums as they are defined."""
-    pixels = images * math.prod(axis.input for axis in conv.axes)
-    return min(conv.inputs, conv.outputs) >= _FEWEST_CHANNELS and cost < pixels * conv.taps
-
-
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class WinogradTiling:
     """A tile is `size` by `size` target pixels of one phase. A strip is some tiles of one row."""
 
     conv: Convolution
@@ -61,7 +50,7 @@ class Tiling:
     @classmethod
     def cheapest(
         cls, conv: Convolution, images: int, filter_cost: int, points: int = winograd.MOST_PRODUCTS
-    ) -> "Tiling":
+    ) -> "WinogradTiling":
         """Large tiles save the most products, but overhang small maps and enlarge the filters."""
         sizes = range(2, points - cls(conv, images, 2).taps + 2)
         return min((cls(conv, images, size) for size in sizes), key=lambda t: t.cost(filter_cost))
@@ -74,7 +63,14 @@ class Tiling:
         conv, tiles = self.conv, self.strips * self.strip_tiles
         of_source = (self.stride * self.points) ** 2 / conv.outputs
         of_products = (self.target_step * self.points) ** 2 / conv.inputs
-        return self.gemms * (tiles + filter_cost) + TILE_COST * tiles * (of_source + of_products)
+        transforms = tuning.TILE_COST * tiles * (of_source + of_products)
+        return self.gemms * (tiles + filter_cost) + transforms
+
+    def beats_direct(self, cost: float) -> bool:
+        """Whether a `cost` is below that of the sums as they are defined."""
+        conv, pixels = self.conv, self.images * math.prod(axis.input for axis in self.conv.axes)
+        is_wide = min(conv.inputs, conv.outputs) >= tuning.FEWEST_CHANNELS
+        return is_wide and cost < pixels * conv.taps
 
     @property
     def stride(self) -> int:
@@ -98,7 +94,7 @@ class Tiling:
 
     @property
     def gemms(self) -> int:
-        """For the points of all phases."""
+        """How many GEMMs there are: one for each point of each phase."""
         return (self.stride * self.points - self.has_short_phase) ** 2
 
     def used(self, count: int, phase: Index) -> Index:
@@ -117,7 +113,7 @@ class Tiling:
     @property
     def strip_tiles(self) -> int:
         across = cdiv(self.conv.target[1], self.size * self.target_step)
-        return even_chunk(across, _STRIP_PIXELS // self.size)
+        return even_chunk(across, tuning.STRIP_PIXELS // self.size)
 
     @property
     def strip_grid(self) -> tuple[int, int, int]:
@@ -135,7 +131,7 @@ class Tiling:
 
     @property
     def source_pixels(self) -> int:
-        """Across a strip, for all phases."""
+        """The source pixels across a strip, in all phases."""
         one_phase = self.phase_pixels + self.taps - 1
         return self.source_step * one_phase + self.target_step - 1
 
@@ -184,9 +180,13 @@ class Tiling:
         """Where a pixel of one phase is in a source run."""
         return self.source_step * pixel + self.shift(1, phase) - self.shift(1, 0)
 
+    def source_buffer(self, channels: ChannelTiles) -> Ref:
+        """Scratch for a strip's source runs in one row phase."""
+        return channels.buffer(FLOAT, self.points, pixels=self.source_pixels)
+
     def transform_source(
         self,
-        slabs: ChannelTiles,
+        channels: ChannelTiles,
         rows: Ref,
         store: Callable[[Index, Index, int, Index, Lanes, Array], None],
     ) -> None:
@@ -197,13 +197,13 @@ class Tiling:
         """
         points = range(self.points)
 
-        @each_vector(slabs, self.source_pixels)
+        @each_vector(channels, self.source_pixels)
         def transform_down(pixel: Index, lanes: Lanes) -> None:
             column = [rows[row, pixel, lanes] for row in points]
             for row, vector in enumerate(combine(self.transforms.pixels, column)):
                 rows[row, pixel, lanes] = vector
 
-        @each_vector(slabs, self.stride, self.points, self.strip_tiles)
+        @each_vector(channels, self.stride, self.points, self.strip_tiles)
         def transform_across(phase: Index, row: Index, tile: Index, lanes: Lanes) -> None:
             span = self.source_step * (self.points - 1) + 1
             window = rows.at[row, lanes_at(self.source_column(phase, tile * self.size), span)]
@@ -212,22 +212,23 @@ class Tiling:
                 store(phase, row, column, tile, lanes, vector)
 
 
-def output_slabs(cpu: Cpu, conv: Convolution) -> tuple[ChannelTiles, int]:
-    """ChannelTiles of outputs that are whole panels of a GEMM, and the width of those."""
-    panel = round_up(even_chunk(conv.outputs, microkernel(cpu, FLOAT).width), cpu.lanes(FLOAT))
-    panels = even_chunk(cdiv(conv.outputs, panel), _OUTPUT_SLAB // panel)
-    return ChannelTiles(cpu, conv.groups, conv.outputs, panels * panel), panel
+def cut_outputs(cpu: Cpu, conv: Convolution) -> tuple[ChannelTiles, Microkernel]:
+    """Channel tiles of outputs that are whole panels, and the microkernel for those."""
+    kernel = microkernel(cpu, FLOAT)
+    panel = round_up(even_chunk(conv.outputs, kernel.width), kernel.lanes)
+    panels = even_chunk(cdiv(conv.outputs, panel), tuning.CHANNEL_TILE // panel)
+    return ChannelTiles(cpu, conv.groups, conv.outputs, panels * panel), kernel.with_width(panel)
 
 
-def tile_buffer(*points: int, tiles: int, width: int) -> Ref:
-    """[points..., tile, channel]. An odd number of tiles spreads points over the cache's sets."""
-    return scratch(FLOAT, *points, tiles | 1, width)
+def tiles_shape(tiling: WinogradTiling, tiles: int, width: int) -> Shape:
+    """[point, tile, channel]. An odd number of tiles spreads points over the cache's sets."""
+    return tiling.points**2, tiles | 1, width
 
 
-def each_vector(slabs: ChannelTiles, *counts: Index) -> Callable[[Callable[..., None]], None]:
-    """`each_index`, with an unrolled innermost loop over the vectors of a slab."""
-    lanes = slabs.cpu.lanes(FLOAT)
-    vectors = each(cdiv(slabs.width, lanes), unroll=2)
+def each_vector(channels: ChannelTiles, *counts: Index) -> Callable[[Callable[..., None]], None]:
+    """`each_index`, with an unrolled innermost loop over the vectors of a channel tile."""
+    lanes = channels.cpu.lanes(FLOAT)
+    vectors = each(cdiv(channels.width, lanes), unroll=tuning.UNROLL)
 
     def decorate(body: Callable[..., None]) -> None:
         each_index(*counts)(lambda *at: vectors(lambda k: body(*at, lanes_at(k * lanes, lanes))))
