@@ -56,7 +56,9 @@ class _ForwardCut(NamedTuple):
 def _forward_cut(layer: DeformLayer) -> _ForwardCut:
     products, kernel = layer.products, layer.products.kernel
     lengths = [even_chunk(layer.points, tuning.TILE * k // 3) for k in (4, 3, 2, 1)]
-    layers = [dataclasses.replace(layer, longest_tile=round_up(n, kernel.height)) for n in lengths]
+    # Planes are read and written in vectors along the points.
+    step = math.lcm(kernel.height, kernel.lanes if layer.has_planar_offsets else 1)
+    layers = [dataclasses.replace(layer, longest_tile=round_up(n, step)) for n in lengths]
     panels = products.outputs // kernel.width if products.groups == 1 else 0
     shares = [k for k in range(2, panels + 1) if products.outputs % (k * kernel.width) == 0]
     return soonest([_ForwardCut(own, k) for own in layers for k in (1, *shares)], layer.threads)

@@ -22,7 +22,7 @@ def with_block(cpu: Cpu, array: Array, block: int) -> Array:
     shape, side = (images, blocks * own // block, pixels, block), cpu.lanes(dtype)
     limits = {"tallest": tuning.COPIED_RUN, "multiple": side if 1 in (own, block) else 1}
     length = Bands.for_threads(cpu, pixels, among=images, per_thread=2, **limits).height
-    tiles = ChannelTiles(cpu, 1, blocks * own, min(cpu.vector_block(dtype, 4), blocks * own))
+    tiles = ChannelTiles(cpu, 1, blocks * own, min(cpu.vector_block(dtype), blocks * own))
 
     def change_layout(ids: GridPoint, source: Ref, out: Ref, buffer: Ref) -> None:
         run = Run(ids[0], 0, 0, ids[1] * length, length)
