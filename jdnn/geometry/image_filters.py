@@ -25,7 +25,7 @@ RADIUS = {"nearest": 0.5, "box": 0.5, "linear": 1.0, "cubic": 2.0, "lanczos": 3.
 _FRACTION_BITS = 22
 
 
-class Window(NamedTuple):
+class FilterSpan(NamedTuple):
     """A target's filter, or those of many.
 
     It covers the crop's pixels from `low` up to `high`. Those of them that are on the canvas are
@@ -39,7 +39,7 @@ class Window(NamedTuple):
     stop: Array
 
 
-class Axis(NamedTuple):
+class CropAxis(NamedTuple):
     """A crop that starts at `origin` on a canvas of `sources` pixels. Arrays broadcast."""
 
     method: Method
@@ -56,7 +56,7 @@ class Axis(NamedTuple):
         """The centres of "nearest": Pillow adds up its steps, and their rounding errors too."""
         return self.step / 2 if previous is None else previous + self.step
 
-    def window(self, centre: Array) -> Window:
+    def window(self, centre: Array) -> FilterSpan:
         if self.method == "nearest":
             low = jnp.minimum(centre.astype(np.int32), self.length - 1)
             high = low + 1
@@ -65,9 +65,9 @@ class Axis(NamedTuple):
             low = jnp.maximum((centre - reach + 0.5).astype(np.int32), 0)
             high = jnp.minimum((centre + reach + 0.5).astype(np.int32), self.length)
         first, stop = (jnp.clip(self.origin + edge, 0, self.sources) for edge in (low, high))
-        return Window(centre, low, high, first, stop)
+        return FilterSpan(centre, low, high, first, stop)
 
-    def response(self, window: Window, pixel: Array) -> Array:
+    def response(self, window: FilterSpan, pixel: Array) -> Array:
         """The filter at a pixel of the crop that is not below `low`."""
         squeeze = 1 / jnp.maximum(self.step, 1)
         signed = (pixel.astype(np.float64) - window.centre + 0.5) * squeeze

@@ -9,7 +9,7 @@ from jax import Array
 OUTSIDE = -1
 
 
-class Taps(NamedTuple):
+class MaskTaps(NamedTuple):
     """Two neighbours, which are both in the mask whatever the position."""
 
     low: Array
@@ -20,7 +20,7 @@ class Taps(NamedTuple):
         return (1 - self.fraction) * low + self.fraction * high
 
 
-def taps_at(position: Array, size: int) -> Taps:
+def taps_at(position: Array, size: int) -> MaskTaps:
     whole = jnp.floor(position)
     low = jnp.where(whole > 0, whole, 0).astype(jnp.int32)
-    return Taps(low, jnp.minimum(low + 1, size - 1), position - whole)
+    return MaskTaps(low, jnp.minimum(low + 1, size - 1), position - whole)

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.geometry.division import divide
-from jdnn.geometry.roi_bins import Boxes, Run, longest_run
+from jdnn.geometry.roi_bins import Boxes, SampleRun, longest_run
 from jdnn.typing import Index, Shape
 
 
 def aligned_runs(
     boxes: Boxes, bins: Shape, sizes: Sequence[Index], max_samples: int | None, aligned: bool
-) -> tuple[list[Run], list[Array]]:
+) -> tuple[list[SampleRun], list[Array]]:
     """For each axis, the runs, and each box's samples to a bin, rejected ones included.
 
     An axis of the map has one size, or one for each box, [R, 1].
@@ -33,7 +33,7 @@ def aligned_runs(
 
 def _run(
     start: Array, extent: Array, bins: int, samples: Array, size: Array, longest: Index
-) -> Run:
+) -> SampleRun:
     """The samples of each bin that are in [-1, size], from the lowest up.
 
     Number a box's samples m = k·g + t. They are evenly spaced, so those kept are a range of m.
@@ -52,4 +52,4 @@ def _run(
     count = jnp.where(samples > 0, count, 0)
     step = divide(extent, total)
     lowest = jnp.where(count == 0, 0, jnp.where(span < 0, begin + count - 1, begin))
-    return Run(start + (lowest + 0.5) * step, jnp.where(span < 0, -step, step), count)
+    return SampleRun(start + (lowest + 0.5) * step, jnp.where(span < 0, -step, step), count)

@@ -28,7 +28,7 @@ Triple = Sequence[Array] | Array
 Size = TypeVar("Size", bound=Index)
 
 
-class Run(NamedTuple):
+class SampleRun(NamedTuple):
     """Along one axis, each bin samples at first + t·step for t < length. All are [R, P]."""
 
     first: Array

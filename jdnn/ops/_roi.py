@@ -13,7 +13,7 @@ from jax import Array, lax
 from jdnn import checks, forms
 from jdnn.dtypes import accumulator_type, float_type
 from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
-from jdnn.geometry.roi_bins import Boxes, Run, along_axis, axis_names
+from jdnn.geometry.roi_bins import Boxes, SampleRun, along_axis, axis_names
 from jdnn.geometry.roi_search import argmax_type
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor
@@ -136,7 +136,7 @@ def _with_image_index(per_image: list[Array], x: Array, name: str) -> Array:
     return jnp.concatenate(rows)
 
 
-def _operands(boxes: Boxes, runs: list[Run]) -> Arrays:
+def _operands(boxes: Boxes, runs: list[SampleRun]) -> Arrays:
     """What all ROI forms take, as one set of boxes."""
     operands = {"image": boxes.image}
     for axis, (first, step, count) in zip(axis_names(len(runs)), runs, strict=True):
@@ -147,7 +147,7 @@ def _operands(boxes: Boxes, runs: list[Run]) -> Arrays:
     return {name: array[None] for name, array in operands.items()}
 
 
-def _terms(x: Array, runs: list[Run], scales: Sequence[Array | int]) -> Arrays:
+def _terms(x: Array, runs: list[SampleRun], scales: Sequence[Array | int]) -> Arrays:
     """Each run's three terms: its scale, and two zeros that carry the derivatives of the boxes."""
     operands = {}
     for axis, run, scale in zip(axis_names(len(runs)), runs, scales, strict=True):
@@ -157,12 +157,14 @@ def _terms(x: Array, runs: list[Run], scales: Sequence[Array | int]) -> Arrays:
     return operands
 
 
-def _sum_operands(x: Array, boxes: Boxes, runs: list[Run], scales: Sequence[Array | int]) -> Arrays:
+def _sum_operands(
+    x: Array, boxes: Boxes, runs: list[SampleRun], scales: Sequence[Array | int]
+) -> Arrays:
     scales = [jnp.where(boxes.undefined, jnp.nan, scale) for scale in scales]
     return _operands(boxes, runs) | _terms(x, runs, scales)
 
 
-def _result(x: Array, runs: list[Run]) -> Result:
+def _result(x: Array, runs: list[SampleRun]) -> Result:
     boxes, bins = runs[0].first.shape[0], [run.first.shape[1] for run in runs]
     return Result((1, boxes, x.shape[1], *bins, x.shape[-1]), float_type(x))
 
@@ -170,7 +172,7 @@ def _result(x: Array, runs: list[Run]) -> Result:
 def sum_samples(
     x: Array,
     boxes: Boxes,
-    runs: list[Run],
+    runs: list[SampleRun],
     scales: Sequence[Array | int],
     options: RoiSumOptions,
     route: Implementation,
@@ -184,7 +186,7 @@ def sum_on_levels(
     levels: list[Array],
     level: Array,
     boxes: Boxes,
-    runs: list[Run],
+    runs: list[SampleRun],
     scales: Sequence[Array],
     options: RoiSumOptions,
     route: Implementation,
@@ -192,7 +194,7 @@ def sum_on_levels(
     """`sum_samples`, with each box on its own `level` [R, 1]."""
 
     def at_once(
-        levels: list[Array], level: Array, boxes: Boxes, runs: list[Run], scales: list[Array]
+        levels: list[Array], level: Array, boxes: Boxes, runs: list[SampleRun], scales: list[Array]
     ) -> Array:
         operands = _sum_operands(levels[0], boxes, runs, scales)
         maps, wanted = [x[None] for x in levels], {"out": _result(levels[0], runs)}
@@ -202,7 +204,7 @@ def sum_on_levels(
         return results["out"][0]
 
     def level_by_level(
-        levels: list[Array], level: Array, boxes: Boxes, runs: list[Run], scales: list[Array]
+        levels: list[Array], level: Array, boxes: Boxes, runs: list[SampleRun], scales: list[Array]
     ) -> Array:
         """A gradient never forms these terms: each takes the same cotangent, for its own boxes."""
         own = (boxes._replace(live=boxes.live & (level == k)) for k in range(len(levels)))
@@ -226,7 +228,7 @@ def _floor(boxes: Boxes, whole: Array) -> Array:
 def largest(
     x: Array,
     boxes: Boxes,
-    runs: list[Run],
+    runs: list[SampleRun],
     whole: list[Array],
     options: RoiMaxOptions,
     route: Implementation,
@@ -241,18 +243,20 @@ def largest(
     floors = [along_axis(_floor(boxes, each), k, len(runs), 1) for k, each in enumerate(whole)]
     initial = functools.reduce(jnp.maximum, floors)
 
-    def search(wanted: Results, x: Array, boxes: Boxes, runs: list[Run], initial: Array) -> Arrays:
+    def search(
+        wanted: Results, x: Array, boxes: Boxes, runs: list[SampleRun], initial: Array
+    ) -> Arrays:
         operands = {"x": lax.stop_gradient(x)[None]} | _operands(boxes, runs)
         operands["initial"] = initial.astype(accumulator_type(x))[None]
         return contract(forms.ROI_MAX, options, route, wanted, **operands)
 
-    def pick(found: Arrays, x: Array, boxes: Boxes, runs: list[Run]) -> Array:
+    def pick(found: Arrays, x: Array, boxes: Boxes, runs: list[SampleRun]) -> Array:
         operands = {"x": x[None], "argmax": found["argmax"]} | _operands(boxes, runs)
         if options.interpolated:
             operands |= _terms(x, runs, [1] * len(runs))
         return contract(forms.ROI_PICK, options, route, {"out": out}, **operands)["out"]
 
-    def with_argmax(x: Array, boxes: Boxes, runs: list[Run], initial: Array) -> Array:
+    def with_argmax(x: Array, boxes: Boxes, runs: list[SampleRun], initial: Array) -> Array:
         found = search(results, x, boxes, runs, initial)
         return with_derivatives_of(pick, lambda found, *_: found["out"])(found, x, boxes, runs)
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jdnn import checks
 from jdnn.geometry.division import divide
 from jdnn.geometry.options import RoiMaxOptions, RoiSumOptions
-from jdnn.geometry.roi_bins import Run, read_boxes
+from jdnn.geometry.roi_bins import SampleRun, read_boxes
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor
 from jdnn.ops._jit import ARRAY, IN_PLACE, operator
@@ -94,7 +94,7 @@ def roi_pool(
     return storage.restore(y)
 
 
-def _windows(ends: Array, bins: int, size: int, bin_edges: str) -> Run:
+def _windows(ends: Array, bins: int, size: int, bin_edges: str) -> SampleRun:
     """The pixels of each bin along one axis."""
     clamped = jnp.clip(lax.stop_gradient(ends), -_FARTHEST_PIXEL, _FARTHEST_PIXEL)
     start, end = lax.round(clamped, lax.RoundingMethod.AWAY_FROM_ZERO).astype(jnp.int32)
@@ -106,10 +106,10 @@ def _windows(ends: Array, bins: int, size: int, bin_edges: str) -> Run:
         edges = k.astype(jnp.float32) * divide(length.astype(jnp.float32), bins)
         floor, ceil = jnp.floor(edges).astype(jnp.int32), jnp.ceil(edges).astype(jnp.int32)
     low, high = (jnp.clip(start + edge, 0, size) for edge in (floor[:, :-1], ceil[:, 1:]))
-    return Run(low.astype(ends.dtype), jnp.ones_like(ends[0]), high - low)
+    return SampleRun(low.astype(ends.dtype), jnp.ones_like(ends[0]), high - low)
 
 
-def _points(ends: Array, bins: int, size: int) -> Run:
+def _points(ends: Array, bins: int, size: int) -> SampleRun:
     """The one sample of each output along one axis. The last is pinned to the box's end."""
     (start, end), k = ends, jnp.arange(bins, dtype=ends.dtype)[None]
     if bins == 1:
@@ -118,4 +118,4 @@ def _points(ends: Array, bins: int, size: int) -> Run:
         position = start * (size - 1) + k * divide((end - start) * (size - 1), bins - 1)
         position = jnp.where(k == bins - 1, end * (size - 1), position)
     inside = (position >= 0) & (position <= size - 1)
-    return Run(position, jnp.zeros_like(start), inside.astype(jnp.int32))
+    return SampleRun(position, jnp.zeros_like(start), inside.astype(jnp.int32))

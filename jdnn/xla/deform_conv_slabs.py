@@ -14,7 +14,7 @@ from jax import Array, lax
 from jdnn.geometry.gemm import gemm
 from jdnn.geometry.options import DeformConvOptions
 from jdnn.typing import Arrays, Results
-from jdnn.xla.gather_fused import Samples
+from jdnn.xla.gather_fused import FusedSamples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +111,7 @@ def by_slab(options: DeformConvOptions, wanted: Results, *, rows: Array, **array
     operands = arrays["filters" if "filters" in arrays else "x"].dtype
     kind = _DepthwiseProducts if inputs == 1 else _Products
     products = kind(offset_groups, groups, inputs, outputs, operands, options.precision)
-    every = Samples.listed(rows, arrays.pop("weight", None), offset_groups, positions)
+    every = FusedSamples.listed(rows, arrays.pop("weight", None), offset_groups, positions)
 
     totals: Arrays = {}
     parts: list[Array] = []

@@ -14,7 +14,7 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import GatherOptions
 from jdnn.geometry.taps import OUTSIDE, through_listed_taps
 from jdnn.typing import Arrays, Kernels, Result, Results
-from jdnn.xla.gather_fused import Samples
+from jdnn.xla.gather_fused import FusedSamples
 from jdnn.xla.transpose import for_each, solve
 
 
@@ -67,7 +67,7 @@ def _in_loops(
 
 def _fused(wanted: Results, groups: int, positions: int, *, rows: Array, **arrays: Array) -> Arrays:
     ((name, result),) = wanted.items()
-    samples = Samples.listed(rows, arrays.get("weight"), groups, positions)
+    samples = FusedSamples.listed(rows, arrays.get("weight"), groups, positions)
     if name == "out":
         return {name: lax.collapse(samples.interpolate(arrays["x"]).sum(3), 2)}
     out = arrays["out"].astype(accumulator_type(result))

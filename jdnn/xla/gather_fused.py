@@ -15,7 +15,7 @@ from jax import Array
 from jdnn.geometry.taps import OUTSIDE
 
 
-class Samples(NamedTuple):
+class FusedSamples(NamedTuple):
     """Each tap's rows and weights, as [N, P, G, K]. Maps are [N, S, (G, C)].
 
     Samples keep that order. XLA would take a transpose of them back to the gathers, and write out
@@ -26,7 +26,9 @@ class Samples(NamedTuple):
     weights: list[Array]
 
     @classmethod
-    def listed(cls, rows: Array, weight: Array | None, groups: int, positions: int) -> "Samples":
+    def listed(
+        cls, rows: Array, weight: Array | None, groups: int, positions: int
+    ) -> "FusedSamples":
         """From [N, T, (P, G, K)]. Only `dots` can do without the weights."""
 
         def by_tap(taps: Array) -> list[Array]:
@@ -35,8 +37,8 @@ class Samples(NamedTuple):
 
         return cls(by_tap(rows), [] if weight is None else by_tap(weight))
 
-    def at(self, positions: slice) -> "Samples":
-        return Samples(*([a[..., positions] for a in taps] for taps in self))
+    def at(self, positions: slice) -> "FusedSamples":
+        return FusedSamples(*([a[..., positions] for a in taps] for taps in self))
 
     def interpolate(self, x: Array) -> Array:
         """The samples, as [N, P, G, K, C]."""

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn.geometry import image_filters as filters
-from jdnn.geometry.image_filters import Axis, Method, Window
+from jdnn.geometry.image_filters import CropAxis, FilterSpan, Method
 from jdnn.geometry.options import ResizeImageOptions
 from jdnn.typing import Kernels, Result, Shape
 
@@ -33,8 +33,8 @@ def _fold_taps(
 class _Filters(NamedTuple):
     """Those of one axis, as arrays [1, N, targets]. The first axis is for several taps."""
 
-    axis: Axis
-    window: Window
+    axis: CropAxis
+    window: FilterSpan
     totals: Array
 
 
@@ -44,7 +44,7 @@ def _filters(method: Method, canvas: Shape, size: Shape, crop: Array | None, k: 
     # XLA would multiply by the reciprocal of a constant or a broadcast, and regroup constant sums.
     targets = jnp.full(length.shape, size[k], np.float64)
     extent, targets = lax.optimization_barrier((length.astype(np.float64), targets))
-    axis = Axis(method, canvas[k], origin, length, extent / targets)
+    axis = CropAxis(method, canvas[k], origin, length, extent / targets)
     if method == "nearest":
         _, centres = lax.scan(
             lambda at, _: (axis.next_nearest(at), at), axis.next_nearest(), length=size[k]

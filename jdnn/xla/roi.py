@@ -17,7 +17,7 @@ from jdnn.geometry.roi_blocks import on_channels_last
 from jdnn.geometry.roi_search import Search, with_terms_gradients
 from jdnn.geometry.taps import OUTSIDE
 from jdnn.typing import FUSED, Arrays, Kernels, Result, Results, Shape, Shaped
-from jdnn.xla.roi_samples import ACCELERATOR_PACE, CPU_PACE, Bins, Pace, Samples
+from jdnn.xla.roi_samples import ACCELERATOR_PACE, CPU_PACE, Bins, BinSamples, Pace
 from jdnn.xla.transpose import for_each, solve
 
 Output = TypeVar("Output")
@@ -51,7 +51,7 @@ def _sum_one_set(name: str, result: Result, all_bins: Bins, **arrays: Array) -> 
     def terms_of(arrays: Arrays) -> list[Array]:
         return all_bins.spread([arrays[f"terms_{a}"] for a in axis_names(len(all_bins.runs))])
 
-    def values(samples: Samples, x: Array, **terms: Array) -> Array:
+    def values(samples: BinSamples, x: Array, **terms: Array) -> Array:
         return jnp.where(samples.live, all_bins.interpolate(x, terms_of(terms), samples), 0)
 
     if name == "out":
@@ -62,7 +62,7 @@ def _sum_one_set(name: str, result: Result, all_bins: Bins, **arrays: Array) -> 
         )
     out = lax.collapse(arrays.pop("out"), 0, -1)
 
-    def add(total: Array, samples: Samples) -> Array:
+    def add(total: Array, samples: BinSamples) -> Array:
         if name == "x":
             return all_bins.scatter(total, terms_of(arrays), samples, out[samples.bins])
         forward = functools.partial(values, samples)
@@ -96,7 +96,7 @@ def _search_one_set(
 ) -> Arrays:
     """Many samples of a bin may come at once, so the argmax is found by scatters."""
 
-    def candidates(samples: Samples) -> tuple[Array, Array]:
+    def candidates(samples: BinSamples) -> tuple[Array, Array]:
         bins, steps, live = samples
         runs = [run[:, bins] for run in all_bins.runs]
         search = Search(runs, sizes, options, initial.dtype)
@@ -109,7 +109,7 @@ def _search_one_set(
             "out": all_bins.fold(lambda best, at: best.at[at.bins].max(candidates(at)[0]), initial)
         }
 
-    def both(state: tuple[Array, Array], samples: Samples) -> tuple[Array, Array]:
+    def both(state: tuple[Array, Array], samples: BinSamples) -> tuple[Array, Array]:
         (best, argmax), (value, index), bins = state, candidates(samples), samples.bins
         if options.interpolated:
             value = _computed_once(value, samples.live.any())

@@ -27,7 +27,7 @@ class Pace(NamedTuple):
 CPU_PACE, ACCELERATOR_PACE = Pace(1, 2**14, "scan"), Pace(16, 2**22, "scan_unrolled")
 
 
-class Samples(NamedTuple):
+class BinSamples(NamedTuple):
     """Samples of some bins, by their steps along each run. Columns broadcast to channels."""
 
     bins: Array | slice
@@ -69,30 +69,32 @@ class Bins:
         apart = (along_axis(values, k, len(triples), 1) for k, values in enumerate(triples))
         return [jnp.broadcast_to(v, (*self.shape, 3)).reshape(-1, 3).T[..., None] for v in apart]
 
-    def interpolate(self, x: Array, terms: Sequence[Array], samples: Samples) -> Array:
+    def interpolate(self, x: Array, terms: Sequence[Array], samples: BinSamples) -> Array:
         return bilinear(functools.partial(self.read, x, samples), *self._taps(terms, samples))
 
-    def scatter(self, total: Array, terms: Sequence[Array], samples: Samples, out: Array) -> Array:
+    def scatter(
+        self, total: Array, terms: Sequence[Array], samples: BinSamples, out: Array
+    ) -> Array:
         """Adds the transpose of `interpolate`. JAX's own would fill a new map for every tap."""
         for (row, down), (column, across) in itertools.product(*self._taps(terms, samples)):
             index = self._index(total, samples, row, column)
             total = total.at[index].add(out.astype(total.dtype) * (down * across), mode="drop")
         return total
 
-    def read(self, x: Array, samples: Samples, row: Array, column: Array) -> Array:
+    def read(self, x: Array, samples: BinSamples, row: Array, column: Array) -> Array:
         pixels = x.at[self._index(x, samples, row, column)].get(mode="fill", fill_value=0)
         return pixels.astype(accumulator_type(x))
 
-    def _taps(self, terms: Sequence[Array], samples: Samples) -> list[Sequence[Tap]]:
+    def _taps(self, terms: Sequence[Array], samples: BinSamples) -> list[Sequence[Tap]]:
         runs, terms = ([v[:, samples.bins] for v in each] for each in (self.runs, terms))
         sizes = [size[samples.bins] for size in self.sizes]
         return down_and_across(list(map(neighbours, runs, terms, samples.steps, sizes)), sizes)
 
-    def _index(self, x: Array, samples: Samples, row: Array, column: Array) -> Array:
+    def _index(self, x: Array, samples: BinSamples, row: Array, column: Array) -> Array:
         index = self.origin[samples.bins] + row * self.sizes[-1][samples.bins] + column
         return jnp.where(samples.live, index, x.shape[0])[:, 0]
 
-    def fold(self, step: Callable[[Carry, Samples], Carry], total: Carry) -> Carry:
+    def fold(self, step: Callable[[Carry, BinSamples], Carry], total: Carry) -> Carry:
         """Passes every sample to `step`, many at a time."""
         max_samples = self.max_samples
         if max_samples is None:
@@ -101,7 +103,7 @@ class Bins:
         def one_from_each_bin(index: Array, total: Carry) -> Carry:
             steps = _unravel(index.astype(jnp.int32), [max_samples] * len(self.runs))
             live = functools.reduce(jnp.logical_and, map(jnp.less, steps, self.counts))
-            return step(total, Samples(slice(None), steps, live))
+            return step(total, BinSamples(slice(None), steps, live))
 
         count = max_samples ** len(self.runs)
         return lax.fori_loop(0, count, one_from_each_bin, total, unroll=count <= self.pace.unrolled)
@@ -111,7 +113,7 @@ class Bins:
         affordable = max(bins * self.channels // 16, CPU_PACE.chunk)
         return min(max(4 * bins, 1024), affordable, self.pace.chunk)
 
-    def _fold_ragged(self, step: Callable[[Carry, Samples], Carry], total: Carry) -> Carry:
+    def _fold_ragged(self, step: Callable[[Carry, BinSamples], Carry], total: Carry) -> Carry:
         """Walks the list of all bins' samples in even chunks, so a large box slows no other."""
         counts = functools.reduce(jnp.multiply, self.counts)[:, 0]
         bin_count = counts.shape[0]
@@ -135,7 +137,11 @@ class Bins:
             index = jnp.where(live, slots - starts.at[ahead].get(mode="clip"), 0)
             bins = jnp.minimum(first + ahead, bin_count - 1)[:-1]
             steps = _unravel(index[:-1, None], [jnp.maximum(n[bins], 1) for n in self.counts])
-            return first + ahead[-1], index[-1], step(total, Samples(bins, steps, live[:-1, None]))
+            return (
+                first + ahead[-1],
+                index[-1],
+                step(total, BinSamples(bins, steps, live[:-1, None])),
+            )
 
         zero = jnp.zeros_like(counts, shape=())
         return lax.while_loop(lambda state: state[0] < bin_count, one_chunk, (zero, zero, total))[2]

@@ -27,12 +27,12 @@ def scratch(dtype: DTypeLike, *shape: int) -> Ref:
 
 @functools.cache
 def all_schedules() -> tuple[str, ...]:
-    """The names that the modules of this package list in their `SCHEDULES`."""
+    """The names of the schedules that this package's operators list."""
     package = importlib.import_module(__name__.rpartition(".")[0])
-    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
     modules = (importlib.import_module(module.name) for module in found)
     listed = (each for module in modules for each in getattr(module, "SCHEDULES", ()))
-    return tuple(sorted({getattr(each, "name", each) for each in listed}))
+    return tuple(sorted({each.name for each in listed}))
 
 
 @dataclasses.dataclass(frozen=True)

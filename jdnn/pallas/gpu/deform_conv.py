@@ -15,7 +15,7 @@ from jdnn.geometry.deformation import Operand, arrays_and_lists, join_blocks, sp
 from jdnn.geometry.gemm import gemm
 from jdnn.geometry.options import DeformConvOptions
 from jdnn.pallas.gpu.device import Gpu
-from jdnn.pallas.gpu.gather import Gather
+from jdnn.pallas.gpu.gather import GpuGather
 from jdnn.pallas.loops import Carry, cdiv, fold_blocks
 from jdnn.typing import FUSED, Arrays, Kernels, Lanes, Result, Results, Shaped
 
@@ -76,7 +76,7 @@ class _Layer:
         apart = array.reshape(self.images, -1, self.positions, *array.shape[2:])
         return lax.collapse(apart.swapaxes(2, 3), 2)
 
-    def gather(self, slab: Lanes, wanted: Mapping[str, Shaped], **maps: Array) -> Gather:
+    def gather(self, slab: Lanes, wanted: Mapping[str, Shaped], **maps: Array) -> GpuGather:
         deformation, rank = self.deformation, self.deformation.rank
         origins = lax.dynamic_slice_in_dim(self.arrays["origins"], slab.start, slab.size, axis=1)
         pixels = origins.T[:, None] + deformation.displacements.T[None, : self.positions]
@@ -89,7 +89,7 @@ class _Layer:
             self.by_position(tangent, slab, rank).astype(moved.dtype)
             for tangent in self.lists["coordinate_tangents"]
         ]
-        return Gather(self.gpu, deformation.rule, wanted, arrays, tangents)
+        return GpuGather(self.gpu, deformation.rule, wanted, arrays, tangents)
 
     @property
     def column_type(self) -> np.dtype:

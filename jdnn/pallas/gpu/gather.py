@@ -33,7 +33,7 @@ class _Samples(NamedTuple):
     scale: Ref | Array | None
 
 
-class Gather:
+class GpuGather:
     """One call of the form, whichever of its results or gradients are `wanted`."""
 
     def __init__(
@@ -151,7 +151,9 @@ def _forward(
     coordinate_tangents: list[Array],
     **arrays: Array,
 ) -> Array:
-    return Gather(gpu, options.rule, {"out": result}, arrays, coordinate_tangents).forward(result)
+    return GpuGather(gpu, options.rule, {"out": result}, arrays, coordinate_tangents).forward(
+        result
+    )
 
 
 def _backward(
@@ -162,7 +164,7 @@ def _backward(
     coordinate_tangents: list[Array],
     **arrays: Array,
 ) -> Arrays:
-    call, gradients = Gather(gpu, options.rule, wanted, arrays, coordinate_tangents), {}
+    call, gradients = GpuGather(gpu, options.rule, wanted, arrays, coordinate_tangents), {}
     if of_samples := {name: like for name, like in wanted.items() if name != "x"}:
         gradients = call.correlate(of_samples)
     if "x" in wanted:

@@ -18,7 +18,7 @@ from jdnn.geometry.options import ResampleOptions
 from jdnn.geometry.resize import Scaling, shrinking_first
 from jdnn.pallas.gpu.channels import Split
 from jdnn.pallas.gpu.device import Gpu
-from jdnn.pallas.gpu.resample_axes import Axis
+from jdnn.pallas.gpu.resample_axes import AxisTaps
 from jdnn.pallas.loops import broadcast_index
 from jdnn.typing import GridPoint, Kernels, Ref, Result
 
@@ -30,7 +30,7 @@ _MOST_TAPS = 256
 def _one_pass(
     gpu: Gpu,
     x: Array,
-    axes: Mapping[int, Axis],
+    axes: Mapping[int, AxisTaps],
     dtype: np.dtype,
     epilogue: Epilogue,
     operands: Sequence[Array],
@@ -86,7 +86,9 @@ def _resample(
     operands: Sequence[Array],
 ) -> Array:
     sums = accumulator_type(x, result)
-    axes = {k: Axis(each, transposed, sums) for k, each in shrinking_first(scalings, transposed)}
+    axes = {
+        k: AxisTaps(each, transposed, sums) for k, each in shrinking_first(scalings, transposed)
+    }
     while len(axes) > 1 and math.prod(axis.width for axis in axes.values()) > _MOST_TAPS:
         first = next(iter(axes))
         x = _one_pass(gpu, x, {first: axes.pop(first)}, sums, Epilogue(), [])

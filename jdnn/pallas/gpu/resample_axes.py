@@ -29,7 +29,7 @@ _MOST_RESUMMED_STEPS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Axis:
+class AxisTaps:
     """A short axis reads its taps from `tables`. A long one computes them."""
 
     scaling: Scaling

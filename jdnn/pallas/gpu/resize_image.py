@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jdnn.geometry import image_filters as filters
-from jdnn.geometry.image_filters import Axis, Method
+from jdnn.geometry.image_filters import CropAxis, Method
 from jdnn.geometry.options import ResizeImageOptions
 from jdnn.pallas.gpu.channels import Split
 from jdnn.pallas.gpu.device import Gpu
@@ -33,8 +33,8 @@ def _list_axis(
     """
     room = math.ceil(4 * filters.RADIUS[method] + 3) * (max(sources, targets) + 2)
 
-    def axis_of(span: Ref) -> Axis:
-        return Axis(method, sources, span[0], span[1], span[1].astype(np.float64) / targets)
+    def axis_of(span: Ref) -> CropAxis:
+        return CropAxis(method, sources, span[0], span[1], span[1].astype(np.float64) / targets)
 
     def nearest_centres(ids: GridPoint, spans: Ref, centres: Ref) -> None:
         """Each follows from the last, so a thread owns a whole span."""

@@ -25,7 +25,7 @@ def grid_of_bins(out: Shaped, stacks: int, threads: int) -> Shape:
     return sets, boxes, stacks, *bins, threads
 
 
-class Bin:
+class ThreadBin:
     """A point of a `grid_of_bins`. `refs` are the operands, and `place` is the bin's in its box."""
 
     def __init__(self, ids: GridPoint, refs: Refs):

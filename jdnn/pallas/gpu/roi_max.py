@@ -15,11 +15,11 @@ from jdnn.geometry.roi_search import Search, Steps
 from jdnn.geometry.taps import Tap
 from jdnn.pallas.gpu.channels import Channels, Split
 from jdnn.pallas.gpu.device import Gpu
-from jdnn.pallas.gpu.roi_bin import Bin, grid_of_bins, split_for_loads
+from jdnn.pallas.gpu.roi_bin import ThreadBin, grid_of_bins, split_for_loads
 from jdnn.typing import Arrays, GridPoint, Ref, Refs, Result, Results
 
 
-def _search(bin_: Bin, x: Ref, options: RoiMaxOptions) -> Search:
+def _search(bin_: ThreadBin, x: Ref, options: RoiMaxOptions) -> Search:
     return Search(bin_.runs, x.shape[3:-1], options, accumulator_type(x))
 
 
@@ -28,7 +28,7 @@ def maximum(gpu: Gpu, options: RoiMaxOptions, wanted: Results, **arrays: Array) 
     split, names = split_for_loads(gpu, arrays["x"]), ["out", "argmax"][: 1 + ("argmax" in wanted)]
 
     def roi_max(ids: GridPoint, refs: Refs, results: Refs) -> None:
-        bin_ = Bin(ids, refs)
+        bin_ = ThreadBin(ids, refs)
         channels, search = (
             split.channels(bin_.stack, bin_.member),
             _search(bin_, refs["x"], options),
@@ -48,7 +48,7 @@ def maximum(gpu: Gpu, options: RoiMaxOptions, wanted: Results, **arrays: Array) 
 
 
 def _winner(
-    bin_: Bin, x: Ref, options: RoiMaxOptions
+    bin_: ThreadBin, x: Ref, options: RoiMaxOptions
 ) -> tuple[Channels, list[Sequence[Tap]], Array]:
     """A thread's one channel, the taps that its argmax names, and whether they count."""
     channel = Split(x.shape[2], x.shape[-1]).channels(bin_.stack, bin_.member)
@@ -62,7 +62,7 @@ def pick(gpu: Gpu, options: RoiMaxOptions, out: Result, **arrays: Array) -> Arra
     """Each channel has pixels of its own, so a thread owns one number of the result."""
 
     def roi_pick(ids: GridPoint, refs: Refs, out: Ref) -> None:
-        bin_, x = Bin(ids, refs), refs["x"]
+        bin_, x = ThreadBin(ids, refs), refs["x"]
         channel, taps, counts = _winner(bin_, x, options)
         value = bilinear(functools.partial(bin_.read, x, channel, accumulator_type(x)), *taps)
         bin_.store(out, channel, jnp.where(counts, value, 0))
@@ -74,7 +74,7 @@ def pick_gradient(gpu: Gpu, options: RoiMaxOptions, x: Result, **arrays: Array) 
     """A thread owns one number of the cotangent."""
 
     def roi_unpick(ids: GridPoint, refs: Refs, x: Ref) -> None:
-        bin_ = Bin(ids, refs)
+        bin_ = ThreadBin(ids, refs)
         channel, taps, counts = _winner(bin_, x, options)
         cotangent = bin_.load("out", channel).astype(x.dtype)
 

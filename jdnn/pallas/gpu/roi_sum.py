@@ -23,7 +23,7 @@ from jdnn.geometry.roi_search import Steps
 from jdnn.geometry.taps import Tap
 from jdnn.pallas.gpu.channels import Channels, Split
 from jdnn.pallas.gpu.device import Gpu
-from jdnn.pallas.gpu.roi_bin import Bin, grid_of_bins, split_for_loads
+from jdnn.pallas.gpu.roi_bin import ThreadBin, grid_of_bins, split_for_loads
 from jdnn.pallas.llvm.intrinsics import warp_sum
 from jdnn.pallas.loops import Carry, fold, fold_nested
 from jdnn.typing import GridPoint, Index, Ref, Refs, Result
@@ -38,7 +38,7 @@ def pyramid(gpu: Gpu, _: RoiSumOptions, out: Result, levels: list[Array], **arra
     split = split_for_loads(gpu, levels[0])
 
     def roi_sum(ids: GridPoint, refs: Refs, levels: list[Ref], out: Ref) -> None:
-        bin_ = Bin(ids, refs)
+        bin_ = ThreadBin(ids, refs)
         channels, terms = split.channels(bin_.stack, bin_.member), bin_.triples("terms")
         blank = jnp.full(channels.size, empty_sum(*(scale for scale, *_ in terms)))
 
@@ -91,7 +91,7 @@ def input_gradient(gpu: Gpu, _: RoiSumOptions, x: Result, **arrays: Array) -> Ar
     team = min(split.chunks, gpu.spread_team)
 
     def roi_spread(ids: GridPoint, refs: Refs, x: Ref) -> None:
-        bin_ = Bin(ids, refs)
+        bin_ = ThreadBin(ids, refs)
 
         def add_to_pixel(taps: list[Tap], _: None) -> None:
             ((row, down),), ((column, across),) = down_and_across([[tap] for tap in taps], sizes)
@@ -116,7 +116,7 @@ def terms_gradient(axis: str, gpu: Gpu, _: RoiSumOptions, terms: Result, **array
     own, team = axis_names(len(sizes)).index(axis), gpu.team_for(split.chunks)
 
     def roi_slopes(ids: GridPoint, refs: Refs, parts: Ref) -> None:
-        bin_, one = Bin(ids, refs), jnp.ones((), dtype)
+        bin_, one = ThreadBin(ids, refs), jnp.ones((), dtype)
         units = unit_terms(one)
         terms = [units[0] if name == axis else bin_.triple("terms", name) for name in bin_.axes]
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jdnn.geometry import image_filters as filters
-from jdnn.geometry.image_filters import Axis, Method
+from jdnn.geometry.image_filters import CropAxis, Method
 from jdnn.geometry.options import ResizeImageOptions
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.resize_image.passes import two_passes
@@ -36,7 +36,9 @@ def _list_axis(
     def resize_image_taps(ids: GridPoint, spans: Ref, results: Refs) -> None:
         (crop,), tables = ids, Taps(**results)
         length = spans[crop, 1]
-        axis = Axis(method, sources, spans[crop, 0], length, length.astype(np.float64) / targets)
+        axis = CropAxis(
+            method, sources, spans[crop, 0], length, length.astype(np.float64) / targets
+        )
 
         def list_target(target: Index, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             used, nearest = carry
