@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -16,6 +15,9 @@ from benchmarks.peers import Runner
 from benchmarks.workload import Workload
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.typing import Result, Shape
+
+# The first calls pay for fresh pages.
+_WARM_UPS = 3
 
 _choices: list[tuple[str, Collection[str]]] = []
 _grids: list[tuple[str, int]] = []
@@ -38,7 +40,7 @@ class Build(NamedTuple):
     taken: list[str]
     rivals: list[str]  # The schedules that fit one of its passes, and were not taken there.
     grids: list[tuple[str, int]]  # Each kernel's name and number of grid points.
-    code: list[str]  # The kernels' targets, whose names are hashes of their code.
+    code: str  # The lowered program, which names each kernel by a hash of its code.
 
 
 def build(work: Workload, runner: JaxRunner, **changes: Any) -> Build:
@@ -52,14 +54,15 @@ def build(work: Workload, runner: JaxRunner, **changes: Any) -> Build:
     lowered = own.function.lower(*own.args)
     own.function = lowered.compile()
     rivals = {name for taken, possible in _choices for name in possible if name != taken}
-    taken, code = dict(_choices), re.findall(r"@(jdnn_\w+)", lowered.as_text())
-    return Build(own, list(taken), sorted(rivals), list(_grids), code)
+    return Build(own, list(dict(_choices)), sorted(rivals), list(_grids), lowered.as_text())
 
 
 def against_the_first(
     builds: Sequence[Build], runs: int, clock: str = "seconds"
 ) -> tuple[float, list[float]]:
     """The first's seconds, and each other's time over the first's: medians of the runs."""
+    for each in [*builds] * _WARM_UPS:
+        each.run()
     named = [(k, each.run) for k, each in enumerate(builds)]
     timed = [list(measure.alternate(named).values()) for _ in range(runs)]
     ratios = [[getattr(t, clock) / getattr(first, clock) for t in rest] for first, *rest in timed]
