@@ -52,7 +52,7 @@ class WinogradTiling:
         cls, conv: Convolution, images: int, filter_cost: int, points: int = winograd.MOST_PRODUCTS
     ) -> "WinogradTiling":
         """Large tiles save the most products, but overhang small maps and enlarge the filters."""
-        sizes = range(2, points - cls(conv, images, 2).taps + 2)
+        sizes = range(2, min(points, winograd.MOST_PRODUCTS) - cls(conv, images, 2).taps + 2)
         return min((cls(conv, images, size) for size in sizes), key=lambda t: t.cost(filter_cost))
 
     def cost(self, filter_cost: int) -> float:
@@ -226,9 +226,9 @@ def tiles_shape(tiling: WinogradTiling, tiles: int, width: int) -> Shape:
 
 
 def each_vector(channels: ChannelTiles, *counts: Index) -> Callable[[Callable[..., None]], None]:
-    """`each_index`, with an unrolled innermost loop over the vectors of a channel tile."""
+    """`each_index`, with an innermost loop over the vectors of a channel tile."""
     lanes = channels.cpu.lanes(FLOAT)
-    vectors = each(cdiv(channels.width, lanes), unroll=tuning.UNROLL)
+    vectors = each(cdiv(channels.width, lanes))
 
     def decorate(body: Callable[..., None]) -> None:
         each_index(*counts)(lambda *at: vectors(lambda k: body(*at, lanes_at(k * lanes, lanes))))
