@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 import jdnn
+from jdnn import post_ops
 from jdnn.geometry.winograd import transforms
+from jdnn.pallas.cpu.device import Cpu
 from tests import reference
-from tests.pallas.cpu.conv.support import check_epilogue, check_step, exact_step, forcing
-from tests.support import CPU_MACHINES, assert_close, cpu_only, normal
+from tests.pallas.cpu.conv.support import check_epilogue, check_step, exact_step, forcing, in_layout
+from tests.support import CPU_MACHINES, HOST, assert_close, cpu_only, normal
 
 pytestmark = cpu_only
 
@@ -42,6 +44,17 @@ def test_3x3_of_stride_2_leaves_out_the_tap_that_a_phase_lacks():
     for arrays in (x, weight), (spoilt_x, weight), (x, spoilt_weight):
         y, *_ = exact_step(jdnn.conv, *arrays, np.zeros((2, 9, 10, 20)), stride=2, padding=1)
         assert_close(call(*arrays), y)
+
+
+def test_a_split_plan_in_groups_with_a_short_phase_and_an_epilogue():
+    x, weight = normal(2, 17, 20, 2 * 72), normal(3, 3, 72, 2 * 150)
+    cpu, options = forcing("winograd", Cpu(HOST, 64)), {"stride": 2, "padding": 1, "groups": 2}
+    relu = post_ops.eltwise("relu")
+    layer = partial(in_layout(jdnn.conv, "channels_first"), post_ops=[relu], implementation=cpu)
+    call = jax.jit(partial(layer, **options)).lower(x, weight)
+    assert "jdnn_winograd_products" in call.as_text()
+    y, *_ = exact_step(jdnn.conv, x, weight, np.zeros((2, 9, 10, 300)), **options)
+    assert_close(call.compile()(x, weight), np.maximum(y, 0))
 
 
 @pytest.mark.slow

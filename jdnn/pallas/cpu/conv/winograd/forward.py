@@ -83,8 +83,8 @@ def _in_three_kernels(
     tiling, inputs, outputs = plan.tiling, plan.inputs.per_group, plan.outputs.per_group
     shares, strips = plan.grid[:3], (*plan.grid[:2], tiling.strips)
 
-    def winograd_tiles(ids: GridPoint, source: Ref, results: tuple[Ref, Ref], rows: Ref) -> None:
-        (group, row_phase, strip, _), (tiles, peaks) = ids, results
+    def winograd_tiles(ids: GridPoint, source: Ref, out: dict[str, Ref], rows: Ref) -> None:
+        (group, row_phase, strip, _), tiles, peaks = ids, out["tiles"], out["peaks"]
         share, place = unravel(strip, (-1, plan.strips))
         into = plan.of_strip(tiles.at[group, row_phase, share], place)
         clear_buffer(peaks.at[*ids])
@@ -122,11 +122,11 @@ def _in_three_kernels(
     tiles = Result((*shares, *plan.tiles_shape), FLOAT)
     peaks = Result((*strips, inputs, *own.peaks.shape), FLOAT)
     products = Result((*shares, outputs, *plan.products_shape), FLOAT)
-    grid = *strips, inputs
-    tiles, peaks = cpu.run(winograd_tiles, (tiles, peaks), grid, [arrays.source], [own.rows])
-    products = cpu.run(winograd_products, products, plan.grid, [arrays, tiles], [own])
-    grid = *strips, outputs
-    return cpu.run(winograd_outputs, result, grid, [arrays, peaks, products], [own, repairs])
+    both = {"tiles": tiles, "peaks": peaks}
+    made = cpu.run(winograd_tiles, both, (*strips, inputs), [arrays.source], [own.rows])
+    products = cpu.run(winograd_products, products, plan.grid, [arrays, made["tiles"]], [own])
+    given = arrays, made["peaks"], products
+    return cpu.run(winograd_outputs, result, (*strips, outputs), given, [own, repairs])
 
 
 def _transform_source(

@@ -168,7 +168,7 @@ def plan_for(cpu: Cpu, conv: Convolution, images: int) -> WinogradPlan:
         return best
     most_work = tuning.MOST_WORK * soonest(plans, 2).work
     split = [
-        SplitPlan(**vars(plan) | {"rows": rows})
+        dataclasses.replace(SplitPlan(**vars(plan)), rows=rows)
         for plan in plans
         if plan.channel_tiles == 1
         for rows in _lengths(plan.rows, plan.rows)
