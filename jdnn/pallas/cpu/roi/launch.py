@@ -26,7 +26,7 @@ def end_to_end(launches: Sequence[Launch]) -> Launch:
 
     def run_point(launch: Launch, index: Index, *refs: object) -> None:
         def with_scratch(*buffers: Ref) -> None:
-            launch.kernel(unravel(index, launch.grid), *refs, *buffers)
+            launch.kernel(tuple(unravel(index, launch.grid)), *refs, *buffers)
 
         pl.run_scoped(with_scratch, *launch.scratch)
 
