@@ -2,7 +2,7 @@
 
 python -m benchmarks --runs 3               everything, as medians of three runs
 python -m benchmarks RAFT uint8 --quick     some layers' times and ratios
-python -m benchmarks roi --quick --tables threads growth
+python -m benchmarks roi --quick --tables growth
 """
 
 import argparse
@@ -12,10 +12,10 @@ import statistics
 
 from benchmarks import limits, machine
 from benchmarks.layers import GROWTH, LAYERS, POST_OPS, Layer
-from benchmarks.race import BUILTIN, JDNN, MANY_THREADS, XLA, Field, Result, race
+from benchmarks.race import BUILTIN, JDNN, XLA, Field, Result, race
 from benchmarks.tables import at_least, at_most, milliseconds, progress, table
 
-TABLES = "ratios", "details", "threads", "post-ops", "pyramid", "growth", "long-axis"
+TABLES = "ratios", "details", "post-ops", "pyramid", "growth", "long-axis"
 LIBRARIES = "jax torch torchvision openvino onnxruntime opencv-python-headless pillow".split()
 
 # Each layer's result for each pass.
@@ -46,18 +46,6 @@ def print_slow_gradients(results: Results) -> None:
             times = (milliseconds(statistics.median(seconds)) for seconds in (forward, step))
             rows.append([layer.name, *times, *at_most(ratio, layer.step_limit)])
     table("Layer | Forward, ms | Step, ms | Step / forward | Limit", rows)
-
-
-def print_threads(results: Results) -> None:
-    rows, names = [], (JDNN, MANY_THREADS)
-    for layer, passes in results.items():
-        for kind, result in passes.items():
-            if MANY_THREADS in result.medians:
-                pairs = [[run[name].processor_seconds for name in names] for run in result.runs]
-                ratio = statistics.median(many / own for own, many in pairs)
-                times = (milliseconds(result.medians[name].processor_seconds) for name in names)
-                rows.append([layer.name, kind, *times, *at_most(ratio, 1.25)])
-    table(f"Layer | Pass | Processor ms | Planned for {MANY_THREADS} | Ratio | Limit", rows)
 
 
 def print_details(results: Results, others: list[str]) -> None:
@@ -119,13 +107,10 @@ def parse() -> argparse.Namespace:
 def race_layers(options: argparse.Namespace) -> Results:
     results, tables = {}, options.tables
     for layer in options.layers:
-        # A model's calls take no `implementation`.
-        is_named = bool(options.patterns) and not layer.name.startswith("model")
-        threads = "threads" in tables and (layer.many_threads or is_named)
-        if threads or tables & {"ratios", "details"}:
+        if tables & {"ratios", "details"}:
             work = layer.make()
             passes = [kind for kind in options.passes if kind == "forward" or work.gradients]
-            field = Field("ratios" in tables and not options.no_peers, options.xla, threads)
+            field = Field("ratios" in tables and not options.no_peers, options.xla)
             results[layer] = race(work, passes, field, options.runs)
             for item in results[layer].items():
                 progress("; ".join(filter(None, ratio_row(layer, *item))))
@@ -144,7 +129,6 @@ def main() -> None:
     if "ratios" in options.tables:
         print_ratios(results)
         print_slow_gradients(results)
-    print_threads(results)
     if "details" in options.tables:
         print_details(results, [XLA, BUILTIN] if options.xla else [])
     if "post-ops" in options.tables and POST_OPS in options.layers:

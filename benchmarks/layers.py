@@ -27,8 +27,6 @@ class Layer:
     goal: float = 1
     # The most forward passes that a step may cost.
     step_limit: float | None = None
-    # Whether its step is also timed with a schedule for many threads.
-    many_threads: bool = False
 
 
 def channels_first(work: Workload) -> Workload:
@@ -54,7 +52,6 @@ LAYERS = [
         "resample, odd channels: Swin 2x56x56x96, 2x",
         lambda: resample((2, 56, 56, 96), (112, 112)),
         goal=1.5,
-        many_threads=True,
     ),
     Layer(
         "resample, odd channels: SegFormer logits 1x128x128x150, 4x",
@@ -70,7 +67,6 @@ LAYERS = [
         "resample, few channels: MiDaS depth 2x384x384x1 to 720x1280",
         lambda: resample((2, 384, 384, 1), (720, 1280)),
         goal=1.5,
-        many_threads=True,
     ),
     Layer(
         "resample, few channels: SR3 8x64x64x3, bicubic 4x",
@@ -110,7 +106,6 @@ LAYERS = [
         "grid_sample, few channels: FlowNet2 warp 1x436x1024x3",
         lambda: grid_sample((1, 436, 1024, 3), flow),
         goal=1.5,
-        many_threads=True,
     ),
     Layer(
         "grid_sample, few channels: RAFT lookup 7040x55x128x1 at 9x9",
@@ -126,12 +121,10 @@ LAYERS = [
         "grid_sample, channels-first: BasicVSR 1x180x320x64",
         lambda: channels_first(grid_sample((1, 180, 320, 64), flow)),
         goal=1.5,
-        many_threads=True,
     ),
     Layer(
         "roi_align: Mask R-CNN box head 1x100x152x256, 512 boxes",
         lambda: roi_align((1, 100, 152, 256), 512),
-        many_threads=True,
     ),
     Layer(
         "roi_align: Mask R-CNN mask head 1x100x152x256, 100 boxes, 14x14 adaptive",
@@ -150,7 +143,6 @@ LAYERS = [
         "roi_align, slow gradients: Mask R-CNN box head 1x100x152x256, 512 boxes, max",
         lambda: roi_align((1, 100, 152, 256), 512, reduce="max"),
         step_limit=4,
-        many_threads=True,
     ),
     Layer(
         "multiscale_roi_align: Mask R-CNN box head, 4 levels from 1x200x304x256, 1,000 boxes",
@@ -160,7 +152,6 @@ LAYERS = [
         "roi_pool, slow gradients: Fast R-CNN 1x38x50x512, 300 boxes, max",
         lambda: roi_pool((1, 38, 50, 512), 300),
         step_limit=3,
-        many_threads=True,
     ),
     Layer(
         "roi_pool: Faster R-CNN 1x38x50x512, 300 boxes, bilinear",
@@ -171,12 +162,10 @@ LAYERS = [
         "deform_attention, slow gradients: Deformable DETR encoder, a query per pixel",
         lambda: deform_attention(PIXELS),
         step_limit=3.5,
-        many_threads=True,
     ),
     Layer(
         "deform_conv: CenterNet 1x64x64x128 to 128",
         lambda: deform_conv((1, 64, 64, 128), 128),
-        many_threads=True,
     ),
     Layer("deform_conv: DCNv2 1x50x76x256 to 256", lambda: deform_conv((1, 50, 76, 256), 256)),
     Layer(
@@ -216,7 +205,6 @@ LAYERS = [
         "conv_transpose, 4x4: DCGAN 8x32x32x256 to 128",
         lambda: conv_transpose((8, 32, 32, 256), 128, 4, 2, 1),
         goal=1.4,
-        many_threads=True,
     ),
     Layer(
         "conv_transpose, 4x4: SimpleBaseline 16x16x12x256 to 256",
@@ -282,7 +270,6 @@ LAYERS = [
         "conv, 3x3: ResNet 8x56x56x64",
         lambda: conv((8, 56, 56, 64), 64, 3, 1, 1),
         goal=1.4,
-        many_threads=True,
     ),
     Layer("conv, 3x3: ResNet 8x28x28x128", lambda: conv((8, 28, 28, 128), 128, 3, 1, 1), goal=1.4),
     Layer("conv, 3x3: ResNet 8x14x14x256", lambda: conv((8, 14, 14, 256), 256, 3, 1, 1), goal=1.4),

@@ -1,17 +1,11 @@
-"""The processor: what jdnn's schedules are told of it, and how fast it is."""
+"""The processor: what it is, and how fast it is."""
 
-import dataclasses
 import functools
 
 import jax
 
 from benchmarks.measure import alternate
 from jdnn.pallas.cpu.device import Cpu
-
-
-def with_threads(threads: int) -> Cpu:
-    """An `implementation` whose schedules plan for this many threads, however many run them."""
-    return dataclasses.replace(Cpu.host(), threads=threads)
 
 
 @functools.cache

@@ -8,14 +8,12 @@ from functools import partial
 import jax
 
 from benchmarks.contenders import JaxRunner, check_agreement, checked_entries, peer_runners
-from benchmarks.machine import with_threads
 from benchmarks.measure import Timing, alternate, fastest, median, once, turn
 from benchmarks.peers import Runner
 from benchmarks.workload import Workload
 
-THREADS = 64
-JDNN, XLA, BUILTIN, MANY_THREADS = "jdnn", "XLA route", "JAX's own", f"{THREADS} threads"
-OURS = JDNN, XLA, BUILTIN, MANY_THREADS
+JDNN, XLA, BUILTIN = "jdnn", "XLA route", "JAX's own"
+OURS = JDNN, XLA, BUILTIN
 # A contender other than jdnn is timed in its trial alone if a call takes this many seconds, or if
 # it is a peer that takes this many times as long as the fastest peer.
 _SLOW_SECONDS, _FAR_BEHIND = 0.3, 1.6
@@ -29,7 +27,6 @@ class Field:
 
     peers: bool = True
     xla: bool = False
-    many_threads: bool = False
 
 
 @dataclasses.dataclass
@@ -83,7 +80,7 @@ def race(work: Workload, passes: list[str], field: Field, runs: int) -> dict[str
         best = min((trial.seconds for name, _, trial in trials if name not in OURS), default=0)
         for name, runner, trial in trials:
             limit = _SLOW_SECONDS if name in OURS else min(_SLOW_SECONDS, _FAR_BEHIND * best)
-            if trial.seconds <= limit or name == MANY_THREADS:
+            if trial.seconds <= limit:
                 racing.append(((kind, name), runner))
             else:
                 settled.append(((kind, name), trial))
@@ -98,8 +95,6 @@ def race(work: Workload, passes: list[str], field: Field, runs: int) -> dict[str
 def _others(
     work: Workload, ours: JaxRunner, step: bool, field: Field
 ) -> Iterator[tuple[str, Runner]]:
-    if field.many_threads and (step or not work.gradients):
-        yield MANY_THREADS, ours.calling(partial(work.call, implementation=with_threads(THREADS)))
     if field.xla:
         yield XLA, ours.calling(partial(work.call, implementation="xla"))
     if field.xla and work.builtin and not work.channels_first:

@@ -59,7 +59,7 @@ def test_gradients_with_adaptive_sampling(route):
     [
         exhaustive("roi_direct", "nChw8c", 11),
         ("roi_packed", "channels_first", 19),
-        exhaustive("roi_lines", "channels_last", 3),
+        ("roi_lines", "channels_last", 3),
     ],
 )
 def test_schedules_between_guard_pages(schedule, layout, channels):
