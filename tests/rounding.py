@@ -187,4 +187,5 @@ def winograd_slack(oracle, arrays, channels_first=False):
 
     taps = np.ndindex(*np.take(weight.shape, tap_axes))
     results = [oracle(peaks(x), in_one_tap(tap), *others, peaks(cotangent)) for tap in taps]
-    return [1e-5 * abs(_finite(f64(same))).max(0) for same in zip(*results, strict=True)]
+    by_result = zip(*results, strict=True)
+    return [1e-5 * abs(_finite(np.stack(list(map(f64, same))))).max(0) for same in by_result]
