@@ -30,7 +30,7 @@ def fold(
 ) -> Carry:
     """`lax.fori_loop` from 0. Only a static count is unrolled."""
     if not isinstance(count, int):
-        return lax.fori_loop(np.int32(0), count, step, carry)
+        return lax.fori_loop(np.int32(0), count.astype(jnp.int32), step, carry)
     if count <= 1:
         return step(0, carry) if count else carry
     return lax.fori_loop(0, count, lambda k, c: step(k.astype(jnp.int32), c), carry, unroll=unroll)

@@ -169,3 +169,12 @@ def test_the_choice_of_schedule(x, count, expected):
     shapes = (1, 1, *x), (1, count, x[0], 28, 28, x[-1])
     likes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
     assert pick(CPU_MACHINES["wide"], roi.SUMS, roi.RoiCase(*likes, 2)).name == expected
+
+
+def test_x64_with_fewer_bins_than_a_vector_has_lanes(x64):
+    x, rois = normal(1, 5, 6, 19, dtype=np.float64), np.array([[0, 0.5, 1, 4, 3.5]])
+    route = GuardedCpu(HOST, 2, ("roi_packed",))
+    y = jdnn.roi_align(
+        np.moveaxis(x, -1, 1), rois, 1, layout="channels_first", implementation=route
+    )
+    assert_close(np.moveaxis(y, 1, -1), reference.roi_align(x, rois, 1))
