@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 .PHONY: demo resnet mask-rcnn test test-slow test-peers test-arm test-gpu-compile test-exhaustive test-large test-install \
-	stress lint bench bench-memory notebooks docs
+	stress lint bench bench-whole bench-memory notebooks docs
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py $(IMAGE)
@@ -52,6 +52,9 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-whole: $(VENV)/has-peers
+	$(BIN)/python -m benchmarks.whole $(ARGS)
 
 bench-memory: $(VENV)/has-test
 	$(BIN)/python -m benchmarks.memory

@@ -103,18 +103,25 @@ def openvino_runner(
     if channels_last:
         result = opset.transpose(result, [0, *range(2, len(result.shape)), 1])
     in_bfloat16 = result.get_element_type() == ov.Type.bf16  # It hands the bits over as float16.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = ov.Core().compile_model(ov.Model([result], parameters), "CPU", settings)
-    request = request.create_infer_request()
-    for k, array in enumerate(arrays):
-        request.get_input_tensor(k).data[...] = array
+    infer = openvino_model_runner(ov.Model([result], parameters), arrays)
 
     def run() -> list[Any]:
-        y = request.infer(share_outputs=True)[0]
+        (y,) = infer()
         y = y.view(jnp.bfloat16) if in_bfloat16 else y
         return [np.moveaxis(y, -1, 1) if channels_last else y]
 
     return run
+
+
+def openvino_model_runner(model: Any, arrays: Sequence[np.ndarray]) -> Runner:
+    """Compiles an `openvino.Model` in float32, whatever else the processor has."""
+    import openvino as ov
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = ov.Core().compile_model(model, "CPU", settings).create_infer_request()
+    for k, array in enumerate(arrays):
+        request.get_input_tensor(k).data[...] = array
+    return lambda: [request.infer(share_outputs=True)[0]]
 
 
 def openvino_binary_conv(

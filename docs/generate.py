@@ -1,4 +1,4 @@
-"""Writes api.md from the docstrings, and ratios.png from the first table in performance.md."""
+"""Writes api.md from the docstrings, and the charts from the tables in performance.md."""
 
 import inspect
 import pathlib
@@ -87,6 +87,54 @@ def draw_ratios() -> None:
     figure.savefig(DOCS / "ratios.png", dpi=90)
 
 
+def whole_models() -> list[dict[str, str]]:
+    """The rows of the first table that `python -m benchmarks.whole` prints, by their headings."""
+    pattern = r"^\| Model \| Pass \|.*OpenVINO.*\n(?:\|.*\n)+"
+    found = re.search(pattern, (DOCS / "performance.md").read_text(), re.M)
+    if not found:
+        raise ValueError("performance.md has no table of whole models")
+    headings, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in found[0].splitlines()
+    )
+    return [dict(zip(headings, row, strict=True)) for row in rows]
+
+
+def draw_models() -> None:
+    """Each library's speed on each whole model, with PyTorch's as 1."""
+    from matplotlib.figure import Figure
+
+    colours = {
+        "Plain JAX": "#b8b8b8",
+        "PyTorch": "#f0a35e",
+        "OpenVINO": "#a58ad0",
+        "torch.compile": "#c9602c",
+        "jdnn": "#1668b8",
+    }
+    titles = {"1 image": "One image", "8 images": "Eight images", "training": "A training step"}
+    figure, legend = Figure(figsize=(10, 5.6), layout="constrained"), {}
+    for axes, (kind, title) in zip(figure.subplots(1, 3, sharey=True), titles.items(), strict=True):
+        rows = [row for row in whole_models() if row["Pass"] == kind]
+        ran = [name for name in colours if all(row.get(f"{name}, ms") for row in rows)]
+        for k, name in enumerate(ran):
+            places = [n + 0.2 * (k - (len(ran) - 1) / 2) for n in range(len(rows))]
+            speeds = [float(row["PyTorch, ms"]) / float(row[f"{name}, ms"]) for row in rows]
+            legend[name] = axes.barh(places, speeds, 0.19, color=colours[name])
+            times = [f"{row[f'{name}, ms']} ms" for row in rows]
+            weight = "bold" if name == "jdnn" else "normal"
+            axes.bar_label(legend[name], times, padding=3, fontsize=8, fontweight=weight)
+        axes.set(title=title, xlabel="speed relative to PyTorch", ylim=(len(rows) - 0.5, -0.5))
+        axes.set_yticks(range(len(rows)), [row["Model"] for row in rows])
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.margins(x=0.22)
+        axes.spines[["top", "right"]].set_visible(False)
+    names = [name for name in colours if name in legend]
+    labels = ["jdnn.accelerate" if name == "jdnn" else name for name in names]
+    handles = [legend[name] for name in names]
+    figure.legend(handles, labels, loc="outside upper center", ncols=len(names), frameon=False)
+    figure.savefig(DOCS / "models.png", dpi=90)
+
+
 if __name__ == "__main__":
     (DOCS / "api.md").write_text(api_page())
     draw_ratios()
+    draw_models()

@@ -1,0 +1,6 @@
+"""Unchanged models under `jdnn.accelerate`: `python -m benchmarks.whole --help`."""
+
+import os
+
+# Keras chooses its backend when it is imported.
+os.environ["KERAS_BACKEND"] = "jax"
