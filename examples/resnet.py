@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 import jdnn
 from jdnn import post_ops
@@ -80,23 +80,16 @@ def bottleneck(block: Bottleneck, x: Array, stride: int) -> Array:
     return jdnn.conv(y, *block.widen, post_ops=[post_ops.sum(shortcut), RELU])
 
 
-def max_pool(x: Array) -> Array:
-    """3x3, with stride 2 and padding 1. On a CPU, XLA is four times as fast an axis at a time."""
-    for window, strides in ((1, 3, 1, 1), (1, 2, 1, 1)), ((1, 1, 3, 1), (1, 1, 2, 1)):
-        edges = [(size // 2, size // 2) for size in window]
-        x = lax.reduce_window(x, -jnp.inf, lax.max, window, strides, edges)
-    return x
-
-
 @jax.jit
 def logits(model: ResNet, images: Array) -> Array:
     """[N, H, W, 3], normalised, to [N, 1000]."""
     x = jdnn.conv(images, *model.stem, stride=2, padding=3, post_ops=[RELU])
-    x = max_pool(x)
+    x = jdnn.max_pool(x, 3, stride=2, padding=1)
     for number, stage in enumerate(model.stages):
         for k, block in enumerate(stage):
             x = bottleneck(block, x, stride=2 if number > 0 and k == 0 else 1)
-    return x.mean((1, 2)) @ model.classifier.weight + model.classifier.bias[None]
+    features = jdnn.avg_pool(x, x.shape[1:3])[:, 0, 0]
+    return features @ model.classifier.weight + model.classifier.bias[None]
 
 
 def preprocess(photo: np.ndarray) -> Array:

@@ -3,6 +3,7 @@
 from jdnn import post_ops
 from jdnn.layouts import Blocked, from_blocked, to_blocked
 from jdnn.ops.affine_grid import affine_grid
+from jdnn.ops.avg_pool import avg_pool
 from jdnn.ops.bias_add import bias_add
 from jdnn.ops.binarize import binarize, sign_ste, unpack_bits
 from jdnn.ops.binary_conv import binary_conv
@@ -13,6 +14,7 @@ from jdnn.ops.default_implementation import default_implementation
 from jdnn.ops.deform_attention import deform_attention
 from jdnn.ops.deform_conv import deform_conv
 from jdnn.ops.grid_sample import grid_sample
+from jdnn.ops.max_pool import max_pool
 from jdnn.ops.multiscale_roi_align import multiscale_roi_align
 from jdnn.ops.nms import nms
 from jdnn.ops.paste_masks import paste_masks
@@ -24,6 +26,7 @@ from jdnn.ops.roi_pool import roi_pool
 __all__ = [
     "Blocked",
     "affine_grid",
+    "avg_pool",
     "bias_add",
     "binarize",
     "binary_conv",
@@ -35,6 +38,7 @@ __all__ = [
     "deform_conv",
     "from_blocked",
     "grid_sample",
+    "max_pool",
     "multiscale_roi_align",
     "nms",
     "paste_masks",

@@ -7,12 +7,14 @@ the last reads as 0.
 import dataclasses
 
 from jdnn.geometry import options
+from jdnn.geometry.pool import Pooling
 from jdnn.pallas.cpu import binary as cpu_binary
 from jdnn.pallas.cpu import conv as cpu_conv
 from jdnn.pallas.cpu import deform_conv as cpu_deform_conv
 from jdnn.pallas.cpu import gather as cpu_gather
 from jdnn.pallas.cpu import nms as cpu_nms
 from jdnn.pallas.cpu import paste_masks as cpu_paste_masks
+from jdnn.pallas.cpu import pool as cpu_pool
 from jdnn.pallas.cpu import resample as cpu_resample
 from jdnn.pallas.cpu import resize_image as cpu_resize_image
 from jdnn.pallas.cpu import roi as cpu_roi
@@ -29,6 +31,7 @@ from jdnn.xla import (
     gather,
     nms,
     paste_masks,
+    pool,
     resample,
     resize_image,
     roi,
@@ -187,6 +190,40 @@ CONV = Form(
     xla=conv.KERNELS,
     accelerator=conv.ACCELERATOR_KERNELS,
     cpu=cpu_conv.KERNELS,
+)
+
+# out[n, b, j..., c] = the sum of x[n, b, j·stride + k - low, c] over window j, over its divisor
+#
+# for channel c of block b (see `layouts.storage` and `geometry.pool`). x may hold integers.
+POOL_SUM = Form(
+    name="window sum",
+    results={"out": "nb"},
+    linear={"x": "nb"},
+    options=Pooling,
+    xla=pool.SUM_KERNELS,
+    cpu=cpu_pool.SUM_KERNELS,
+)
+
+# out = the largest pixel of each window, and argmax = the number of the first such, or -1 for none.
+POOL_MAX = Form(
+    name="window maximum",
+    results={"out": "nb", "argmax": "nb"},
+    indices={"x": "nb"},
+    fused=("out", "argmax"),
+    options=Pooling,
+    xla=pool.MAX_KERNELS,
+    cpu=cpu_pool.MAX_KERNELS,
+)
+
+# out[n, b, j..., c] = x[n, b, argmax[n, b, j..., c], c], or 0 for none, where argmax is POOL_MAX's.
+POOL_PICK = Form(
+    name="window pick",
+    results={"out": "nb"},
+    linear={"x": "nb"},
+    indices={"argmax": "nb"},
+    options=Pooling,
+    xla=pool.PICK_KERNELS,
+    cpu=cpu_pool.PICK_KERNELS,
 )
 
 # out[n, b, j..., c] = sum_{i...} x[n, b, i..., c] * the product over the axes of stencil[j, i]

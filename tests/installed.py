@@ -35,6 +35,8 @@ for call in [
     partial(jdnn.roi_pool, x, rois, 2),
     partial(jdnn.conv, x, data(3, 2, 11, 5)),
     partial(jdnn.conv_transpose, x, data(3, 3, 5, 11), stride=2),
+    partial(jdnn.max_pool, x, 2),
+    partial(jdnn.avg_pool, x, 2),
     partial(jdnn.resample, x, 9),
     partial(jdnn.grid_sample, x, data(1, 3, 3, 2)),
     partial(

@@ -208,6 +208,29 @@ def conv_transpose(choose):
     return RandomCall("conv_transpose", options, draw, [MAP, FILTERS, PLAIN], (0, 1, 2))
 
 
+def _pool(choose, name, dilates, **options):
+    """Every window holds a pixel, so that tame data gives finite results."""
+    rank = choose.between(1, 3)
+    window, stride = (np.array(choose.between(1, n, rank)) for n in (choose(3, 6), choose(1, 4)))
+    dilation = np.array(choose.between(1, choose(1, 3) if dilates else 1, rank))
+    reach = (window - 1) * dilation + 1
+    sizes = reach + choose.between(0, (150, 20, 4)[rank - 1], rank)
+    options |= {"window": window.tolist(), "stride": stride.tolist()}
+    options |= {"padding": [choose.between(0, n - 1, 2) for n in reach]}
+    options |= {"ceil_mode": choose(False, True)}
+    options |= {"dilation": dilation.tolist()} if dilates else {}
+    shape = choose.between(1, 2), *sizes, choose.channels()
+    return RandomCall(name, options, lambda data: [data.values(*shape)], [MAP], (0,))
+
+
+def max_pool(choose):
+    return _pool(choose, "max_pool", dilates=True)
+
+
+def avg_pool(choose):
+    return _pool(choose, "avg_pool", dilates=False, count_include_pad=choose(False, True))
+
+
 def resample(choose):
     rank, method = choose.between(1, 3), choose("nearest", "linear", "cubic")
     sizes, size = (choose.between(1, (60, 20, 7)[rank - 1], rank) for _ in range(2))
@@ -346,6 +369,7 @@ MAKERS = [
     *(grid_sample, deform_attention, binary_conv, binarize, conv),
     resize_image,
     *(nms, paste_masks, multiscale_roi_align),
+    *(max_pool, avg_pool),
 ]
 DTYPES = [np.float32, np.float32, np.float32, jnp.bfloat16, np.float16, np.float64]
 

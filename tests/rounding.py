@@ -152,7 +152,7 @@ def assert_same_up_to_rounding(got, expected, dtypes, oracle, arrays, *, values,
 
 def roles(name, options, arrays):
     """The `values` and `nudges` of an operator's arrays, which a cotangent may follow."""
-    has_places = name not in ("conv", "conv_transpose", "resample")
+    has_places = name not in ("conv", "conv_transpose", "resample", "max_pool", "avg_pool")
     values, nudges = [k for k in range(len(arrays)) if not (k == 1 and has_places)], {}
     if name in ("deform_conv", "grid_sample", "deform_attention"):
         # Nothing rounds on the way from a multiple of 1/8 to its position.

@@ -1,8 +1,6 @@
 """ResNet-50 and its feature pyramid. Each relu and sum runs inside a convolution's kernel."""
 
-import math
-
-from jax import Array, lax
+from jax import Array
 
 import jdnn
 from jdnn import post_ops
@@ -22,8 +20,7 @@ def bottleneck(block: Bottleneck, x: Array, stride: int) -> Array:
 def resnet(backbone: Backbone, image: Array) -> list[Array]:
     """C2 to C5, with strides of 4 to 32."""
     x = jdnn.conv(image, *backbone.stem, stride=2, padding=3, post_ops=[RELU])
-    edges = (0, 0), (1, 1), (1, 1), (0, 0)
-    x = lax.reduce_window(x, -math.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), edges)
+    x = jdnn.max_pool(x, 3, stride=2, padding=1)
     maps = []
     for number, stage in enumerate(backbone.stages):
         for k, block in enumerate(stage):
@@ -40,4 +37,4 @@ def feature_pyramid(backbone: Backbone, image: Array) -> list[Array]:
         merged = jdnn.conv(x, *lateral, post_ops=from_above)
         levels.insert(0, jdnn.conv(merged, *output, padding=1))
         from_above = [post_ops.sum(jdnn.resample(merged, scale=2, method="nearest"))]
-    return [*levels, levels[-1][:, ::2, ::2]]
+    return [*levels, jdnn.max_pool(levels[-1], 1, stride=2)]

@@ -73,6 +73,20 @@ def explicit_padding(padding: Padding, rank: int) -> list[tuple[int, int]]:
     return pairs
 
 
+def read_padding(
+    padding: Padding,
+    sizes: Sequence[int],
+    extents: Sequence[int],
+    stride: Sequence[int],
+    padding_mode: PaddingMode | None = None,
+) -> list[tuple[int, int]]:
+    """Padding by number or by name. Names that set a mode need an operator that has one."""
+    if isinstance(padding, str):
+        names = *SIZE_NAMES, "CAUSAL", *(_MODE_NAMES if padding_mode else ())
+        padding = tuple(_named_pairs(named_padding(padding, names), sizes, extents, stride))
+    return explicit_padding(padding, len(sizes))
+
+
 def _flat_indices(shape: Sequence[int]) -> list[Array]:
     """`jnp.indices(shape)`, each flattened, in arithmetic that XLA vectorises."""
     rest, indices = jnp.arange(math.prod(shape), dtype=jnp.uint32), []
@@ -101,12 +115,7 @@ class Window:
         self.stride = steps("stride", stride, rank)
         self.dilation = steps("dilation", dilation, rank)
         extents = tuple(map(extent, kernel, self.dilation))
-        if isinstance(padding, str):
-            names = *SIZE_NAMES, "CAUSAL", *(_MODE_NAMES if padding_mode else ())
-            padding = tuple(
-                _named_pairs(named_padding(padding, names), sizes, extents, self.stride)
-            )
-        self.padding = explicit_padding(padding, rank)
+        self.padding = read_padding(padding, sizes, extents, self.stride, padding_mode)
         padded = tuple(size + sum(pair) for size, pair in zip(sizes, self.padding, strict=True))
         checks.count("the padded size of x", max(padded))
         spare = [size - reach for size, reach in zip(padded, extents, strict=True)]

@@ -22,6 +22,8 @@ _OTHER_NAMES = {
     "output_size": "size",
     "shape": "size",
     "align_corners": "coordinates",
+    "kernel_size": "window",
+    "pool_size": "window",
     "data_format": "layout",
 }
 # The arrays whose first axis counts neither images nor boxes.

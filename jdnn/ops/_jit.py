@@ -4,7 +4,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, ParamSpec, Protocol, cast, overload
+from typing import Any, Literal, NamedTuple, ParamSpec, Protocol, cast, overload
 
 import jax
 from jax import Array, lax
@@ -18,7 +18,8 @@ from jdnn.post_ops.chain import read_chain
 from jdnn.primitive.form import Device, current_operator
 
 Parameters = ParamSpec("Parameters")
-Body = Callable[..., Array | Blocked]
+Output = Array | Blocked | tuple[Array | Blocked, ...]
+Body = Callable[..., Output]
 
 
 class Role(NamedTuple):
@@ -40,8 +41,10 @@ FUSED_POST_OPS = Role(read_chain, stays_blocked=True)  # For `ops._epilogue.with
 
 
 class Operator(Protocol[Parameters]):
-    """Gives a `Blocked` for a `Blocked`."""
+    """Gives a `Blocked` for a `Blocked`, and a pair if asked for indices."""
 
+    @overload
+    def __call__(self, *args: object, return_indices: Literal[True], **kwargs: object) -> Any: ...
     @overload
     def __call__(self, x: Blocked, /, *args: object, **kwargs: object) -> Blocked: ...
     @overload
@@ -50,7 +53,7 @@ class Operator(Protocol[Parameters]):
 
 def operator(
     *, batch_like: str | None = "x", warn: Callable[..., None] | None = None, **roles: Role
-) -> Callable[[Callable[Parameters, Array | Blocked]], Operator[Parameters]]:
+) -> Callable[[Callable[Parameters, Output]], Operator[Parameters]]:
     """Jits a function. The arguments that have `roles` are traced, and all others are static.
 
     If the first is `Blocked` the result is too, and the others are channels-first. With explicit
@@ -59,13 +62,13 @@ def operator(
     of every call before `jit` hides their values.
     """
 
-    def decorate(function: Callable[Parameters, Array | Blocked]) -> Operator[Parameters]:
+    def decorate(function: Callable[Parameters, Output]) -> Operator[Parameters]:
         signature = inspect.signature(function)
         defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
         body = _with_automatic_axes(function, roles, batch_like) if batch_like else function
 
         @functools.wraps(function)
-        def traced(**arguments: object) -> Array | Blocked:
+        def traced(**arguments: object) -> Output:
             if "implementation" in defaults and arguments.get("implementation") is None:
                 arguments["implementation"] = chosen_implementation()
             context = contextvars.copy_context()
@@ -75,7 +78,7 @@ def operator(
         jitted = jax.jit(traced, static_argnames=[name for name in defaults if name not in roles])
 
         @functools.wraps(function)
-        def call(*args: object, **kwargs: object) -> Array | Blocked:
+        def call(*args: object, **kwargs: object) -> Output:
             try:
                 given = signature.bind(*args, **kwargs).arguments
             except TypeError as error:
@@ -114,7 +117,7 @@ def _static(name: str, value: object) -> Hashable:
 def _with_automatic_axes(function: Body, roles: Mapping[str, Role], batch_like: str) -> Body:
     """Leaves the shardings inside an operator to XLA, so that no operator need spell them out."""
 
-    def body(**arguments: object) -> Array | Blocked:
+    def body(**arguments: object) -> Output:
         arrays = {name: arguments[name] for name in roles if name in arguments}
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays)]
         mesh = next(
@@ -140,7 +143,7 @@ def _is_blocked(node: object) -> bool:
 
 def _in_any_layout(
     function: Body, arguments: dict[str, Any], roles: Mapping[str, Role], has_layout: bool
-) -> Array | Blocked:
+) -> Output:
     """Calls the function with each `Blocked` as its role asks, and blocks the result in turn."""
     layout, first = arguments.get("layout", "channels_last"), next(iter(roles))
     checks.choice("layout", layout, checks.LAYOUTS)
@@ -175,6 +178,6 @@ def _in_any_layout(
         if refusal := _hints.for_symbolic_sizes(current_operator.get(), arguments, roles, error):
             raise ValueError(refusal) from error
         raise
-    if tag is None or isinstance(result, Blocked):
+    if tag is None or isinstance(result, Blocked | tuple):
         return result
     return to_blocked(result, tag, layout=layout)

@@ -12,6 +12,7 @@ from tests.reference.convolution import (
     signs,
 )
 from tests.reference.instances import box_iou, crowd, nms, paste_masks
+from tests.reference.pooling import avg_pool, avg_pool_gradient, max_pool, max_pool_gradient
 from tests.reference.resampling import area_matrix, resample, resize_image
 from tests.reference.roi import multiscale_roi_align, roi_align, roi_pool
 from tests.reference.sampling import affine_grid, deform_attention, grid_sample, nearest_attention
@@ -19,6 +20,8 @@ from tests.reference.sampling import affine_grid, deform_attention, grid_sample,
 __all__ = [
     "affine_grid",
     "area_matrix",
+    "avg_pool",
+    "avg_pool_gradient",
     "binarize",
     "binary_conv",
     "box_iou",
@@ -32,6 +35,8 @@ __all__ = [
     "each",
     "f64",
     "grid_sample",
+    "max_pool",
+    "max_pool_gradient",
     "multiscale_roi_align",
     "nearest_attention",
     "nms",

@@ -56,7 +56,7 @@ def test_x64_does_not_widen_float32(example, x64):
     assert_close(y, example.reference(*example.arrays))
 
 
-@over_examples(lambda name, example: example.wrt and name != "resample")
+@over_examples(lambda name, example: example.wrt and name not in ("resample", "max_pool"))
 def test_integer_images_become_float32(example):
     x = (4 * example.arrays[0]).astype(np.int8)
     assert jax.eval_shape(example.call, x, *example.arrays[1:]).dtype == jnp.float32

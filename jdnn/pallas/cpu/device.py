@@ -84,7 +84,7 @@ class Cpu:
     def run(
         self,
         kernel: Callable[..., None],
-        result: Result | Results,
+        result: Result | Results | list[Result],
         grid: tuple[int, ...],
         arrays: Sequence[object],
         scratch: Sequence[object] = (),
