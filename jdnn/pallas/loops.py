@@ -127,7 +127,11 @@ def unsigned(index: Index) -> Index:
 
 def quotient(index: Index, divisor: int) -> Index:
     """`index // divisor` without the cost of negative numbers."""
-    return index // divisor if isinstance(index, int) else lax.div(index, index.dtype.type(divisor))
+    return index // divisor if isinstance(index, int) else lax.div(index, _like(index, divisor))
+
+
+def _like(index: Array, number: int) -> np.integer:
+    return index.dtype.type(number)
 
 
 @overload
@@ -145,9 +149,10 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
     """`jnp.unravel_index`, for an index that is in range."""
     digits = []
     for size in reversed(shape[1:]):
-        rest = quotient(index, size)
-        digits.append(index - rest * size)
-        index = rest
+        digits.append(
+            index % size if isinstance(index, int) else lax.rem(index, _like(index, size))
+        )
+        index = quotient(index, size)
     return [index, *reversed(digits)]
 
 

@@ -6,21 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 from jax.experimental import pallas as pl
-from llvmlite import ir
 
-from jdnn.pallas.llvm.builder import (
-    I1,
-    I8,
-    I32,
-    I64,
-    POINTER,
-    VOID,
-    Builder,
-    Value,
-    element_type,
-    scalar,
-    shaped_like,
-)
+from jdnn.pallas.llvm import ir
+from jdnn.pallas.llvm.builder import Builder, Value, element_type, scalar
+from jdnn.pallas.llvm.ir import I1, I32, I64, VOID, shaped_like
 
 _BOOL = np.dtype(bool)
 
@@ -41,7 +30,7 @@ class Span:
         return self.window(builder, I64(index), 1).address if index else self.address
 
     def window(self, builder: Builder, start: ir.Value, size: int) -> "Span":
-        address = builder.gep(self.address, [start], source_etype=element_type(self.dtype))
+        address = builder.gep(self.address, start, element_type(self.dtype))
         return Span(address, self.dtype, size)
 
 
@@ -62,13 +51,11 @@ def load(builder: Builder, span: Span, *, is_scalar: bool = False) -> Value:
     """A padded last part is one masked load on AVX-512, and a few narrower loads elsewhere."""
     element, align = element_type(span.dtype), span.alignment_at
     if is_scalar:
-        return scalar(builder.load(span.address, typ=element, align=span.dtype.itemsize))
+        return scalar(builder.load(span.address, element, align=span.dtype.itemsize))
     if _masks_tail(builder, span):  # LLVM drops the masks of the other parts.
         return load_masked(builder, span, builder.constant(np.ones(span.size), _BOOL))
     pieces = [
-        builder.load(
-            span.at(builder, p.start), typ=ir.VectorType(element, len(p)), align=align(p.start)
-        )
+        builder.load(span.at(builder, p.start), ir.vector(element, len(p)), align=align(p.start))
         for lanes in builder.spans(span.size)
         for p in _pieces(lanes, span.size)
     ]
@@ -91,7 +78,7 @@ def load_masked(builder: Builder, span: Span, live: Value) -> Value:
         builder.spans(span.size), builder.fill_padding(live, 0).parts, strict=True
     ):
         kind, address = shaped_like(mask, element_type(span.dtype)), span.at(builder, lanes.start)
-        parts.append(builder.intrinsic("masked.load", kind, address, align, mask, kind(None)))
+        parts.append(builder.intrinsic("masked.load", kind, address, align, mask, kind.zero))
     return Value(tuple(parts), span.size)
 
 
@@ -120,7 +107,7 @@ def _gather_quads(builder: Builder, span: Span, starts: ir.Value, count: int) ->
 
     If `count` is no multiple of 4, the last four overlap those before them.
     """
-    quad, lanes = ir.VectorType(element_type(span.dtype), 4), starts.type.count
+    quad, lanes = ir.vector(element_type(span.dtype), 4), starts.type.count
     runs = [span.window(builder, start, count) for start in _scalars(builder, starts)]
     blocks = np.arange(0, lanes, 4)[:, None]
 
@@ -130,13 +117,13 @@ def _gather_quads(builder: Builder, span: Span, starts: ir.Value, count: int) ->
     elements: list[ir.Value] = []
     while len(elements) < count:
         first = min(len(elements), count - 4)
-        quads = [builder.load(run.at(builder, first), typ=quad, align=4) for run in runs]
+        quads = [builder.load(run.at(builder, first), quad, align=4) for run in runs]
         a, b, c, d = (builder.take(quads[k::4], np.arange(lanes)) for k in range(4))
         zips = [
             [mix(*pair, k, k + lanes, k + 1, k + 1 + lanes) for pair in ((a, b), (c, d))]
             for k in (0, 2)
         ]
-        columns = [mix(*pair, k, k + 1, k + lanes, k + 1 + lanes) for pair in zips for k in (0, 2)]
+        columns = [mix(p, q, k, k + 1, k + lanes, k + 1 + lanes) for p, q in zips for k in (0, 2)]
         elements += columns[len(elements) - first :]
     return elements
 
@@ -151,18 +138,18 @@ def _gather_run(builder: Builder, span: Span, starts: ir.Value, run: range) -> l
     if per_word == 1:
         return [_gather_words(builder, span, first, element)]
     if per_word > len(run):
-        read_at = builder.intrinsic("umin", kind, first, kind(span.size - per_word))
+        read_at = builder.extremum("umin", first, kind(span.size - per_word))
     bits = 8 * itemsize
-    words = _gather_words(builder, span, read_at, ir.IntType(bits * per_word))
+    words = _gather_words(builder, span, read_at, ir.integer(bits * per_word))
     if itemsize == 4:  # One shuffle of two registers is cheaper than narrowing each.
-        pairs = builder.bitcast(words, ir.VectorType(element, 2 * kind.count))
+        pairs = builder.bitcast(words, ir.vector(element, 2 * kind.count))
         return [builder.take([pairs], 2 * np.arange(kind.count) + k) for k in range(2)]
     early = builder.mul(builder.sub(first, read_at), kind(bits))
-    resize = builder.zext if bits * per_word > kind.element.width else builder.trunc
+    resize = builder.zext if bits * per_word > kind.width else builder.trunc
     words = builder.lshr(words, resize(early, words.type))
     halves = [words]
     if bits * per_word == 64:
-        pairs = builder.bitcast(words, ir.VectorType(I32, 2 * kind.count))
+        pairs = builder.bitcast(words, ir.vector(I32, 2 * kind.count))
         halves = [builder.take([pairs], 2 * np.arange(kind.count) + k) for k in range(2)]
     shifted = [builder.lshr(half, half.type(by)) for half in halves for by in range(0, 32, bits)]
     return [builder.trunc(each, shaped_like(starts, element)) for each in shifted[: len(run)]]
@@ -170,18 +157,17 @@ def _gather_run(builder: Builder, span: Span, starts: ir.Value, run: range) -> l
 
 def _gather_words(builder: Builder, span: Span, indices: ir.Value, word: ir.Type) -> ir.Value:
     kind, align = shaped_like(indices, word), span.dtype.itemsize
-    stride = ir.ArrayType(I8, align)
+    stride = ir.integer(8 * align)
     if builder.target.gathers:
-        addresses = builder.gep(span.address, [indices], source_etype=stride)
-        addresses.type = shaped_like(indices, POINTER)  # llvmlite knows only scalar addresses.
+        addresses = builder.gep(span.address, indices, stride)
         every_lane = shaped_like(indices, I1)(1)
         return builder.intrinsic(
-            "masked.gather", kind, addresses, I32(align), every_lane, kind(None)
+            "masked.gather", kind, addresses, I32(align), every_lane, kind.zero
         )
-    words = kind(None)
+    words = kind.zero
     for lane, index in enumerate(_scalars(builder, indices)):
-        address = builder.gep(span.address, [index], source_etype=stride)
-        loaded = builder.load(address, typ=word, align=align)
+        address = builder.gep(span.address, index, stride)
+        loaded = builder.load(address, word, align=align)
         words = builder.insert_element(words, loaded, I32(lane))
     return words
 
@@ -194,7 +180,7 @@ def _scalars(builder: Builder, indices: ir.Value) -> Iterator[ir.Value]:
             builder.zext(builder.extract_element(indices, I32(k)), I64) for k in range(count)
         )
         return
-    pairs = builder.bitcast(indices, ir.VectorType(I64, count // 2))
+    pairs = builder.bitcast(indices, ir.vector(I64, count // 2))
     for k in range(count // 2):
         # Seeing into a pair, LLVM may go back to extracting each lane. And if LLVM 22 knows that
         # the indices are small and even, its x86 addresses can lose the mask of the low half.

@@ -6,15 +6,16 @@ data are. Nothing that a kernel asserts, as with `pl.multiple_of`, is believed.
 
 import math
 
-from llvmlite import ir
-
-from jdnn.pallas.llvm.builder import I64, POINTER, Builder
+from jdnn.pallas.llvm import ir
+from jdnn.pallas.llvm.builder import Builder
+from jdnn.pallas.llvm.ir import I64, POINTER
 from jdnn.pallas.llvm.target import Target
 
 # What XLA promises of every buffer on a GPU. It is also the widest load.
 _BUFFER_ALIGNMENT = 16
 # Enough for a clamp and the arithmetic before it. Each level may double the search.
 _DEPTH = 10
+_KEEP_FACTORS = "add", "sub", "mul", "resize", "select", "smin", "smax", "umin", "umax"
 
 
 def of_buffer(target: Target, size: int) -> int:
@@ -41,18 +42,10 @@ def enforced(builder: Builder, address: ir.Value, alignment: int) -> ir.Value:
 
 def _factor(number: ir.Value, depth: int) -> int:
     """A power of two that divides an integer. Wrapping around keeps such a factor."""
-    if isinstance(number, ir.Constant):
-        return math.gcd(_BUFFER_ALIGNMENT, number.constant or 0)
-    if not isinstance(number, ir.Instruction) or not depth:
+    if number.known is not None:
+        return math.gcd(_BUFFER_ALIGNMENT, number.known)
+    name, operands = number.operation, number.operands
+    if not depth or name not in _KEEP_FACTORS:
         return 1
-    name, operands = number.opname, number.operands
-    if name == "mul":
-        return math.gcd(_BUFFER_ALIGNMENT, math.prod(_factor(x, depth - 1) for x in operands))
-    is_extremum = name == "call" and number.callee.name.startswith(
-        ("llvm.umin.", "llvm.umax.", "llvm.smin.", "llvm.smax.")
-    )
-    if is_extremum or name == "select":
-        operands = operands[1:]  # The first is the callee, or the condition.
-    elif name not in ("add", "sub", "sext", "zext", "trunc"):
-        return 1
-    return math.gcd(*(_factor(x, depth - 1) for x in operands))
+    factors = [_factor(x, depth - 1) for x in operands[name == "select" :]]
+    return math.gcd(_BUFFER_ALIGNMENT, *([math.prod(factors)] if name == "mul" else factors))

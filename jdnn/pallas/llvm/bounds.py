@@ -4,25 +4,18 @@ A clamp makes any data safe, but it would also hide a kernel's own mistake from 
 """
 
 import dataclasses
+import functools
 import hashlib
 
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
-from llvmlite import ir
 
-from jdnn.pallas.llvm.builder import (
-    I1,
-    I8,
-    I64,
-    POINTER,
-    VOID,
-    Builder,
-    Value,
-    each_part,
-    shaped_like,
-)
+from jdnn.pallas.llvm import ir
+from jdnn.pallas.llvm.builder import Builder, Value, each_part
+from jdnn.pallas.llvm.flow import when
 from jdnn.pallas.llvm.intrinsics import PREFETCHED
+from jdnn.pallas.llvm.ir import I1, I8, I64, POINTER, VOID, shaped_like
 from jdnn.pallas.llvm.rules.conversions import convert
 
 # The runtime's function that is given the source lines of an access that was out of range.
@@ -30,7 +23,7 @@ TRAP = "jdnn_trap"
 _FLAG = "flag."
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Clamped(Value):
     """An index that the kernel means to be clamped: the result of `intrinsics.clamped`."""
 
@@ -40,16 +33,17 @@ def clamp(
 ) -> Value:
     """The interpreter's rule: a negative index counts from the end, then all are clamped.
 
-    LLVM removes what it can prove idle, as for loop counters. Unsigned indices cost least.
+    Nothing is emitted where the index's bounds prove it in range. Unsigned indices cost least.
     """
+    last = size - length
 
     def clamp_part(part: ir.Value) -> ir.Value:
-        start = convert(builder, part, dtype, np.dtype(f"int{element.width}"))
-        kind = start.type
-        if dtype.kind == "i":
-            wrapped = builder.intrinsic("smax", kind, builder.add(start, kind(size)), kind(0))
+        kind = shaped_like(part, element)
+        start = builder.resize(part, kind, is_signed=dtype.kind == "i")
+        if dtype.kind == "i" and start.low < 0:
+            wrapped = builder.extremum("smax", builder.add(start, kind(size)), kind(0))
             start = builder.select(builder.icmp_signed("<", start, kind(0)), wrapped, start)
-        return builder.intrinsic("umin", kind, start, kind(size - length))
+        return builder.extremum("umin", start, kind(last))
 
     return each_part(clamp_part, index)
 
@@ -61,30 +55,38 @@ def check(builder: Builder, eqn: JaxprEqn, index: Value, dtype: np.dtype, last: 
     """
     if not builder.target.traps or isinstance(index, Clamped):
         return
+    if all(part.low >= 0 and part.high <= last for part in index.parts):
+        return
     if str(eqn.source_info.name_stack).endswith(PREFETCHED):
         return
     flag = _flag(builder.module, source_info_util.summarize(eqn.source_info, num_frames=3))
     for part in builder.fill_padding(index, 0).parts if index.lanes > 1 else index.parts:
         wide = convert(builder, part, dtype, np.dtype(np.int64))
         outside = builder.icmp_unsigned(">", wide, shaped_like(part, I64)(last))
-        if isinstance(outside.type, ir.VectorType):
+        if outside.type.is_vector:
             outside = builder.intrinsic("vector.reduce.or", I1, outside)
-        builder.store(builder.or_(builder.load(flag, typ=I8), builder.zext(outside, I8)), flag)
+        builder.store(builder.or_(builder.load(flag, I8, 1), builder.zext(outside, I8)), flag, 1)
 
 
 def trap_where_flagged(builder: Builder) -> None:
     """Ends a grid point: calls `TRAP` for each flag that it raised."""
-    for flag in [flag for name, flag in builder.module.globals.items() if name.startswith(_FLAG)]:
-        with builder.if_then(builder.trunc(builder.load(flag, typ=I8), I1)):
-            builder.store(I8(0), flag)
-            builder.call_named(TRAP, VOID, builder.gep(flag, [I64(1)], source_etype=I8))
+    for flag in [_address(name) for name in builder.module if name.startswith(_FLAG)]:
+        is_raised = builder.trunc(builder.load(flag, I8, 1), I1)
+        when(builder, is_raised, functools.partial(_trap, builder, flag))
+
+
+def _trap(builder: Builder, flag: ir.Value) -> None:
+    builder.store(I8(0), flag, 1)
+    builder.call_named(TRAP, VOID, builder.gep(flag, I64(1)))
 
 
 def _flag(module: ir.Module, lines: str) -> ir.Value:
     """The address of a byte that starts as 0. The source lines follow it, as a C string."""
-    data = bytearray(f"\0{lines}\0".encode())
-    name = _FLAG + hashlib.sha256(data).hexdigest()[:16]
-    if name not in module.globals:
-        flag = ir.GlobalVariable(module, ir.ArrayType(I8, len(data)), name)
-        flag.initializer, flag.linkage, flag.type = flag.value_type(data), "private", POINTER
-    return module.globals[name]
+    data = f"\0{lines}\0".encode()
+    name, escaped = _FLAG + hashlib.sha256(data).hexdigest()[:16], data.hex("\\")
+    module[name] = f'@{name} = private global [{len(data)} x i8] c"\\{escaped}"'
+    return _address(name)
+
+
+def _address(name: str) -> ir.Value:
+    return ir.Value(POINTER, f"@{name}")

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from llvmlite import ir
 
-from jdnn.pallas.llvm import cuda, jit, origin
-from jdnn.pallas.llvm.builder import I1, I64, POINTER, VOID, Builder, Value, scalar
+from jdnn.pallas.llvm import cuda, flow, ir, jit, origin
+from jdnn.pallas.llvm.builder import Builder, Value
 from jdnn.pallas.llvm.grid import emit_point, trace
-from jdnn.pallas.llvm.rules.control import loop
+from jdnn.pallas.llvm.ir import I1, I64, POINTER, VOID
 from jdnn.pallas.llvm.rules.memory import CACHE_LINE
 from jdnn.pallas.llvm.target import WARP, Target
 from jdnn.typing import Shape, Shaped
@@ -71,59 +70,53 @@ def kernel_ir(
     module, results, inputs = ir.Module(), jax.tree.leaves(out_shape), len(args) - len(updated)
     points, together = math.prod(grid), WARP if target.has_warps else 1
 
-    def function(name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
-        return ir.Function(module, ir.FunctionType(result, parameters), name)
-
     def buffer(side: str, n: int) -> ir.Value:
         return builder.call_named(f"jdnn_{side}", POINTER, frame, I64(n))
 
+    builder = Builder(module, target)
+    index = builder.parameter(I64)
+    index.low, index.high = 0, max(points - 1, 0)
     # `noalias` constrains only memory that is written, and XLA gives each result its own.
-    body = function("body", VOID, I64, *[POINTER] * (1 + inputs + len(results)))
-    index, scratch, *refs = body.args
-    for pointer in (scratch, *refs):
-        pointer.add_attribute("noalias")
-    builder = Builder(body.append_basic_block(), target)
+    pointers = range(1 + inputs + len(results))
+    scratch, *refs = (builder.parameter(POINTER, "noalias") for _ in pointers)
     jaxpr = trace(kernel, out_shape, grid, args[:inputs])
     scratch_bytes = emit_point(builder, jaxpr, grid, index, scratch, refs)
-    builder.ret_void()
+    builder.define("jdnn_body", how="internal")
 
-    point = function("point", VOID, POINTER, POINTER, I64)
-    frame, scratch, index = point.args
-    builder = Builder(point.append_basic_block(), target)
+    builder = Builder(module, target)
+    frame, scratch, index = map(builder.parameter, (POINTER, POINTER, I64))
     buffers = [buffer("argument", n) for n in range(inputs)]
     buffers += [buffer("result", n) for n in range(len(results))]
 
-    def run_point(at: list[Value]) -> list[Value]:
-        builder.call(body, [at[0].only, scratch, *buffers])
-        return [scalar(builder.add(at[0].only, I64(1)))]
+    def run_point(at: ir.Value, nothing: list[Value]) -> list[Value]:
+        builder.call_named("jdnn_body", VOID, at, scratch, *buffers)
+        return nothing
 
     if target.has_warps:
         first = builder.mul(index, I64(WARP))
-        stop = builder.intrinsic("umin", I64, builder.add(first, I64(WARP)), I64(points))
-        loop(
-            builder,
-            [scalar(first)],
-            lambda at: builder.icmp_unsigned("<", at[0].only, stop),
-            run_point,
-        )
+        stop = builder.extremum("smin", builder.add(first, I64(WARP)), I64(points))
+        flow.count(builder, first, stop, [], run_point)
     else:
-        run_point([scalar(index)])
-    builder.ret_void()
-    body.linkage = point.linkage = "internal"
+        run_point(index, [])
+    builder.define("point", how="internal")
 
-    handler = function(jit.HANDLER, POINTER, POINTER)
-    builder = Builder(handler.append_basic_block(), target)
-    (frame,) = handler.args
-    with builder.if_then(builder.call_named("jdnn_answer_query", I1, frame)):
-        builder.ret(POINTER(None))
-    sizes = [result.size * result.dtype.itemsize for result in results]
-    for n, size in enumerate(sizes):
-        if size >= _HUGE_PAGES_FROM and "linux" in target.triple:
-            builder.call_named("jdnn_advise", VOID, frame, I64(n), I64(size))
-    for k, n in enumerate(updated, inputs):
-        copy = buffer("result", n), buffer("argument", k), I64(sizes[n])
-        builder.call_named("llvm.memcpy.p0.p0.i64", VOID, *copy, I1(0))
-    launch = function("jdnn_launch", POINTER, POINTER, POINTER, I64, I64)
-    work = I64(-(-points // together)), I64(max(scratch_bytes, CACHE_LINE))
-    builder.ret(builder.call(launch, [frame, point, *work]))
+    builder = Builder(module, target)
+    frame = builder.parameter(POINTER)
+
+    def launch(is_query: int) -> list[ir.Value]:
+        if is_query:
+            return [POINTER.zero]
+        sizes = [result.size * result.dtype.itemsize for result in results]
+        for n, size in enumerate(sizes):
+            if size >= _HUGE_PAGES_FROM and "linux" in target.triple:
+                builder.call_named("jdnn_advise", VOID, frame, I64(n), I64(size))
+        for k, n in enumerate(updated, inputs):
+            copy = buffer("result", n), buffer("argument", k), I64(sizes[n])
+            builder.call_named("llvm.memcpy.p0.p0.i64", VOID, *copy, I1(0))
+        point = ir.Value(POINTER, "@point")
+        work = I64(-(-points // together)), I64(max(scratch_bytes, CACHE_LINE))
+        return [builder.call_named("jdnn_launch", POINTER, frame, point, *work)]
+
+    (error,) = builder.branches(builder.call_named("jdnn_answer_query", I1, frame), 2, launch)
+    builder.define(jit.HANDLER, error)
     return str(module)

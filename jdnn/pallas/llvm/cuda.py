@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 
 import jax
-from llvmlite import ir
 
-from jdnn.pallas.llvm import jit, origin
-from jdnn.pallas.llvm.builder import I32, I64, POINTER, VOID, Builder, unsupported
+from jdnn.pallas.llvm import ir, jit, origin
+from jdnn.pallas.llvm.builder import Builder, unsupported
+from jdnn.pallas.llvm.flow import when
 from jdnn.pallas.llvm.grid import emit_point, trace
+from jdnn.pallas.llvm.ir import I32, I64, POINTER
 from jdnn.pallas.llvm.target import Target
 from jdnn.typing import Result, Shape, Shaped
 
@@ -35,23 +36,25 @@ def kernel_ptx(
 ) -> str:
     """A module with one entry. The grid is laid flat, since CUDA keeps its other axes short."""
     inputs, results = len(args) - len(updated), len(jax.tree.leaves(out_shape))
-    signature = ir.FunctionType(VOID, [POINTER] * (len(args) + results))
-    entry = ir.Function(ir.Module(), signature, _entry_name(name))
-    entry.calling_convention = "ptx_kernel"
-    refs = [*entry.args[:inputs], *entry.args[len(args) :]]
-    for pointer in refs:
-        pointer.add_attribute("noalias")  # Which lets arguments use the read-only cache.
-    builder = Builder(entry.append_basic_block(), target)
+    builder = Builder(ir.Module(), target)
+    # `noalias` lets arguments use the read-only cache. An updated one is its result's buffer.
+    refs = [builder.parameter(POINTER, "noalias") for _ in range(inputs)]
+    for _ in updated:
+        builder.parameter(POINTER)
+    refs += [builder.parameter(POINTER, "noalias") for _ in range(results)]
     block, thread = (
         builder.zext(builder.call_named(f"llvm.nvvm.read.ptx.sreg.{register}.x", I32), I64)
         for register in ("ctaid", "tid")
     )
+    points, jaxpr = math.prod(grid), trace(kernel, out_shape, grid, args[:inputs])
     index = builder.add(builder.mul(block, I64(BLOCK_THREADS)), thread)
-    with builder.if_then(builder.icmp_unsigned("<", index, I64(math.prod(grid)))):
-        jaxpr = trace(kernel, out_shape, grid, args[:inputs])
-        emit_point(builder, jaxpr, grid, index, POINTER(None), refs)
-    builder.ret_void()
-    with jit.optimised(str(entry.module), target) as (machine, module):
+    when(
+        builder,
+        builder.icmp_unsigned("<", index, I64(points)),
+        lambda: emit_point(builder, jaxpr, grid, index, POINTER.zero, refs),
+    )
+    builder.define(_entry_name(name), how="ptx_kernel")
+    with jit.optimised(str(builder.module), target) as (machine, module):
         ptx = machine.emit_assembly(module)
     if missing := re.search(r"\.extern .*", ptx):
         raise unsupported(f"a call on a GPU, where nothing would define `{missing[0]}`")

@@ -7,10 +7,10 @@ from typing import TypeVar
 import jax
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
-from llvmlite import ir
 
-from jdnn.pallas.llvm import bounds
-from jdnn.pallas.llvm.builder import I32, Builder, scalar, unsupported
+from jdnn.pallas.llvm import bounds, ir
+from jdnn.pallas.llvm.builder import Builder, scalar, unsupported
+from jdnn.pallas.llvm.ir import I32
 from jdnn.pallas.llvm.lowering import Lowering
 from jdnn.typing import Shape, Shaped
 
@@ -49,8 +49,8 @@ def emit_point(
     """Emits the point at a 64-bit row-major `index`. Returns the bytes of scratch that it needs."""
     rest, ids = builder.trunc(index, I32) if math.prod(grid) < 2**32 else index, []
     for size in map(rest.type, reversed(grid)):
-        ids.append(scalar(builder.trunc(builder.urem(rest, size), I32)))
-        rest = builder.udiv(rest, size)
+        ids.append(scalar(builder.trunc(builder.divide("urem", rest, size), I32)))
+        rest = builder.divide("udiv", rest, size)
     lowering = Lowering(builder, scalar(scratch), grid, ids[::-1])
     lowering.run(jaxpr, list(map(scalar, refs)))
     bounds.trap_where_flagged(builder)

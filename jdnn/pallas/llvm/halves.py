@@ -5,6 +5,7 @@ cannot count on finding one.
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 _REBIAS = (127 - 15) << 23
@@ -49,5 +50,6 @@ def narrow_float16(value: Array) -> Array:
     return (half | (_bits(value) >> 31 << 15)).astype(jnp.uint16)
 
 
-WIDEN = {"bfloat16": widen_bfloat16, "float16": widen_float16}
-NARROW = {"bfloat16": narrow_bfloat16, "float16": narrow_float16}
+_BFLOAT16, _FLOAT16 = np.dtype(jnp.bfloat16), np.dtype(np.float16)
+WIDEN = {_BFLOAT16: widen_bfloat16, _FLOAT16: widen_float16}
+NARROW = {_BFLOAT16: narrow_bfloat16, _FLOAT16: narrow_float16}

@@ -42,10 +42,12 @@ def optimised(text: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, l
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
         # Kernels state their own vectors and unrolling; LLVM's would only slow the first call.
-        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
         passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
+        for function in module.functions:
+            if not function.is_declaration:
+                passes.getFunctionPassManager().run(function, passes)
         yield machine, module
 
 

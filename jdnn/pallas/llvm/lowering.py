@@ -7,9 +7,10 @@ from typing import cast
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
-from llvmlite import ir
 
-from jdnn.pallas.llvm.builder import I8, I64, Aval, Builder, Value, unsupported
+from jdnn.pallas.llvm import ir
+from jdnn.pallas.llvm.builder import Aval, Builder, Value, unsupported
+from jdnn.pallas.llvm.ir import I64
 
 Rule = Callable[["Lowering", JaxprEqn, list[Value]], list[Value]]
 
@@ -43,7 +44,7 @@ class Lowering:
 
     def allocate(self, size: int) -> ir.Value:
         """The address of so many bytes of scratch, which no other call gives."""
-        address = self.builder.gep(self.scratch.only, [I64(self.scratch_bytes)], source_etype=I8)
+        address = self.builder.gep(self.scratch.only, I64(self.scratch_bytes))
         self.scratch_bytes += size
         return address
 

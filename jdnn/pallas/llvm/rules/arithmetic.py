@@ -7,21 +7,12 @@ from collections.abc import Callable
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
-from llvmlite import ir
 
-from jdnn.pallas.llvm import elementary, halves
-from jdnn.pallas.llvm.builder import (
-    I1,
-    I32,
-    Builder,
-    Value,
-    each_part,
-    scalar,
-    shaped_like,
-    unsupported,
-)
+from jdnn.pallas.llvm import elementary, halves, ir
+from jdnn.pallas.llvm.builder import Builder, Value, each_part, scalar, unsupported
+from jdnn.pallas.llvm.flow import switch
+from jdnn.pallas.llvm.ir import I1, I32, shaped_like
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
-from jdnn.pallas.llvm.rules.control import switch
 from jdnn.pallas.llvm.rules.lanes import broadcast_operands
 
 # Emits one part of a result, from a builder and the same part of each operand.
@@ -34,45 +25,36 @@ def _intrinsic(name: str) -> Emitter:
     return lambda builder, *x: builder.intrinsic(name, x[0].type, *x)
 
 
-def _fusable(instruction: Emitter) -> Emitter:
+def _instruction(method: Emitter, name: str) -> Emitter:
+    return lambda builder, *x: method(builder, name, *x)
+
+
+def _fusable(name: str) -> Emitter:
     """Lets LLVM fuse a product and a sum, as XLA does."""
-    return functools.partial(instruction, flags=["contract"])
+    return _instruction(Builder.arithmetic, f"{name} contract")
 
 
 def _extremum(name: str) -> Emitter:
     """Propagates NaN, but may take either zero for the larger, which saves x86 a sign test."""
-
-    def emit(builder: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
-        call = builder.intrinsic(name, a.type, a, b)
-        call.fastmath.add("nsz")
-        return call
-
-    return emit
+    return lambda builder, a, b: builder.intrinsic(name, a.type, a, b, flags="nsz")
 
 
 def _comparisons(instruction: Emitter) -> dict[str, Emitter]:
-    def emitter(symbol: str) -> Emitter:
-        return lambda builder, a, b: instruction(builder, symbol, a, b)
-
-    return {name: emitter(symbol) for name, symbol in _COMPARISONS.items()}
-
-
-def _bits(part: ir.Value) -> int:
-    return int(getattr(part.type, "element", part.type).width)
+    return {name: _instruction(instruction, symbol) for name, symbol in _COMPARISONS.items()}
 
 
 def _shift(instruction: Emitter) -> Emitter:
     """A shift by the type's width or more gives 0."""
 
     def emit(builder: Builder, x: ir.Value, count: ir.Value) -> ir.Value:
-        in_range = builder.icmp_unsigned("<", count, x.type(_bits(x)))
+        in_range = builder.icmp_unsigned("<", count, x.type(x.type.width))
         return builder.select(in_range, instruction(builder, x, count), x.type(0))
 
     return emit
 
 
 def _shift_right_arithmetic(builder: Builder, x: ir.Value, count: ir.Value) -> ir.Value:
-    return builder.ashr(x, builder.intrinsic("umin", x.type, count, x.type(_bits(x) - 1)))
+    return builder.ashr(x, builder.extremum("umin", count, x.type(x.type.width - 1)))
 
 
 def _division(name: str) -> Emitter:
@@ -80,12 +62,14 @@ def _division(name: str) -> Emitter:
 
     def emit(builder: Builder, x: ir.Value, divisor: ir.Value) -> ir.Value:
         kind = x.type
+        if divisor.low > 0:
+            return builder.divide(name, x, divisor)
         traps = by_zero = builder.icmp_signed("==", divisor, kind(0))
         if name.startswith("s"):
-            lowest = builder.icmp_signed("==", x, kind(-(1 << _bits(x) - 1)))
+            lowest = builder.icmp_signed("==", x, kind(kind.low))
             negated = builder.icmp_signed("==", divisor, kind(-1))
             traps = builder.or_(by_zero, builder.and_(lowest, negated))
-        result = getattr(builder, name)(x, builder.select(traps, kind(1), divisor))
+        result = builder.divide(name, x, builder.select(traps, kind(1), divisor))
         return builder.select(by_zero, kind(-1) if name.endswith("div") else x, result)
 
     return emit
@@ -94,10 +78,10 @@ def _division(name: str) -> Emitter:
 def _remainder(builder: Builder, x: ir.Value, divisor: ir.Value) -> ir.Value:
     """`frem` calls the C library for each lane. But for float32 with a quotient below 2²⁴, dividing
     and subtracting in float64 is exact."""
-    if not isinstance(x.type, ir.VectorType) or x.type.element != ir.FloatType():
+    if not x.type.is_vector or x.type.element != ir.FLOAT:
         return builder.frem(x, divisor)
-    wide = shaped_like(x, ir.DoubleType())
-    a, b = builder.fpext(x, wide), builder.fpext(divisor, wide)
+    wide = shaped_like(x, ir.DOUBLE)
+    a, b = builder.cast("fpext", x, wide), builder.cast("fpext", divisor, wide)
     quotient = builder.intrinsic("trunc", wide, builder.fdiv(a, b))
     small, finite = (
         builder.fcmp_ordered("<", builder.intrinsic("fabs", wide, number), wide(limit))
@@ -107,7 +91,7 @@ def _remainder(builder: Builder, x: ir.Value, divisor: ir.Value) -> ir.Value:
     def compute(is_exact: int) -> list[Value]:
         if not is_exact:
             return [scalar(builder.frem(x, divisor))]
-        rest = builder.fptrunc(builder.fsub(a, builder.fmul(quotient, b)), x.type)
+        rest = builder.cast("fptrunc", builder.fsub(a, builder.fmul(quotient, b)), x.type)
         return [scalar(builder.intrinsic("copysign", x.type, rest, x))]
 
     every_lane = builder.intrinsic("vector.reduce.and", I1, builder.and_(small, finite))
@@ -115,14 +99,14 @@ def _remainder(builder: Builder, x: ir.Value, divisor: ir.Value) -> ir.Value:
 
 
 _FLOAT: dict[str, Emitter] = _comparisons(Builder.fcmp_ordered) | {
-    "ne": lambda builder, a, b: builder.fcmp_unordered("!=", a, b),
-    "add": _fusable(Builder.fadd),
-    "add_any": _fusable(Builder.fadd),
-    "sub": _fusable(Builder.fsub),
-    "mul": _fusable(Builder.fmul),
+    "ne": lambda builder, a, b: builder.fcmp("une", a, b),
+    "add": _fusable("fadd"),
+    "add_any": _fusable("fadd"),
+    "sub": _fusable("fsub"),
+    "mul": _fusable("fmul"),
     "div": Builder.fdiv,
     "rem": _remainder,
-    "neg": Builder.fneg,
+    "neg": _instruction(Builder.arithmetic, "fneg"),
     "max": _extremum("maximum"),
     "min": _extremum("minimum"),
     "abs": _intrinsic("fabs"),
@@ -147,8 +131,8 @@ _INTEGER: dict[str, Emitter] = {
 _SIGNED: dict[str, Emitter] = {
     **_INTEGER,
     **_comparisons(Builder.icmp_signed),
-    "max": _intrinsic("smax"),
-    "min": _intrinsic("smin"),
+    "max": _instruction(Builder.extremum, "smax"),
+    "min": _instruction(Builder.extremum, "smin"),
     "div": _division("sdiv"),
     "rem": _division("srem"),
     "abs": lambda builder, x: builder.intrinsic("abs", x.type, x, I1(0)),
@@ -156,8 +140,8 @@ _SIGNED: dict[str, Emitter] = {
 _UNSIGNED: dict[str, Emitter] = {
     **_INTEGER,
     **_comparisons(Builder.icmp_unsigned),
-    "max": _intrinsic("umax"),
-    "min": _intrinsic("umin"),
+    "max": _instruction(Builder.extremum, "umax"),
+    "min": _instruction(Builder.extremum, "umin"),
     "div": _division("udiv"),
     "rem": _division("urem"),
 }
@@ -173,7 +157,7 @@ def _emitter(builder: Builder, name: str, dtype: np.dtype) -> Emitter:
 
 
 def _refuse_halves(name: str, dtype: np.dtype) -> None:
-    if dtype.name in halves.WIDEN:
+    if dtype in halves.WIDEN:
         raise unsupported(f"the primitive '{name}' on {dtype}: convert to float32 first")
 
 
@@ -233,7 +217,7 @@ def _transcendental(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) ->
 
     def call_libm(*parts: ir.Value) -> ir.Value:
         result = parts[0]
-        if not isinstance(result.type, ir.VectorType):
+        if not result.type.is_vector:
             return builder.call_named(name, result.type, *parts)
         for lane in map(I32, range(result.type.count)):
             number = call_libm(*(builder.extract_element(part, lane) for part in parts))

@@ -1,14 +1,12 @@
 """Rules for calls, loops, branches and the grid."""
 
-from collections.abc import Callable, Sequence
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from jax.extend.core import JaxprEqn
-from llvmlite import ir
-
-from jdnn.pallas.llvm.builder import I32, I64, VOID, Builder, Value, each_part, scalar, unsupported
+from jdnn.pallas.llvm import flow, ir
+from jdnn.pallas.llvm.builder import Builder, Value, scalar, unsupported
+from jdnn.pallas.llvm.flow import Values
+from jdnn.pallas.llvm.ir import I32, I64, VOID
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
-
-Values = list[Value]
 
 
 @lowers("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
@@ -19,20 +17,27 @@ def _call(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
 def outlined(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
     """`intrinsics.outline`. The function takes the scratch, the grid point and the operands."""
     given, module = [lowering.scratch, *lowering.program_ids, *operands], lowering.builder.module
-    parts = [part for value in given for part in value.parts]
-    signature = ir.FunctionType(VOID, [part.type for part in parts])
-    function = ir.Function(module, signature, module.get_unique_name("outlined"))
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    arguments, axes = iter(function.args), len(lowering.grid)
-    scratch, *rest = (Value(tuple(next(arguments) for _ in v.parts), v.lanes) for v in given)
-    builder = Builder(function.append_basic_block(), lowering.target)
+    builder, parts, axes = (
+        Builder(module, lowering.target),
+        flow.parts_of(given),
+        len(lowering.grid),
+    )
+
+    def received(part: ir.Value) -> ir.Value:
+        if part.is_constant:
+            return part
+        parameter = builder.parameter(part.type)
+        parameter.low, parameter.high = part.low, part.high
+        return parameter
+
+    scratch, *rest = flow.regrouped(map(received, parts), given)
     inner = Lowering(builder, scratch, lowering.grid, rest[:axes])
     inner.scratch_bytes, inner.enclosing = lowering.scratch_bytes, lowering.enclosing
     inner.run(eqn.params["jaxpr"], rest[axes:])
-    builder.ret_void()
+    name = f"outlined.{len(module)}"
+    builder.define(name, how="internal", after="noinline")
     lowering.scratch_bytes = inner.scratch_bytes
-    lowering.builder.call(function, parts)
+    lowering.builder.call_named(name, VOID, *(part for part in parts if not part.is_constant))
     return []
 
 
@@ -52,96 +57,100 @@ def _num_programs(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values
     return [scalar(I32(lowering.grid[eqn.params["axis"]]))]
 
 
+def _increment(body: ClosedJaxpr, position: int) -> int | None:
+    """What a loop's body adds to a signed scalar, at a negative position in its carry."""
+    before, after = body.jaxpr.invars[position], body.jaxpr.outvars[position]
+    if aval_of(before).shape or aval_of(before).dtype.kind != "i":
+        return None
+    if after is before:
+        return 0
+    for eqn in body.jaxpr.eqns:
+        if eqn.primitive.name == "add" and eqn.outvars[0] is after:
+            old, term = eqn.invars
+            return int(term.val) if old is before and isinstance(term, Literal) else None
+    return None
+
+
 @lowers("while")
 def _while(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
-    params = eqn.params
-    test_consts, rest = operands[: params["cond_nconsts"]], operands[params["cond_nconsts"] :]
-    body_consts, initial = rest[: params["body_nconsts"]], rest[params["body_nconsts"] :]
-    return loop(
-        lowering.builder,
-        initial,
-        lambda carry: lowering.run(params["cond_jaxpr"], test_consts + carry)[0].only,
-        lambda carry: lowering.run(params["body_jaxpr"], body_consts + carry),
-    )
+    """The loop that `fori_loop` makes is told by its counter, whose bounds then spare clamps."""
+    builder, test, body = lowering.builder, eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    first, count = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+    test_consts, consts = operands[:first], operands[first : first + count]
+    initial = operands[first + count :]
+    stop = _limit(test, body, test_consts + initial, len(initial))
+    if stop is None:
+        return flow.loop(
+            builder,
+            initial,
+            lambda carry: lowering.run(test, test_consts + carry)[0].only,
+            lambda carry: lowering.run(body, consts + carry),
+        )
+    start = initial[0].only
+
+    def step(counter: ir.Value, rest: Values) -> Values:
+        return lowering.run(body, [*consts, scalar(counter), *rest])[1:]
+
+    rest = flow.count(builder, start, stop, initial[1:], step)
+    return [scalar(builder.extremum("smax", start, stop)), *rest]
+
+
+def _limit(test: ClosedJaxpr, body: ClosedJaxpr, args: Values, carried: int) -> ir.Value | None:
+    """The fixed number up to which a loop counts its first carry by ones, if that is its test."""
+    eqns, inputs = test.jaxpr.eqns, test.jaxpr.invars
+    if [eqn.primitive.name for eqn in eqns] != ["lt"] or test.jaxpr.outvars != eqns[0].outvars:
+        return None
+    counter, limit = eqns[0].invars
+    if counter is not inputs[-carried] or _increment(body, -carried) != 1:
+        return None
+    if not isinstance(limit, Var) or limit not in inputs:
+        return None
+    position = inputs.index(limit) - len(inputs)
+    return args[position].only if position < -carried or _increment(body, position) == 0 else None
 
 
 @lowers("scan")
 def _scan(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
-    """A loop with a static trip count, unrolled as the kernel asks."""
+    """A loop with a static trip count, unrolled as the kernel asks.
+
+    A carry that grows by a constant is computed from the loop's counter, which bounds it.
+    """
     builder, body, length = lowering.builder, eqn.params["jaxpr"], eqn.params["length"]
     outer, inner = [*eqn.invars, *eqn.outvars], [*body.in_avals, *body.out_avals]
     if any(aval_of(var).shape != aval.shape for var, aval in zip(outer, inner, strict=True)):
         raise unsupported("the primitive 'scan' over arrays")
-    consts, unroll = len(operands) - len(eqn.outvars), max(1, min(eqn.params["unroll"], length))
+    fixed, unroll = len(operands) - len(eqn.outvars), max(1, min(eqn.params["unroll"], length))
+    consts, initial = operands[:fixed], operands[fixed:]
+    increments = [_increment(body, position) for position in range(-len(initial), 0)]
 
-    def steps(count: int, carry: Values) -> Values:
+    def carried(state: Values) -> Values:
+        return [value for value, by in zip(state, increments, strict=True) if by is None]
+
+    def state_after(turns: ir.Value, carry: Values) -> Values:
+        def grown(start: ir.Value, by: int) -> Value:
+            growth = builder.mul(builder.sext(turns, start.type), start.type(by * unroll))
+            return scalar(builder.add(start, growth))
+
+        rest, pairs = iter(carry), zip(initial, increments, strict=True)
+        return [next(rest) if by is None else grown(start.only, by) for start, by in pairs]
+
+    def steps(count: int, state: Values) -> Values:
         for _ in range(count):
-            carry = lowering.run(body, operands[:consts] + carry)
-        return carry
+            state = lowering.run(body, consts + state)
+        return state
 
-    _, *carry = loop(
-        builder,
-        [scalar(I64(0)), *operands[consts:]],
-        lambda state: builder.icmp_signed("<", state[0].only, I64(length // unroll)),
-        lambda state: [scalar(builder.add(state[0].only, I64(1))), *steps(unroll, state[1:])],
-    )
-    return steps(length % unroll, carry)
+    def turn(counter: ir.Value, carry: Values) -> Values:
+        return carried(steps(unroll, state_after(counter, carry)))
+
+    turns = (I32 if length <= I32.high else I64)(length // unroll)
+    carry = flow.count(builder, turns.type(0), turns, carried(initial), turn)
+    return steps(length % unroll, state_after(turns, carry))
 
 
 @lowers("cond")
 def _cond(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
     index, *args = operands
     branches = eqn.params["branches"]
-    return switch(
+    return flow.switch(
         lowering.builder, index.only, len(branches), lambda k: lowering.run(branches[k], args)
     )
-
-
-def switch(builder: Builder, index: ir.Value, count: int, case: Callable[[int], Values]) -> Values:
-    """Emits `case(k)` for each k below `count`, and runs the one at `index`, or else the last."""
-    blocks = [builder.append_basic_block() for _ in range(count)]
-    after = builder.append_basic_block()
-    jump = builder.switch(index, blocks[-1])
-    for number, block in enumerate(blocks[:-1]):
-        jump.add_case(index.type(number), block)
-    outcomes = []
-    for number, block in enumerate(blocks):
-        builder.position_at_end(block)
-        outcomes.append((case(number), builder.block))
-        builder.branch(after)
-    builder.position_at_end(after)
-    phis = _phis(builder, outcomes[0][0])
-    for values, block in outcomes:
-        _add_incoming(phis, values, block)
-    return phis
-
-
-def loop(
-    builder: Builder,
-    initial: Values,
-    test: Callable[[Values], ir.Value],
-    step: Callable[[Values], Values],
-) -> Values:
-    """Emits `while test(carry): carry = step(carry)`."""
-    before = builder.block
-    head, body, after = (builder.append_basic_block() for _ in range(3))
-    builder.branch(head)
-    builder.position_at_end(head)
-    carry = _phis(builder, initial)
-    _add_incoming(carry, initial, before)
-    builder.cbranch(test(carry), body, after)
-    builder.position_at_end(body)
-    _add_incoming(carry, step(carry), builder.block)
-    builder.branch(head)
-    builder.position_at_end(after)
-    return carry
-
-
-def _phis(builder: Builder, likes: Sequence[Value]) -> Values:
-    return [each_part(lambda part: builder.phi(part.type), like) for like in likes]
-
-
-def _add_incoming(phis: Sequence[Value], values: Sequence[Value], block: ir.Block) -> None:
-    for merged, value in zip(phis, values, strict=True):
-        for phi, part in zip(merged.parts, value.parts, strict=True):
-            phi.add_incoming(part, block)

@@ -6,19 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax.extend.core import JaxprEqn
-from llvmlite import ir
 
-from jdnn.pallas.llvm import intrinsics
-from jdnn.pallas.llvm.builder import (
-    I32,
-    BFloatType,
-    Builder,
-    Value,
-    each_part,
-    element_type,
-    shaped_like,
-    unsupported,
-)
+from jdnn.pallas.llvm import intrinsics, ir
+from jdnn.pallas.llvm.builder import Builder, Value, each_part, element_type, unsupported
+from jdnn.pallas.llvm.ir import I32, shaped_like
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 
 
@@ -60,8 +51,8 @@ _DOT_ADD = {
     ("int8", "int8"): [_neon("sdot.v4i32.v16i8", "dotprod")],
     ("uint8", "uint8"): [_neon("udot.v4i32.v16i8", "dotprod")],
     ("bfloat16", "bfloat16"): [
-        _Instruction("x86.avx512bf16.dpbf16ps.512", 64, "avx512bf16", BFloatType()),
-        _neon("bfdot.v4f32.v8bf16", "bf16", BFloatType()),
+        _Instruction("x86.avx512bf16.dpbf16ps.512", 64, "avx512bf16", ir.BFLOAT),
+        _neon("bfdot.v4f32.v8bf16", "bf16", ir.BFLOAT),
     ],
 }
 
@@ -82,10 +73,10 @@ def _on_registers(
     if not (instruction := _choose(builder, choices, size)):
         return None
     width = instruction.register_bytes
-    kind = ir.VectorType(element_type(result.dtype), width // result.dtype.itemsize)
+    kind = ir.vector(element_type(result.dtype), width // result.dtype.itemsize)
     registers = [builder.split(x, width * x.lanes // size) for x in operands]
     if element := instruction.element:
-        declared = ir.VectorType(element, width // (4 if element == I32 else 2))
+        declared = ir.vector(element, width // (4 if element == I32 else 2))
         registers[-2:] = [[builder.bitcast(r, declared) for r in each] for each in registers[-2:]]
     call = functools.partial(builder.call_named, f"llvm.{instruction.name}", kind)
     return builder.join(list(map(call, *registers)), result.size)
@@ -120,7 +111,11 @@ def _dot_pairs(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list
 @lowers("jdnn_truncate_to_int32")
 def _truncate_to_int32(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     builder = lowering.builder
-    return [each_part(lambda x: builder.freeze(builder.fptosi(x, shaped_like(x, I32))), *operands)]
+    return [
+        each_part(
+            lambda x: builder.freeze(builder.cast("fptosi", x, shaped_like(x, I32))), *operands
+        )
+    ]
 
 
 @lowers("jdnn_round_to_int32")

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend.core import JaxprEqn
-from llvmlite import ir
 
-from jdnn.pallas.llvm.builder import I32, Builder, Positions, Value, scalar, unsupported
+from jdnn.pallas.llvm import ir
+from jdnn.pallas.llvm.builder import Builder, Positions, Value, scalar, unsupported
+from jdnn.pallas.llvm.ir import I32
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 from jdnn.pallas.llvm.rules.conversions import convert
 
@@ -54,7 +55,7 @@ def _move(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Valu
     builder, numbered, first = lowering.builder, [], 0
     for var, operand in zip(eqn.invars, operands, strict=True):
         numbered.append(first + np.arange(operand.lanes).reshape(aval_of(var).shape))
-        first += sum(getattr(part.type, "count", 1) for part in operand.parts)
+        first += sum(part.type.count for part in operand.parts)
     moved = _MOVES[eqn.primitive.name](eqn, *numbered)
     parts = [part for operand in operands for part in operand.parts]
     results = zip(moved if eqn.primitive.multiple_results else [moved], eqn.outvars, strict=True)
@@ -96,7 +97,7 @@ def _dynamic_slice(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> 
     builder, (vector, index), dtype = lowering.builder, operands, aval_of(eqn.invars[1]).dtype
     lane = convert(builder, index.only, dtype, np.dtype(np.int64))
     if dtype.kind == "i":
-        lane = builder.intrinsic("smax", lane.type, lane, lane.type(0))
-    lane = builder.intrinsic("umin", lane.type, lane, lane.type(vector.lanes - 1))
+        lane = builder.extremum("smax", lane, lane.type(0))
+    lane = builder.extremum("umin", lane, lane.type(vector.lanes - 1))
     (whole,) = builder.split(vector, pl.next_power_of_2(vector.lanes))
     return [builder.splat(scalar(builder.extract_element(whole, builder.trunc(lane, I32))), 1)]

@@ -9,26 +9,22 @@ from typing import Protocol, cast
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend.core import DropVar, JaxprEqn
-from llvmlite import ir
 
-from jdnn.pallas.llvm import access, alignment, bounds
+from jdnn.pallas.llvm import access, alignment, bounds, ir
 from jdnn.pallas.llvm.builder import (
-    I8,
-    I32,
-    I64,
-    VOID,
     Aval,
     Builder,
     Value,
     each_part,
     element_type,
     scalar,
-    shaped_like,
     unsupported,
 )
+from jdnn.pallas.llvm.flow import switch, when
 from jdnn.pallas.llvm.intrinsics import OUTLINED
+from jdnn.pallas.llvm.ir import I32, I64, VOID, shaped_like
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
-from jdnn.pallas.llvm.rules.control import outlined, switch
+from jdnn.pallas.llvm.rules.control import outlined
 from jdnn.pallas.llvm.rules.conversions import convert
 from jdnn.pallas.llvm.rules.threads import add_atomically
 
@@ -36,14 +32,14 @@ CACHE_LINE = 64
 _INT64, _UINT32 = np.dtype(np.int64), np.dtype(np.uint32)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class _MaskedRun(Value):
     """Consecutive indices from `start`. The parts say which are live; all those are in range."""
 
     start: ir.Value
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class _Neighbour(Value):
     """Indices of element `place` of runs of `count`. The parts say where the runs start.
 
@@ -53,6 +49,13 @@ class _Neighbour(Value):
     place: int
     count: int
     found: list[Value]
+
+
+@dataclasses.dataclass(kw_only=True)
+class _Element(Value):
+    """A scalar that was loaded from `address`."""
+
+    address: ir.Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,8 +111,11 @@ def _run_scoped(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> lis
 def _get(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     builder = lowering.builder
     view, vectors = _locate(builder, eqn, operands, skip=1)
+    if not view.shape:
+        element = access.load(builder, view.contiguous(), is_scalar=True)
+        return [_Element(element.parts, address=view.address)]
     if not vectors:
-        return [access.load(builder, view.contiguous(), is_scalar=not view.shape)]
+        return [access.load(builder, view.contiguous())]
     span, index = view.contiguous(), vectors[0].value
     if isinstance(index, _MaskedRun):
         return [_load_run(builder, span, index)]
@@ -170,10 +176,10 @@ def _neighbours(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> lis
 @lowers("jdnn_prefetch")
 def _prefetch(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     """The operand is a load that nothing else uses, so only its address remains."""
-    (address,) = operands[0].only.operands
+    address = cast(_Element, operands[0]).address
     for_reading, all_levels, of_data = I32(0), I32(3), I32(1)
     for distance in eqn.params["ahead"]:
-        at = lowering.builder.gep(address, [I64(distance)], source_etype=I8)
+        at = lowering.builder.gep(address, I64(distance))
         lowering.builder.call_named("llvm.prefetch.p0", VOID, at, for_reading, all_levels, of_data)
     return []
 
@@ -199,11 +205,12 @@ def _store_run(builder: Builder, span: access.Span, run: _MaskedRun, value: Valu
     if builder.target.has_mask_registers:
         return access.store_masked(builder, window, value, run)
     (live,) = builder.split(builder.fill_padding(run, 1), pl.next_power_of_2(run.lanes))
-    with builder.if_else(builder.intrinsic("vector.reduce.and", live.type.element, live)) as cases:
-        with cases[0]:
-            access.store(builder, window, value)
-        with cases[1]:
-            access.store_masked(builder, window, value, run)
+    when(
+        builder,
+        builder.intrinsic("vector.reduce.and", live.type.element, live),
+        lambda: access.store(builder, window, value),
+        lambda: access.store_masked(builder, window, value, run),
+    )
 
 
 def _locate(
@@ -252,11 +259,11 @@ def _narrow(builder: Builder, eqn: JaxprEqn, view: _View, indexer: _Indexer) -> 
             number += size * (number < 0)
             if not 0 <= number <= size - length:
                 bounds.check(builder, eqn, scalar(I64(number)), _INT64, size - length)
-            first = I64(int(np.clip(number, 0, size - length)))
+            first = I64(min(max(number, 0), size - length))
         offset = builder.add(offset, builder.mul(first, I64(stride)))
         aligned = alignment.after(aligned, first, stride * view.dtype.itemsize)
     element = element_type(view.dtype)
-    address = builder.gep(view.address, [offset], inbounds=True, source_etype=element)
+    address = builder.gep(view.address, offset, element, inbounds=True)
     address = alignment.enforced(builder, address, aligned)
     return _View(address, view.dtype, tuple(shape), tuple(strides), aligned)
 

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 from jax.extend.core import JaxprEqn
-from llvmlite import ir
 
+from jdnn.pallas.llvm import ir
 from jdnn.pallas.llvm.access import Span
-from jdnn.pallas.llvm.builder import I32, VOID, Builder, Value, unsupported
+from jdnn.pallas.llvm.builder import Builder, Value, unsupported
+from jdnn.pallas.llvm.ir import I32
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 from jdnn.pallas.llvm.target import WARP
 
@@ -20,7 +21,6 @@ _PTX_TYPES = {
     "int64": ("u64", "l"),
     "uint64": ("u64", "l"),
 }
-_GLOBAL_POINTER = ir.PointerType(addrspace=1)
 
 
 def add_atomically(builder: Builder, span: Span, value: Value) -> None:
@@ -36,21 +36,20 @@ def add_atomically(builder: Builder, span: Span, value: Value) -> None:
         return
     for lane, term in enumerate(terms):
         operation = "fadd" if dtype.kind == "f" else "add"
-        builder.atomic_rmw(operation, span.at(builder, lane), term, "monotonic")
+        address = span.at(builder, lane)
+        builder.effect(term.type, f"atomicrmw {operation} {address.text}, {term.text} monotonic")
 
 
 def _reduce(builder: Builder, address: ir.Value, terms: list[ir.Value], dtype: np.dtype) -> None:
-    """PTX's `red`. llvmlite cannot narrow an atomic's scope to the card, and LLVM may loop."""
+    """PTX's `red`. For an atomic of its own, LLVM may emit a loop."""
     name, register = _PTX_TYPES[dtype.name]
     operands = ", ".join(f"${k + 1}" for k in range(len(terms)))
     if len(terms) > 1:
         name, operands = f"v{len(terms)}.{name}", f"{{{operands}}}"
-    builder.asm(
-        ir.FunctionType(VOID, [_GLOBAL_POINTER, *(term.type for term in terms)]),
+    builder.assembly(
         f"red.relaxed.gpu.global.add.{name} [$0], {operands};",
         "l" + f",{register}" * len(terms),
-        [builder.addrspacecast(address, _GLOBAL_POINTER), *terms],
-        side_effect=True,
+        [builder.cast("addrspacecast", address, ir.GLOBAL_POINTER), *terms],
     )
 
 
@@ -72,10 +71,10 @@ def _warp_sum(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[
     def running_sum(term: ir.Value) -> ir.Value:
         """The host runs a warp's threads in order, with one scratch."""
         slot = lowering.allocate(8)
-        total = builder.fadd(builder.load(slot, typ=term.type), term)
+        total = builder.fadd(builder.load(slot, term.type, 8), term)
         is_first = builder.icmp_unsigned("==", lowering.program_ids[-1].only, I32(0))
         total = builder.select(is_first, term, total)
-        builder.store(total, slot)
+        builder.store(total, slot, 8)
         return total
 
     (value,), shape = operands, aval_of(eqn.outvars[0]).shape
@@ -89,7 +88,7 @@ def _exchange(builder: Builder, number: ir.Value, distance: int) -> ir.Value:
 
     The shuffle names the whole warp, but does not wait for threads that have ended.
     """
-    words = builder.bitcast(number, ir.VectorType(I32, 2 if number.type == ir.DoubleType() else 1))
+    words = builder.bitcast(number, ir.vector(I32, 2 if number.type == ir.DOUBLE else 1))
     for k in map(I32, range(words.type.count)):
         operands = I32(-1), builder.extract_element(words, k), I32(distance), I32(WARP - 1)
         word = builder.call_named("llvm.nvvm.shfl.sync.bfly.i32", I32, *operands)
