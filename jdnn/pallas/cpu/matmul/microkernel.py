@@ -122,7 +122,7 @@ class Microkernel:
     @property
     def widest(self) -> int:
         """The most columns worth having. A wider block is too short to repay loading its panel."""
-        return (self.cpu.target.registers // 8 + 1) * self.lanes
+        return tuning.MOST_VECTORS * self.lanes
 
     @property
     def cycles(self) -> float:
@@ -185,7 +185,8 @@ class Microkernel:
             return self.unit.step(sums, [self._packed(row, d) for row in rows], panel(d))
 
         if not prefetches or count % unroll:
-            return fold(count, step, sums, unroll)
+            # A loop of two turns and a tail costs more than the steps that it saves compiling.
+            return fold(count, step, sums, count if count < 3 * unroll else unroll)
 
         def turn(n: Index, sums: Accumulator) -> Accumulator:
             for prefetch in prefetches:

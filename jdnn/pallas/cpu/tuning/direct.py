@@ -15,6 +15,9 @@ SHALLOW_DEPTH = 128
 SHORT_RUN = 32
 # The share of L2 that a window may take, and the sums too. 1x1: 1.02, 1.00.
 BUFFER_SHARE = 0.25
+# The share of L1 for a stage's panels, if it has several. Zen 3, 1x1 of 1x7x7x512 to 2048: 1.05
+# at twice this.
+PANELS_SHARE = 0.5
 # The most cache lines of the next window that one block fetches, which bounds the code's size.
 # A 3x3 stem of 1x640x640x3 to 48 fetches 8, and takes 1.15 with none.
 MOST_PREFETCHES = 32

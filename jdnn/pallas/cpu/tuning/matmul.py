@@ -5,6 +5,9 @@ SUMS_IN_FLIGHT = 8
 # Each row of a microkernel needs a pointer, and x86 has about this many registers to spare.
 # MobileNetV2's stem: 0.99, 1.07.
 MOST_ROWS = 10
+# The most vectors in a row of a microkernel. On Zen 3, 1x1 of 4x28x28x240 to 40 takes 1.24 with
+# three, and its filters' gradient 1.46.
+MOST_VECTORS = 5
 # Steps in one turn of the microkernel's loop. 1x1 of 8x28x28x512 to 128: 1.02, 0.97.
 UNROLL = 4
 # Filters that take more than this share of L2 are prefetched. The same layer: 1.00, the same code.

@@ -15,7 +15,7 @@ from jdnn.pallas.llvm import origin
 from tests import reference
 from tests.pallas.cpu.conv.support import check_epilogue, check_step, forcing
 from tests.pallas.llvm.harness import SAPPHIRE_RAPIDS, ZEN4
-from tests.support import HOST, assert_close, cpu_only, normal
+from tests.support import HOST, GuardedCpu, assert_close, cpu_only, normal
 
 pytestmark = cpu_only
 
@@ -29,6 +29,8 @@ def check(cpu, operator, x, weight, dtype=np.float32, **options):
 DIRECT = {
     "chunks and ragged panels": (PLAIN, (3, 5, 7, 64), (3, 2, 64, 90), {"padding": 1}),
     "in place": (PLAIN, (2, 7, 9, 64), (1, 1, 64, 64), {"stride": 2}),
+    "few inputs in place": (PLAIN, (2, 7, 9, 16), (1, 1, 16, 80), {}),
+    "phases in place": (TRANSPOSED, (2, 5, 3, 6), (2, 2, 40, 6), {"stride": 2}),
     "few inputs": (PLAIN, (2, 19, 23, 3), (7, 7, 3, 19), {"stride": 2, "padding": 3}),
     "folded, in parts": (TRANSPOSED, (1, 3, 4, 19), (16, 16, 19, 19), {"stride": 8, "padding": 3}),
     "dilated groups": (
@@ -105,7 +107,18 @@ def test_activations_and_blocked_weights_are_read_in_place_with_the_epilogue(tag
     assert_close(y, np.maximum(reference.conv(x, weight, padding=(0, 1)) + old, 0))
 
 
-def test_blocks_of_one_stage_are_written_across_rows_with_the_epilogue():
+@pytest.mark.parametrize("taps", [1, 3])
+def test_blocks_of_one_stage_are_written_across_rows_with_the_epilogue(taps):
+    """The filters are so shallow that a stage has several panels, of which the last is short."""
+    x, weight, old = normal(3, 5, 7, 5), normal(taps, taps, 5, 171), normal(3, 5, 7, 171, seed=1)
+    scale, options = normal(1, 1, 1, 171, seed=2), {"padding": taps // 2}
+    steps = [post_ops.binary("mul", scale), post_ops.sum(old), post_ops.eltwise("relu")]
+    cpu = forcing("direct", GuardedCpu(HOST, threads=1))
+    y = jdnn.conv(x, weight, post_ops=steps, implementation=cpu, **options)
+    assert_close(y, np.maximum(reference.conv(x, weight, **options) * scale + old, 0))
+
+
+def test_an_operand_for_each_image_or_pixel_is_read_a_row_at_a_time():
     check_epilogue(forcing("direct"), normal(3, 5, 4, 40), normal(1, 1, 40, 90), LAST)
 
 

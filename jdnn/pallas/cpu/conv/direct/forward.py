@@ -12,13 +12,19 @@ from jax.experimental import pallas as pl
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv.direct.plan import DirectPlan, plan_for
-from jdnn.pallas.cpu.conv.direct.sums import BoxSums, sums_buffer
+from jdnn.pallas.cpu.conv.direct.sums import (
+    BoxSums,
+    is_written_by_block,
+    one_row_shape,
+    sums_buffer,
+)
 from jdnn.pallas.cpu.conv.direct.window import PlacedWindow, WindowTables
 from jdnn.pallas.cpu.conv.output import Output
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.matmul.filter_panels import PanelCorner
 from jdnn.pallas.cpu.matmul.microkernel import Accumulator, Microkernel, Prefetch, had_finite_panel
 from jdnn.pallas.cpu.threads import Apart
+from jdnn.pallas.cpu.tiles.lanes import load_lanes
 from jdnn.pallas.cpu.tiles.runs import row_shape
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, fold, lanes_at, unravel, unsigned
@@ -35,29 +41,34 @@ class _Refs(NamedTuple):
 
 
 class _Stage:
-    """One panel's pass over a box, for one chunk of inputs and one phase."""
+    """The pass of `plan.abreast` panels over a box, for one chunk of inputs and one phase."""
 
     def __init__(self, plan: DirectPlan, refs: _Refs, sums: BoxSums, index: Index):
         self.plan, self.refs, self.sums, window = plan, refs, sums, plan.window
         box, outer_phase, self.group, span = sums.ids
-        self.part, self.chunk, self.phase, self.column = unravel(index, plan.stages)
-        phase = outer_phase * plan.phases + self.phase
-        self.first_tap, self.runs = refs.tables.phases[phase, 0], refs.tables.phases[phase, 1]
+        self.part, self.chunk, self.phase, columns = unravel(index, plan.stages)
+        self.first_tap: Index = 0
+        self.runs: Index = window.kernel.taps // window.run
+        if any(sweep.target_step > 1 for sweep in window.kernel.sweeps):
+            phase = refs.tables.phases.at[outer_phase * plan.phases + self.phase]
+            self.first_tap, self.runs = phase[0], phase[1]
+        self.panels, self.column = plan.panels(plan.abreast), columns * plan.abreast
         self.first_output = (span * plan.span + self.column) * plan.block.width
         first_step, self.pixels = window.locate(box)
         chunk = self.group * window.chunks.per_group + self.chunk
         corner = window.corner(first_step, self.part)
         self.place = PlacedWindow(window, refs.source, refs.tables, corner, chunk, refs.window)
-        self.is_packed = plan.panels.is_packed(refs.filters.dtype) and window.run == 1
+        self.is_packed = self.panels.is_packed(refs.filters.dtype) and window.run == 1
 
-    def filters_at(self, n: Index) -> PanelCorner:
+    def filters_at(self, n: Index, panel: Index = 0) -> PanelCorner:
         """Where the filters of this phase's n-th tap lie. A prefetch may ask for one it lacks."""
         tap = self.refs.tables.taps[simd.clamped(unsigned(self.first_tap + n)), 0]
         tap += self.part * self.plan.window.kernel.taps
-        return PanelCorner(self.group, tap, self.chunk * self.plan.panels.depth, self.first_output)
+        output = self.first_output + panel * self.plan.block.width
+        return PanelCorner(self.group, tap, self.chunk * self.panels.depth, output)
 
     def panel_rows(self, n: Index, taps: int) -> Ref:
-        rows = self.plan.panels.rows
+        rows = self.panels.rows
         return self.refs.panel.at[lanes_at(unsigned(n * rows), taps * rows)]
 
     def run(self, following: "_Stage") -> None:
@@ -67,75 +78,77 @@ class _Stage:
 
             @each(self.runs * plan.window.run)
             def copy_tap(n: Index) -> None:
-                plan.panels.copy(self.refs.filters, self.filters_at(n), self.panel_rows(n, 1))
+                self.panels.copy(self.refs.filters, self.filters_at(n), self.panel_rows(n, 1))
 
         first_step, _ = plan.window.locate(self.sums.ids[0] + 1)
         following_box = self.place._replace(corner=plan.window.corner(first_step, 0))
 
         @each(cdiv(self.pixels, block.height))
-        def add_block(index: Index) -> None:
+        def add_pixels(index: Index) -> None:
             top = index * block.height
             if math.prod(plan.stages) == 1:
                 following_box.prefetch(index, plan.blocks)
-
-            def add_run(run: Index, totals: Accumulator) -> Accumulator:
-                n = run * plan.window.run
-                ahead = following.prefetches(n, index) + self.sums.prefetches(
-                    top, self.phase, self.column
-                )
-                return self.multiply(block, totals, top, n, plan.window.run, ahead)
-
-            totals = block.read(fold(self.runs, add_run, block.zeros()))
-            if plan.window.kernel.is_padded:
-                again = functools.partial(self.add_without_padding, top)
-                lax.cond(
-                    had_finite_panel(totals),
-                    lambda: self.store(totals, top, top),
-                    lambda: each(block.height, top)(again),
-                )
-            else:
-                self.store(totals, top, top)
+            each(plan.abreast)(functools.partial(self.add_block, following, index))
             if self.sums.by_block:
-                stop = jnp.minimum(top + block.height, self.pixels)
-                self.sums.write_block(top, stop, self.column)
+                self.sums.write_block(top, self.column)
+
+    def add_block(self, following: "_Stage", index: Index, panel: Index) -> None:
+        """Multiplies the box's block of pixels of that `index` by one panel, through all taps."""
+        plan, block, top = self.plan, self.plan.block, index * self.plan.block.height
+
+        def add_run(run: Index, totals: Accumulator) -> Accumulator:
+            n = run * plan.window.run
+            ahead = following.prefetches(n, index * plan.abreast + panel)
+            ahead += self.sums.prefetches(top, self.phase, self.column + panel)
+            return self.multiply(block, totals, (top, panel), n, plan.window.run, ahead)
+
+        def add_without_padding(pixel: Index) -> None:
+            """Sums one pixel with no padded tap, since zero times a weight of infinity is NaN."""
+            row = block.with_height(1)
+
+            def add_tap(n: Index, totals: Accumulator) -> Accumulator:
+                add = functools.partial(self.multiply, row, totals, (pixel, panel), n, 1)
+                inside = self.place.is_inside(pixel, self.first_tap + n)
+                return lax.cond(inside, add, lambda: totals)
+
+            totals = fold(self.runs * plan.window.run, add_tap, row.zeros())
+            self.store(row.read(totals), top, pixel, panel)
+
+        totals = block.read(fold(self.runs, add_run, block.zeros()))
+        store = functools.partial(self.store, totals, top, top, panel)
+        if not plan.window.kernel.is_padded:
+            return store()
+        pixels = each(block.height, top)
+        lax.cond(had_finite_panel(totals), store, lambda: pixels(add_without_padding))
 
     def multiply(
         self,
         block: Microkernel,
         totals: Accumulator,
-        top: Index,
+        at: tuple[Index, Index],
         n: Index,
         taps: int,
         prefetches: Sequence[Prefetch] = (),
     ) -> Accumulator:
-        """Adds the products of `taps` taps from the n-th on, for a block's pixels from `top`."""
-        panels, tap = self.plan.panels, self.first_tap + n
-        rows = [self.place.view(top + i, tap, taps * panels.depth) for i in range(block.height)]
+        """Adds the products of `taps` taps from the n-th on, `at` a first pixel and a panel."""
+        (top, panel), tap, depth = at, self.first_tap + n, taps * self.panels.depth
+        rows = [self.place.view(top + i, tap, depth) for i in range(block.height)]
         if self.is_packed:
-            weights = panels.row_reader(self.refs.filters, self.filters_at(n))
+            weights = self.plan.panels(1).row_reader(self.refs.filters, self.filters_at(n, panel))
         else:
-            weights = self.panel_rows(n, taps).__getitem__
+            size = block.width * block.steps
+            weights = self.panel_rows(n, taps).at[:, lanes_at(panel * size, size)].__getitem__
         return block.add_products(totals, rows, weights, prefetches)
 
-    def add_without_padding(self, top: Index, pixel: Index) -> None:
-        """Sums one pixel with no padded tap, since zero times a weight of infinity is NaN."""
-        row = self.plan.block.with_height(1)
-
-        def add_tap(n: Index, totals: Accumulator) -> Accumulator:
-            inside = self.place.is_inside(pixel, self.first_tap + n)
-            return lax.cond(inside, lambda: self.multiply(row, totals, pixel, n, 1), lambda: totals)
-
-        taps = self.runs * self.plan.window.run
-        self.store(row.read(fold(taps, add_tap, row.zeros())), top, pixel)
-
-    def store(self, totals: list[Array], top: Index, pixel: Index) -> None:
+    def store(self, totals: list[Array], top: Index, pixel: Index, panel: Index) -> None:
         """Adds some pixels' totals to the box's sums. The first chunk starts from the bias."""
         plan, width = self.plan, self.plan.block.width
-        sums = self.sums.sums_of(top, pixel, len(totals), self.phase, self.column)
+        sums = self.sums.sums_of(top, pixel, len(totals), self.phase, self.column + panel)
 
         def start_from_bias() -> None:
-            channel = self.group * plan.panels.conv.outputs + self.first_output
-            bias = simd.load(self.refs.bias.at[:], channel, width)
+            channel = self.group * plan.conv.outputs + self.first_output + panel * width
+            is_ragged = plan.conv.outputs % width > 0
+            bias = load_lanes(self.refs.bias.at[:], channel, width, may_overhang=is_ragged)
             for i, total in enumerate(totals):
                 sums[i * plan.phases] = total + bias
 
@@ -149,10 +162,10 @@ class _Stage:
 
     def prefetches(self, n: Index, block: Index) -> list[Prefetch]:
         """Fetches the n-th tap's filters, a share during each block of the stage before."""
-        plan = self.plan
-        if plan.window.run > 1:
+        if self.plan.window.run > 1:
             return []
-        return plan.panels.prefetches(self.refs.filters, self.filters_at(n), block, plan.blocks)
+        blocks = self.plan.blocks * self.plan.abreast
+        return self.panels.prefetches(self.refs.filters, self.filters_at(n), block, blocks)
 
 
 def convolve(
@@ -166,9 +179,10 @@ def convolve(
 ) -> Array:
     """A grid point owns a box of target pixels and some panels of outputs (see `DirectPlan`).
 
-    For each chunk of inputs it reads the box's window. Each panel then passes over the box, a
-    block of pixels at a time, whose sums stay in registers over all taps of the chunk.
-    A box has some hundreds of pixels, to repay the copy of a panel, and stays in L2.
+    For each chunk of inputs it reads the box's window. Each panel, or a few if they are shallow,
+    then passes over the box, a block of pixels at a time, whose sums stay in registers over all
+    taps of the chunk. A box has some hundreds of pixels, to repay the copy of a panel, and stays
+    in L2.
     Unless it `widens` them to the type of the sums, both sides are multiplied in their own type.
     """
     widens |= filters.dtype != source.dtype
@@ -199,11 +213,12 @@ def convolve(
                 sums.write_box()
 
     sums = sums_buffer(plan, conv, output)
-    arrays = window.arrange(source), filters, jnp.tile(output.bias, plan.fold), window.tables()
+    as_written = one_row_shape if is_written_by_block(plan, conv, output) else row_shape
+    arrays = window.arrange(source), filters, jnp.tile(output.bias, plan.fold), window.tables
     return cpu.run(
         conv_direct,
-        Result(row_shape(output.result.shape), output.result.dtype),
+        Result(as_written(output.result.shape), output.result.dtype),
         order.grid,
-        (arrays, [operand.reshape(row_shape(operand.shape)) for operand in output.operands]),
-        [(window.buffer(), plan.panels.buffer(window.kernel.taps_per_phase), sums)],
+        (arrays, [operand.reshape(as_written(operand.shape)) for operand in output.operands]),
+        [(window.buffer(), plan.panels(plan.abreast).buffer(window.kernel.taps_per_phase), sums)],
     )

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.boxes import KernelParts, box_of, chunk_of, divisors
 from jdnn.geometry.convolution import Convolution
-from jdnn.pallas.cpu.conv.direct.plan import fits_buffer
+from jdnn.pallas.cpu.conv.direct.plan import buffer_size
 from jdnn.pallas.cpu.conv.direct.window import BoxWindow, PlacedWindow, WindowTables
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.matmul.microkernel import Microkernel, had_finite_panel, microkernel
@@ -107,7 +107,7 @@ class _GradientPlan:
         for halvings in range(tuning.GRADIENT_BOX_PIXELS.bit_length()):
             box = box_of(kernel.steps, tuning.GRADIENT_BOX_PIXELS >> halvings)
             largest = plan(box, depth, span)
-            if fits_buffer(block, largest.window.size * largest.window.pitch):
+            if largest.window.size * largest.window.pitch <= buffer_size(block):
                 break
         copies = math.prod(kernel.steps) // tuning.PIXELS_PER_PART
         boxes = tiles_per_part(largest.grid[0], math.prod(largest.grid[1:]), copies)
@@ -166,7 +166,8 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
         sums: Ref,
     ) -> None:
         share, group, part, input_chunk, output_chunk = ids
-        for buffer in (pixels, factors, sums):  # Lanes that are never written must be finite.
+        # With padding, even lanes that are never written must be finite.
+        for buffer in (pixels, factors, sums) if window.kernel.is_padded else (sums,):
             clear_buffer(buffer)
 
         @each(*chunk(share, plan.boxes, math.prod(window.counts)))
@@ -232,7 +233,7 @@ def _correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> 
         conv_direct_gradient,
         Result((plan.grid[0], conv.taps, conv.inputs, conv.groups, conv.outputs), dtype),
         plan.grid,
-        (window.arrange(source), cotangent.reshape(row_shape(cotangent.shape)), window.tables()),
+        (window.arrange(source), cotangent.reshape(row_shape(cotangent.shape)), window.tables),
         [
             window.buffer(),
             outputs.buffer(dtype, pixels=math.prod(window.box) + block.lanes),

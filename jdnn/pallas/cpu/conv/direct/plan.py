@@ -32,10 +32,22 @@ class DirectPlan:
     """
 
     window: BoxWindow
-    panels: FilterPanels
+    conv: Convolution
     block: Microkernel
     span: int
     fold: int
+
+    @property
+    def abreast(self) -> int:
+        """The panels of one stage. Shallow ones share L1, and the work of finding each block."""
+        rows = self.window.kernel.taps_per_phase * self.window.chunks.width
+        room = tuning.PANELS_SHARE * self.block.cpu.target.l1_bytes / self.block.right.itemsize
+        return max(k for k in divisors(self.span) if k == 1 or k * rows * self.block.width <= room)
+
+    def panels(self, count: int) -> FilterPanels:
+        """So many panels side by side."""
+        depth, width = self.window.chunks.width, count * self.block.width
+        return FilterPanels(self.block, self.conv, depth, width)
 
     @property
     def phases(self) -> int:
@@ -50,12 +62,13 @@ class DirectPlan:
     @property
     def stages(self) -> Shape:
         """What a grid point does in turn: parts of the kernel, chunks, phases and panels."""
-        return self.window.kernel.parts, self.window.chunks.per_group, self.phases, self.span
+        window = self.window
+        return window.kernel.parts, window.chunks.per_group, self.phases, self.span // self.abreast
 
     @property
     def grid(self) -> Shape:
         """Boxes, the phases of the outer axes, groups and spans."""
-        conv, outer = self.panels.conv, self.window.kernel.sweeps[:-1]
+        conv, outer = self.conv, self.window.kernel.sweeps[:-1]
         spans = cdiv(conv.outputs, self.block.width) // self.span
         phases = math.prod(sweep.phase_count for sweep in outer)
         return math.prod(self.window.counts), phases, conv.groups, spans
@@ -65,21 +78,21 @@ class DirectPlan:
         window, pixels = self.window, math.prod(self.window.box)
         sources = window.size * window.chunks.width
         sums = pixels * self.phases * self.span * self.block.width
-        return fits_buffer(self.block, max(sources, sums))
+        return max(sources, sums) <= buffer_size(self.block)
 
     @property
     def cycles(self) -> float:
         """An estimate for one grid point."""
-        conv, window, block = self.panels.conv, self.window, self.block
+        conv, window, block = self.conv, self.window, self.block
         steps = conv.taps / self.grid[1] * conv.inputs * self.span
         per_step = self.blocks * block.cycles + block.vectors * tuning.COPY_CYCLES
         sources = window.size * window.kernel.parts * conv.inputs / block.lanes
         return steps * per_step + sources * tuning.COPY_CYCLES
 
 
-def fits_buffer(block: Microkernel, elements: int) -> bool:
-    """Whether scratch for so many sums stays in L2, beside the others that a grid point has."""
-    return elements * block.sums.itemsize <= tuning.BUFFER_SHARE * block.cpu.target.l2_bytes
+def buffer_size(block: Microkernel) -> int:
+    """The most sums in scratch that stays in L2, beside the others that a grid point has."""
+    return int(tuning.BUFFER_SHARE * block.cpu.target.l2_bytes) // block.sums.itemsize
 
 
 def plan_for(
@@ -101,22 +114,24 @@ def plan_for(
     least = min(conv.inputs, tuning.SHORT_RUN)
     kernel = KernelParts.of(conv.sweeps(images), 2 * tuning.DEPTH // least)
     rows = tuning.SHALLOW_DEPTH if pixels <= tuning.FEW_PIXELS else tuning.DEPTH
-    depth = chunk_of(conv.inputs, max(rows // kernel.taps_per_phase, least), block.steps)
+    # A deeper chunk would leave room for too few pixels to repay the copy of a panel.
+    longest = min(rows // kernel.taps_per_phase, buffer_size(block) // tuning.FEW_PIXELS)
+    depth = chunk_of(conv.inputs, max(longest, least), block.steps)
     chunks = ChannelTiles(cpu, conv.groups, conv.inputs, depth)
-    panels = FilterPanels(block, conv, depth, block.width)
     is_plain = source.shape[1] == 1 and source.dtype == dtype and not isinstance(source, Padded)
-    in_place = is_plain and depth >= tuning.SHORT_RUN and not kernel.is_padded
+    joins_taps = depth < tuning.SHORT_RUN and kernel.taps_per_phase > 1
+    in_place = is_plain and not joins_taps and not kernel.is_padded
 
     count = cdiv(conv.outputs, block.width)
     boxes = dict.fromkeys(box_of(kernel.steps, size) for size in _BOX_PIXELS)
     plans = [
-        DirectPlan(window, panels, block.for_rows(math.prod(window.box)), span, fold)
+        DirectPlan(window, conv, block.for_rows(math.prod(window.box)), span, fold)
         for window in (BoxWindow(kernel, box, chunks, dtype, in_place) for box in boxes)
         for span in (divisors(count) if fold == 1 else [count])
     ]
     smallest = min(plans, key=lambda p: math.prod(p.window.box) * p.span)
     best = soonest([p for p in plans if p.fits_cache] or [smallest], cpu.threads)
-    return best, panels.arrange(filters)
+    return best, best.panels(1).arrange(filters)
 
 
 def _folded_block(conv: Convolution, block: Microkernel) -> Microkernel | None:

@@ -7,10 +7,10 @@ operand then move while the next block is multiplied.
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.geometry.convolution import Convolution
@@ -21,8 +21,8 @@ from jdnn.pallas.cpu.matmul.microkernel import Prefetch
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run
 from jdnn.pallas.cpu.tiles.streams import prefetch_rows
 from jdnn.pallas.cpu.tiles.write import write_run
-from jdnn.pallas.loops import cdiv, each, lanes_at, quotient, round_up, unravel, unsigned
-from jdnn.typing import GridPoint, Index, Ref
+from jdnn.pallas.loops import cdiv, each, lanes_at, round_up, unravel, unsigned
+from jdnn.typing import GridPoint, Index, Ref, Shape
 
 
 def _has_one_stage(plan: DirectPlan, output: Output) -> bool:
@@ -30,15 +30,24 @@ def _has_one_stage(plan: DirectPlan, output: Output) -> bool:
     return plan.stages[:2] == (1, 1) and output.result.shape[1] == 1 < output.result.shape[-1]
 
 
-def _is_written_by_block(plan: DirectPlan, conv: Convolution, output: Output) -> bool:
-    """Without phases, a block's pixels are neighbours in the result."""
-    return _has_one_stage(plan, output) and not (conv.transposed and conv.is_strided)
+def is_written_by_block(plan: DirectPlan, conv: Convolution, output: Output) -> bool:
+    """Without phases, a block's pixels are neighbours in the result and in most operands."""
+    pixels = {one_row_shape(like.shape)[4] for like in output.operands}
+    are_neighbours = pixels <= {1, one_row_shape(output.result.shape)[4]}
+    has_phases = conv.transposed and conv.is_strided
+    return _has_one_stage(plan, output) and are_neighbours and not has_phases
+
+
+def one_row_shape(shape: Shape) -> Shape:
+    """The `row_shape` of a channels-last array, with all the batch's pixels in one row."""
+    images, _, *sizes, channels = shape
+    return 1, 1, 1, 1, images * math.prod(sizes), channels
 
 
 def sums_buffer(plan: DirectPlan, conv: Convolution, output: Output) -> Ref:
     block, lanes = plan.block, plan.block.lanes
-    if _is_written_by_block(plan, conv, output):
-        return scratch(block.sums, 2 * block.height, block.width)
+    if is_written_by_block(plan, conv, output):
+        return scratch(block.sums, plan.abreast, block.height, block.width)
     pixels = round_up(math.prod(plan.window.box), block.height) + 1
     columns = plan.span * block.width + (lanes if plan.fold == 1 else 0)
     return scratch(block.sums, pixels * plan.phases + 2 * lanes, columns)
@@ -58,12 +67,13 @@ class BoxSums:
 
     @property
     def by_block(self) -> bool:
-        return _is_written_by_block(self.plan, self.conv, self.output)
+        return is_written_by_block(self.plan, self.conv, self.output)
 
     def sums_of(self, top: Index, pixel: Index, count: int, phase: Index, column: Index) -> Ref:
         """The sums of some pixels of the block that starts at `top`, `plan.phases` rows apart."""
         if self.by_block:
-            return self.sums.at[lanes_at(unsigned(pixel - top), count)]
+            rows = lanes_at(unsigned(pixel - top), count)
+            return self.sums.at[unsigned(column) % self.plan.abreast, rows]
         phases, width = self.plan.phases, self.plan.block.width
         rows = lanes_at(unsigned(pixel * phases + phase), count * phases)
         return self.sums.at[rows, lanes_at(unsigned(column * width), width)]
@@ -87,21 +97,21 @@ class BoxSums:
         image, depth, row, start = ((a + k) * sweep.target_step + p for a, k, sweep, p in axes)
         return Run(image, depth, row, start, length)
 
+    def _number(self, pixel: Index) -> Index:
+        """Where one of the box's pixels is among all those of the result."""
+        strides = pl.strides_from_shape((self.output.result.shape[0], *self.conv.in_3d.target))
+        return sum(map(operator.mul, self._run(pixel, 0), strides))
+
     def _write(self, sums: Ref, run: Run, column: Index, pixels: Index | None = None) -> None:
         tile, epilogue = self._tile(column), self.output.epilogue
         write_run(self._tiles, sums, self.out, run, tile, epilogue, self.operands, pixels)
 
-    def write_block(self, top: Index, stop: Index, column: Index) -> None:
-        """Runs the epilogue on the box's pixels from `top` to `stop`, which may span rows."""
-        steps, height = self.plan.window.box[-1], self.plan.block.height
-
-        def write_row(pixel: Array) -> Array:
-            end = jnp.minimum((quotient(pixel, steps) + 1) * steps, stop)
-            sums = self.sums_of(top, pixel, height, 0, column)
-            self._write(sums, self._run(pixel, height), column, end - pixel)
-            return end
-
-        lax.while_loop(lambda pixel: pixel < stop, write_row, jnp.asarray(top, jnp.int32))
+    def write_block(self, top: Index, column: Index) -> None:
+        """Runs the epilogue on the box's block of pixels from `top`, in a stage's panels."""
+        plan, (_, pixels) = self.plan, self.plan.window.locate(self.ids[0])
+        run = Run(0, 0, 0, self._number(0) + top, plan.block.height)
+        count = jnp.minimum(pixels - top, run.length)
+        each(plan.abreast)(lambda k: self._write(self.sums.at[k], run, column + k, count))
 
     def prefetches(self, top: Index, phase: Index, column: Index) -> list[Prefetch]:
         """Fetches a block's share of the result, if one tap's products are all there is to do."""
@@ -109,13 +119,12 @@ class BoxSums:
         if not _has_one_stage(self.plan, self.output) or taps > 1 or self.plan.fold > 1:
             return []
         block, (images, _, *sizes, channels) = self.plan.block, self.out.shape
-        digits = zip(self._run(top, 0), pl.strides_from_shape((images, *sizes)), strict=False)
-        pixel = sum(digit * stride for digit, stride in digits)
+        pixel = self._number(0) + top if self.by_block else self._number(top)
         channel, _ = self._tiles.span(self._tile(column))
         corner, shape = (pixel + phase * block.height, channel), (block.height, block.width)
         whole = [ref for ref in (self.out, *self.operands) if ref.shape == self.out.shape]
         matrices = [ref.reshape(images * math.prod(sizes), channels) for ref in whole]
-        turns = block.turns(self.plan.panels.depth)
+        turns = block.turns(self.plan.window.chunks.width)
         return [prefetch_rows(ref, corner, shape, turns) for ref in matrices]
 
     def write_box(self) -> None:

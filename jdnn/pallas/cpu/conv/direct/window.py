@@ -132,6 +132,7 @@ class BoxWindow:
         length = self.spans[-1].length
         return scratch(self.dtype, self.size // length + 1, self._room(length), self.pitch)
 
+    @functools.cached_property
     def tables(self) -> WindowTables:
         """The tables' offsets count the buffer's elements, or in place the source's pixels."""
         (*outer, last), sweeps = self.spans, self.kernel.sweeps
@@ -211,14 +212,18 @@ class PlacedWindow(NamedTuple):
 
     def view(self, pixel: Index, tap: Index, size: int, skipped: Index = 0) -> Ref:
         """So many channels that a pixel of the box reads, through a tap and those that follow."""
-        pixel = simd.clamped(unsigned(pixel))  # A microkernel may reach past the box.
-        offset = self.tables.pixels[pixel] + self.tables.taps[unsigned(tap), 1]
+        # A microkernel may reach past the box. The two offsets index in turn, so that a loop over
+        # taps clamps only one index.
+        start = self.tables.pixels[simd.clamped(unsigned(pixel))]
+        offset, known = unsigned(self.tables.taps[unsigned(tap), 1]), self.window.tables
         if not self.window.in_place:
             flat = self.buffer.reshape(math.prod(self.buffer.shape))
-            return flat.at[lanes_at(unsigned(offset + skipped), size)]
-        first = self._number(self.corner)
+            reach = lanes_at(unsigned(start), flat.shape[0] - int(known.pixels[-1]))
+            return flat.at[reach].at[lanes_at(offset + unsigned(skipped), size)]
+        start = simd.clamped(unsigned(self._number(self.corner) + start))
+        reach = lanes_at(start, int(np.max(known.taps[:, 1])) + 1)
         channel = unsigned(self.window.chunks.span(self.chunk)[0] + skipped)
-        return self.source.at[simd.clamped(unsigned(first + offset)), lanes_at(channel, size)]
+        return self.source.at[reach].at[offset, lanes_at(channel, size)]
 
     def is_inside(self, pixel: Index, tap: Index) -> Array:
         """Whether a pixel of the box finds the source through a tap, and not padding."""
