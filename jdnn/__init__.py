@@ -22,9 +22,11 @@ from jdnn.ops.resample import resample
 from jdnn.ops.resize_image import resize_image
 from jdnn.ops.roi_align import roi_align
 from jdnn.ops.roi_pool import roi_pool
+from jdnn.rewrite.accelerate import accelerate
 
 __all__ = [
     "Blocked",
+    "accelerate",
     "affine_grid",
     "avg_pool",
     "bias_add",

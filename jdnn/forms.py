@@ -5,6 +5,7 @@ the last reads as 0.
 """
 
 import dataclasses
+import functools
 
 from jdnn.geometry import options
 from jdnn.geometry.pool import Pooling
@@ -12,6 +13,7 @@ from jdnn.pallas.cpu import binary as cpu_binary
 from jdnn.pallas.cpu import conv as cpu_conv
 from jdnn.pallas.cpu import deform_conv as cpu_deform_conv
 from jdnn.pallas.cpu import gather as cpu_gather
+from jdnn.pallas.cpu import map_reduce as cpu_map_reduce
 from jdnn.pallas.cpu import nms as cpu_nms
 from jdnn.pallas.cpu import paste_masks as cpu_paste_masks
 from jdnn.pallas.cpu import pool as cpu_pool
@@ -29,6 +31,7 @@ from jdnn.xla import (
     conv,
     deform_conv,
     gather,
+    map_reduce,
     nms,
     paste_masks,
     pool,
@@ -283,3 +286,25 @@ BINARY_CONV = Form(
     accelerator=binary.ACCELERATOR_CONV_KERNELS,
     cpu=cpu_binary.CONV_KERNELS,
 )
+
+
+@functools.cache
+def map_reduce_form(
+    operands: tuple[str, ...], results: tuple[str, ...]
+) -> Form[options.MapReduceOptions]:
+    """result_r = the sum, along the axes where it has 1, of formula(operand_0, operand_1, ...)[r]
+
+    All arrays have the domain's rank, with any sizes set to 1, and the arguments are their
+    subscripts. A result that is a sum has the accumulator type. Booleans are uint8. The form has no
+    derivatives, since `accelerate` calls it only when a program is lowered.
+    """
+    named = {f"result{k}": subscripts for k, subscripts in enumerate(results)}
+    return Form(
+        name="map-reduce",
+        results=named,
+        indices={f"operand{k}": subscripts for k, subscripts in enumerate(operands)},
+        fused=tuple(named),
+        options=options.MapReduceOptions,
+        xla=map_reduce.KERNELS,
+        cpu=cpu_map_reduce.KERNELS,
+    )

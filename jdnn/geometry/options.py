@@ -1,15 +1,19 @@
 """What is static in a call of each form (see `jdnn.forms`)."""
 
 import dataclasses
+from collections.abc import Mapping
 
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
 from jdnn.geometry.convolution import Convolution
 from jdnn.geometry.deformation import Deformation
 from jdnn.geometry.epilogue import Epilogue
+from jdnn.geometry.formula import Formula
 from jdnn.geometry.image_filters import Method
 from jdnn.geometry.resize import Scaling
 from jdnn.geometry.taps import Rule
+from jdnn.typing import Shape, Shaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,20 @@ class ConvOptions:
     def is_exact(self) -> bool:
         """Whether the sums must be taken as they are defined, not through a transform."""
         return self.precision == lax.Precision.HIGHEST
+
+
+@dataclasses.dataclass(frozen=True)
+class MapReduceOptions:
+    formula: Formula
+    # The domain's size along the axes that no operand or result has, and 1 along the others.
+    repeats: Shape
+
+    def domain(self, *arrays: Shaped) -> Shape:
+        return np.broadcast_shapes(self.repeats, *(array.shape for array in arrays))
+
+    @staticmethod
+    def in_order(operands: Mapping[str, Array]) -> list[Array]:
+        return [operands[f"operand{k}"] for k in range(len(operands))]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -192,6 +192,18 @@ def _round(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Val
     return [each_part(functools.partial(emit, lowering.builder), *operands)]
 
 
+@lowers("reduce_precision")
+def _reduce_precision(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    """To the type's own precision, which keeps a product from being fused with a sum."""
+    dtype = aval_of(eqn.invars[0]).dtype
+    _refuse_halves("reduce_precision", dtype)
+    bits = eqn.params["exponent_bits"], eqn.params["mantissa_bits"]
+    if bits != (np.finfo(dtype).nexp, np.finfo(dtype).nmant):
+        raise unsupported(f"the primitive 'reduce_precision' to fewer bits than {dtype} has")
+    fence = functools.partial(_intrinsic("arithmetic.fence"), lowering.builder)
+    return [each_part(fence, *operands)]
+
+
 @lowers("integer_pow")
 def _integer_pow(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     power = functools.partial(elementary.integer_pow, exponent=eqn.params["y"])

@@ -1,0 +1,16 @@
+"""What `accelerate` takes, and what it stores. Figures are from Zen 3."""
+
+# A convolution with fewer products runs about as soon on XLA, and need not be compiled.
+FEWEST_PRODUCTS = 1 << 15
+# Likewise for the elements under a sum or a pool.
+FEWEST_ELEMENTS = 1 << 13
+# A filters' gradient may have so many taps, even where its cotangent has fewer pixels.
+SMALL_FILTER = 64
+# A kernel's compile time grows with the taps.
+MOST_TAPS = 1024
+# A value that several kernels need is stored if computing it again reads so many arrays,
+MOST_READS = 3
+# or takes more instructions than this.
+MOST_INSTRUCTIONS = 40
+# Elementwise steps in a convolution's epilogue, whose code a kernel may have several times.
+LONGEST_EPILOGUE = 48

@@ -1,0 +1,183 @@
+"""The last pass: elementwise work joins the convolution that feeds it, or a map-reduce kernel."""
+
+import collections
+import string
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array, lax
+
+from jdnn import forms
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry.formula import Formula, Step
+from jdnn.geometry.options import MapReduceOptions
+from jdnn.primitive.rules import contract
+from jdnn.rewrite import domains
+from jdnn.rewrite.builder import source
+from jdnn.rewrite.convolutions import convolve
+from jdnn.rewrite.graph import Node, Value
+from jdnn.rewrite.stores import Sets, Stores, domain_of, whole_reads
+from jdnn.typing import Result, Shape
+
+
+class _Operand(NamedTuple):
+    """An array that a kernel reads, and where in the kernel's domain it varies."""
+
+    value: Value
+    spans: tuple[domains.Span, ...]
+
+
+class _Traced(NamedTuple):
+    formula: Formula
+    operands: list[_Operand]
+    shapes: set[Shape]  # In which the program saw the domain.
+
+
+def fuse(outputs: Sequence[Value]) -> list[Value]:
+    """Changes the graph in place: a value that is stored gets a kernel as its maker."""
+    plan = Stores(outputs)
+    kernels = [(_with_epilogue(plan, value), [value]) for value in plan.epilogues]
+    unfused = {value for kernel, (value,) in kernels if not kernel}
+    kernels += [(_map_reduce(plan, roots), roots) for roots in _passes(plan, unfused)]
+    for kernel, values in kernels:
+        if kernel:
+            kernel.making(values)
+    return list(outputs)
+
+
+def _trace(plan: Stores, roots: Sequence[Value], first: Sequence[_Operand] = ()) -> _Traced:
+    """The formula that gives some maps, and the terms of some sums, from what is in memory."""
+    operands = {operand: k for k, operand in enumerate(first)}
+    steps: dict[Step, int] = {}
+    numbers: dict[Value, int] = {}
+
+    def number(step: Step) -> int:
+        return steps.setdefault(step, len(steps))
+
+    def argument(x: Value, domain: Value) -> int:
+        value = source(x)
+        if x.size == domain.size and value in numbers:
+            return numbers[value]
+        if value.constant is not None and not value.shape:
+            return number(Step("constant", (), x.dtype, float(value.constant).hex()))
+        operand = _Operand(value, domains.spans(domain.shape, x.shape))
+        return number(Step("operand", (), x.dtype, operands.setdefault(operand, len(operands))))
+
+    nodes, results = _needed(plan, roots), {}
+    for node in nodes:
+        (value,), args = node.outputs, tuple(argument(x, domain_of(node)) for x in node.inputs)
+        if node.name in ("sum", "broadcast"):
+            results[value] = args[0]
+        else:
+            results[value] = number(Step(node.name, args, value.dtype, node.params["parameter"]))
+        if node.name != "sum":
+            numbers[value] = results[value]
+    formula = Formula(tuple(steps), tuple(results[root] for root in roots))
+    return _Traced(formula, list(operands), {domain_of(node).shape for node in nodes})
+
+
+def _needed(plan: Stores, roots: Collection[Value]) -> list[Node]:
+    """In order, the nodes of these roots and of the maps that they compute on the way."""
+    found, pending = set(roots), list(roots)
+    while pending:
+        for x in whole_reads(plan.taken[pending.pop()]):
+            if x in plan.maps and x not in plan.stored and x not in found:
+                found.add(x)
+                pending.append(x)
+    return [plan.taken[value] for value in sorted(found, key=plan.places.__getitem__)]
+
+
+def _with_epilogue(plan: Stores, value: Value) -> Node | None:
+    """The convolution that gives `value`, unless its kernel cannot read the operands exactly."""
+    sums = plan.epilogues[value]
+    traced = _trace(plan, [value], [_Operand(sums, domains.spans(sums.shape, sums.shape))])
+    operands, wide = traced.operands[1:], accumulator_type(sums, value)
+    shapes = tuple(domains.shape_in(sums.shape, operand.spans) for operand in operands)
+    types = [operand.value.dtype for operand in operands]
+    if None in shapes or not all(t.itemsize <= 2 or t in (np.float32, wide) for t in types):
+        return None
+    assert sums.maker
+    params = {**sums.maker.params, "dtype": value.dtype, "chain": traced.formula}
+    inputs = [*sums.maker.inputs, *(operand.value for operand in operands)]
+    shaping = {"shapes": shapes, "shape": value.shape}
+    return Node("convolution with an epilogue", _run_convolution, inputs, params | shaping)
+
+
+def _passes(plan: Stores, unfused: set[Value]) -> list[list[Value]]:
+    """Sorts the stored maps and the sums into passes: of one level, with some array in common."""
+    due = plan.stored - plan.epilogues.keys() | unfused
+    roots = [value for value in plan.taken if value in due or value not in plan.maps]
+    sets: Sets[tuple[int, Value]] = Sets()
+    for root in roots:
+        level = plan.levels[root]
+        for node in _needed(plan, [root]):
+            for x in whole_reads(node):
+                sets.join((level, x), (level, root))
+    passes = collections.defaultdict(list)
+    for root in roots:
+        passes[sets.find((plan.levels[root], root))].append(root)
+    return list(passes.values())
+
+
+def _map_reduce(plan: Stores, roots: Sequence[Value]) -> Node | None:
+    """None if there is nothing to compute but a broadcast."""
+    formula, operands, shapes = _trace(plan, roots)
+    if not operands or all(plan.taken[root].name == "broadcast" for root in roots):
+        return None
+    domain = domains.common_shape(shapes)
+    assert domain
+    kept = [domains.spans(domain_of(plan.taken[root]).shape, root.shape) for root in roots]
+    params = {
+        "formula": formula,
+        "domain": domain,
+        "shapes": [domains.shape_in(domain, operand.spans) for operand in operands],
+        "kept": [domains.shape_in(domain, spans) for spans in kept],
+        "results": [Result(root.shape, root.dtype) for root in roots],
+    }
+    return Node("map-reduce", _run_map_reduce, [operand.value for operand in operands], params)
+
+
+def _in_memory(dtype: np.dtype) -> np.dtype:
+    """A kernel loads and stores no booleans."""
+    return np.dtype(np.uint8) if dtype == np.bool_ else dtype
+
+
+def _shaped(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+    pairs = zip(arrays, shapes, strict=True)
+    return [lax.reshape(lax.convert_element_type(a, _in_memory(a.dtype)), s) for a, s in pairs]
+
+
+def _run_convolution(
+    x: Array, filters: Array, *operands: Array, shapes: Sequence[Shape], shape: Shape, **params: Any
+) -> list[Array]:
+    return [convolve(x, filters, *_shaped(operands, shapes), **params).reshape(shape)]
+
+
+def _run_map_reduce(
+    *arrays: Array,
+    formula: Formula,
+    domain: Shape,
+    shapes: Sequence[Shape],
+    kept: Sequence[Shape],
+    results: Sequence[Result],
+) -> list[Array]:
+    def subscripts(shape: Shape) -> str:
+        return "".join(string.ascii_letters[k] if n > 1 else "." for k, n in enumerate(shape))
+
+    form = forms.map_reduce_form(tuple(map(subscripts, shapes)), tuple(map(subscripts, kept)))
+    covered = np.broadcast_shapes(*shapes, *kept)
+    options = MapReduceOptions(
+        formula, tuple(n // own for n, own in zip(domain, covered, strict=True))
+    )
+    wanted = {
+        name: Result(shape, _in_memory(like.dtype) if shape == domain else accumulator_type(like))
+        for name, shape, like in zip(form.results, kept, results, strict=True)
+    }
+    found = contract(
+        form, options, None, wanted, **dict(zip(form.indices, _shaped(arrays, shapes), strict=True))
+    )
+    return [
+        y.astype(like.dtype).reshape(like.shape)
+        for y, like in zip(found.values(), results, strict=True)
+    ]
