@@ -25,7 +25,7 @@ Results = dict[Layer, dict[str, Result]]
 def ratio_row(layer: Layer, kind: str, result: Result) -> list[str]:
     times = {name: milliseconds(timing.seconds) for name, timing in result.medians.items()}
     peers = ", ".join(f"{name} {times[name]}" for name in result.peers)
-    goal = layer.goal if kind == "forward" else 1
+    goal = layer.goal if kind == "forward" else layer.step_goal
     verdict = at_least(result.ratio, goal) if peers else ["", ""]
     return [layer.name, kind, times[JDNN], peers, *verdict]
 

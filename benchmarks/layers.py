@@ -12,6 +12,7 @@ from benchmarks.detection import multiscale_roi_align, roi_align, roi_pool
 from benchmarks.instances import box_iou, nms, paste_masks
 from benchmarks.mask_rcnn import mask_rcnn
 from benchmarks.models import resnet50
+from benchmarks.pooling import pool
 from benchmarks.resampling import photos, resample, resample_with_post_ops
 from benchmarks.sampling import PIXELS, deform_attention, flow, grid_sample, windows
 from benchmarks.workload import Workload
@@ -23,8 +24,9 @@ class Layer:
 
     name: str
     make: Callable[[], Workload]
-    # The ratio to reach over the fastest peer's forward pass. A step's is always 1.
+    # The ratio to reach over the fastest peer's forward pass, and over its step.
     goal: float = 1
+    step_goal: float = 1
     # The most forward passes that a step may cost.
     step_limit: float | None = None
 
@@ -299,6 +301,54 @@ LAYERS = [
     Layer(
         "conv, narrow groups: ResNeXt 8x56x56x128, 32 groups",
         lambda: conv((8, 56, 56, 128), 128, 3, 1, 1, groups=32),
+    ),
+    Layer(
+        "max_pool: ResNet 8x112x112x64, 3x3, stride 2",
+        lambda: pool("max", (8, 112, 112, 64), 3, 2, 1),
+        goal=1.2,
+        step_goal=2,
+    ),
+    Layer(
+        "max_pool: VGG 8x112x112x64, 2x2",
+        lambda: pool("max", (8, 112, 112, 64), 2, 2),
+        goal=1.2,
+        step_goal=2,
+    ),
+    Layer(
+        "max_pool, stride 1: YOLOv5 8x20x20x256, 5x5",
+        lambda: pool("max", (8, 20, 20, 256), 5, 1, 2),
+        goal=1.2,
+        step_goal=2,
+    ),
+    Layer(
+        "max_pool, volume: 3D U-Net 1x64x64x64x32, 2x2x2",
+        lambda: pool("max", (1, 64, 64, 64, 32), 2, 2),
+        goal=1.2,
+        step_goal=2,
+    ),
+    Layer(
+        "max_pool, channels-first: ResNet 8x112x112x64, 3x3, stride 2",
+        lambda: channels_first(pool("max", (8, 112, 112, 64), 3, 2, 1)),
+        goal=1.2,
+        step_goal=2,
+    ),
+    Layer(
+        "max_pool, channels-first: YOLOv5 8x20x20x256, 5x5",
+        lambda: channels_first(pool("max", (8, 20, 20, 256), 5, 1, 2)),
+        goal=1.2,
+        step_goal=2,
+    ),
+    Layer(
+        "avg_pool: Inception 8x35x35x256, 3x3, stride 1",
+        lambda: pool("avg", (8, 35, 35, 256), 3, 1, 1),
+        goal=1.2,
+        step_goal=2,
+    ),
+    Layer(
+        "avg_pool: DenseNet 8x56x56x128, 2x2",
+        lambda: pool("avg", (8, 56, 56, 128), 2, 2),
+        goal=1.2,
+        step_goal=2,
     ),
     Layer("model: ResNet-50, batch 1", lambda: resnet50(1)),
     Layer("model: ResNet-50, batch 8", lambda: resnet50(8)),
