@@ -18,6 +18,8 @@ from jdnn.pallas.loops import Fold
 
 # A position along some of the three axes, by axis. It is one for all lanes, or one for each.
 Place = dict[int, Array]
+# The vectors of one source, and where it is.
+Term = tuple[list[Array], Place]
 COLUMNS = 2
 # A float32 sum of so many terms is off by at most 1.5e-5 of them. A longer one is compensated.
 _LONGEST_PLAIN_SUM = 256
@@ -26,7 +28,7 @@ _LONGEST_PLAIN_SUM = 256
 class Terms(NamedTuple):
     """A loop that gives the vectors and the place of each source, at `most` so many times."""
 
-    fold: Fold[tuple[list[Array], Place], Any]
+    fold: Fold[Term, Any]
     lanes: int
     most: int
 
@@ -71,19 +73,33 @@ class Maximum(Reduction):
 
 
 class FirstMaximum(Maximum):
-    """The maximum, and then in a second loop the lowest number of a pixel that equals it."""
+    """The maximum, and the lowest number of a pixel that equals it."""
 
     @property
     def blanks(self) -> list[np.number]:
         return [*super().blanks, NOWHERE]
 
     def reduce(self, terms: Terms, target: Place) -> list[Array]:
+        if list(target) == [COLUMNS]:
+            return self._merge_columns(terms, target)
+
+        def overtake(term: Term, state: list[Array]) -> list[Array]:
+            (top, place, first), (value,), number = state, term[0], self._number(term[1])
+            wins = ~(value <= top) & (top == top)
+            top, place = jnp.where(wins, value, top), jnp.where(wins, number, place)
+            return [top, place, jnp.minimum(first, number)]
+
+        # If no pixel beats the blank, they all equal it, and the first wins.
+        top, place, first = terms.fold(overtake, [*self._start(terms), jnp.asarray(NOWHERE)])
+        return [top, jnp.where(place == NOWHERE, first, place)]
+
+    def _merge_columns(self, terms: Terms, target: Place) -> list[Array]:
+        """The columns' winners are in no order, so a second loop finds the first of the best."""
         (top,) = super().reduce(terms, target)
 
-        def earlier(term: tuple[list[Array], Place], first: Array) -> Array:
-            (value, *rows), number = term[0], self._number(term[1])
-            for row in rows:  # A column's own winner. The sum would wrap around from NOWHERE.
-                number = jnp.maximum(row + number, row)
+        def earlier(term: Term, first: Array) -> Array:
+            (value, row), place = term
+            number = jnp.maximum(row + self._number(place), row)  # NOWHERE does not wrap around.
             is_top = (value == top) | (value != value)
             return jnp.minimum(first, jnp.where(is_top, number, NOWHERE))
 
@@ -106,7 +122,7 @@ class Spread(Reduction):
     def reduce(self, terms: Terms, target: Place) -> list[Array]:
         start, span = self._number(target), 1 if COLUMNS in target else self.pooling.sizes[COLUMNS]
 
-        def add(term: tuple[list[Array], Place], state: list[Array]) -> list[Array]:
+        def add(term: Term, state: list[Array]) -> list[Array]:
             (cotangent, argmax), _ = term
             column = argmax - start
             return [
@@ -123,7 +139,7 @@ class Mean(Reduction):
         if terms.most <= _LONGEST_PLAIN_SUM:
             return [terms.fold(lambda term, total: total + self._addend(*term), zeros)]
 
-        def add(term: tuple[list[Array], Place], state: list[Array]) -> list[Array]:
+        def add(term: Term, state: list[Array]) -> list[Array]:
             """Kahan's sum. An infinite total would make its error NaN."""
             total, error = state
             addend = self._addend(*term) - error

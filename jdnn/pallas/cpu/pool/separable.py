@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jdnn.pallas.cpu.device import scratch
-from jdnn.pallas.cpu.pool.reductions import COLUMNS, Place, Terms
+from jdnn.pallas.cpu.pool.reductions import COLUMNS, Place, Term, Terms
 from jdnn.pallas.cpu.pool.walk import Line, Walk, unrolling
 from jdnn.pallas.cpu.tiles.lanes import store_lanes
 from jdnn.pallas.cpu.tuning import pool as tuning
@@ -143,7 +143,7 @@ class Packed(ByPixel):
             (columns + across.low) % self.period + (taps - 1) * self.period
         ) >= across.extent
 
-        def term(tap: Index) -> tuple[list[Array], Place]:
+        def term(tap: Index) -> Term:
             column = walk.first_column(start) + tap * gap
             vectors = [simd.shuffle(vector, positions) for vector in read(column, 0, loaded)]
             return vectors, {COLUMNS: column + simd.constant(offsets, np.int32)}
@@ -166,7 +166,7 @@ def reduce_separably(across: ByPixel, sources: list[Array], results: list[Result
     room = int(tuning.SCRATCH_SHARE * walk.cpu.target.l2_bytes) // (block * walk.itemsize)
     room = max(room // len(reduction.blanks), 4 * walk.columns_under(1))
     longest = max(room * walk.target[COLUMNS] // width, 1)
-    bands, strips, order = walk.plan(longest, across.pixels)
+    bands, strips = walk.plan(longest, across.pixels)
     held, overhangs = across.held(strips.height), across.overhangs(strips.count)
 
     def reduce_rows(line: Line, first: Index, sources: list[Ref], columns: list[Ref]) -> None:
@@ -186,38 +186,36 @@ def reduce_separably(across: ByPixel, sources: list[Array], results: list[Result
     def pool_separably(
         ids: GridPoint, sources: list[Ref], results: list[Ref], columns: list[Ref]
     ) -> None:
-        @order.at(ids)
-        def pool_band(point: GridPoint) -> None:
-            strip = strips.rows(point[1])
-            first = jnp.clip(walk.first_column(strip[1]), 0, width - held) if held < width else 0
+        strip = strips.rows(ids[1])
+        first = jnp.clip(walk.first_column(strip[1]), 0, width - held) if held < width else 0
 
-            @each(columns[0].shape[0] // walk.lanes if low + high else 0)
-            def clear(k: Index) -> None:
-                for buffer, blank in zip(columns, reduction.blanks, strict=True):
-                    buffer[lanes_at(k * walk.lanes, walk.lanes)] = jnp.full(walk.lanes, blank)
+        @each(columns[0].shape[0] // walk.lanes if low + high else 0)
+        def clear(k: Index) -> None:
+            for buffer, blank in zip(columns, reduction.blanks, strict=True):
+                buffer[lanes_at(k * walk.lanes, walk.lanes)] = jnp.full(walk.lanes, blank)
 
-            def read(column: Index, offset: Index, lanes: int) -> list[Array]:
-                start = unsigned((column - first + low) * block + offset)
-                return [buffer[lanes_at(start, lanes)] for buffer in columns]
+        def read(column: Index, offset: Index, lanes: int) -> list[Array]:
+            start = unsigned((column - first + low) * block + offset)
+            return [buffer[lanes_at(start, lanes)] for buffer in columns]
 
-            @each(*bands.rows(point[0]))
-            def pool_line(number: Index) -> None:
-                def write(state: list[Array], column: Array, start: Index) -> None:
-                    values = reduction.finish(state, line.place | {COLUMNS: column})
-                    for out, value in zip(results, values, strict=False):
-                        count = len(value) if overhangs else None
-                        vector = value.astype(out.dtype)
-                        store_lanes(out.at[line.number], unsigned(start), vector, count)
+        @each(*bands.rows(ids[0]))
+        def pool_line(number: Index) -> None:
+            def write(state: list[Array], column: Array, start: Index) -> None:
+                values = reduction.finish(state, line.place | {COLUMNS: column})
+                for out, value in zip(results, values, strict=False):
+                    count = len(value) if overhangs else None
+                    vector = value.astype(out.dtype)
+                    store_lanes(out.at[line.number], unsigned(start), vector, count)
 
-                line = walk.line(number)
-                reduce_rows(line, first, sources, columns)
-                across.reduce_strip(strip, strips.count, read, write)
+            line = walk.line(number)
+            reduce_rows(line, first, sources, columns)
+            across.reduce_strip(strip, strips.count, read, write)
 
     size = round_up((low + held + high) * block, walk.lanes)
     return walk.cpu.run(
         pool_separably,
         [Result((walk.lines, walk.target[COLUMNS] * block), like.dtype) for like in results],
-        order.grid,
+        (bands.count, strips.count),
         [[source.reshape(-1, width * block) for source in sources]],
         [[scratch(blank.dtype, size) for blank in reduction.blanks]],
     )

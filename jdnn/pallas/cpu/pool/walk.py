@@ -15,7 +15,6 @@ from jax import Array
 from jdnn.geometry.pool import PoolAxis
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.pool.reductions import COLUMNS, Place, Reduction, Terms
-from jdnn.pallas.cpu.threads import Apart
 from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.cpu.tuning import pool as tuning
 from jdnn.pallas.loops import (
@@ -111,7 +110,7 @@ class Walk:
         return cdiv(targets - 1, across.stride) + cdiv(across.extent, across.stride)
 
     def terms(self, target: Place, lanes: int, read: Callable[[Place], list[Array]]) -> Terms:
-        """The sources of a target that are inside the map, along the axes that it has."""
+        """The sources of a target that are inside the map, in order, along the axes it has."""
         folds = [self._sources(k, at) for k, at in target.items()]
 
         def over_sources(step: Callable[..., Any], carry: object) -> object:
@@ -131,17 +130,21 @@ class Walk:
             count, lambda tap, carry: step(first + tap * gap, carry), carry, unrolling(count)
         )
 
-    def plan(self, longest: int, multiple: int = 1) -> tuple[Bands, Bands, Apart]:
-        """Bands of lines, strips of columns, and the grid. Only few or long lines are cut."""
+    def plan(self, longest: int, multiple: int = 1) -> tuple[Bands, Bands]:
+        """Bands of lines and strips of columns. Only few or long lines are cut."""
         width, larger = self.target[COLUMNS], max(map(math.prod, (self.source, self.target)))
         fewest = cdiv(tuning.FEWEST_ELEMENTS * math.prod(self.target), larger * self.block)
         limits = {"shortest": fewest, "tallest": longest, "multiple": multiple}
-        strips = Bands.for_threads(self.cpu, width, among=self.lines, per_thread=2, **limits)
+        strips = Bands.for_threads(self.cpu, width, among=self.lines, per_thread=4, **limits)
         shortest = cdiv(fewest, strips.height)
         bands = Bands.for_threads(
-            self.cpu, self.lines, among=strips.count, per_thread=8, shortest=shortest
+            self.cpu,
+            self.lines,
+            among=strips.count,
+            per_thread=tuning.BANDS_PER_THREAD,
+            shortest=shortest,
         )
-        return bands, strips, Apart((bands.count, strips.count), self.cpu.threads)
+        return bands, strips
 
 
 def unrolling(taps: Index) -> int:

@@ -1,9 +1,15 @@
 """Constants of pooling. Figures are from Zen 3."""
 
-# Rows are reduced first where that takes at most this share of the loads.
-SEPARABLE_SHARE = 0.8
-# A vector holds several pixels if a block has fewer channels than so many registers hold.
+# Rows are reduced first where that takes at most this share of the loads. A step of a 3x3 mean of
+# 8x35x35x256 would take 0.78 of them, and 1.3 times as long; of a 5x5 maximum of 8x20x20x256, 0.44
+# of them, and 0.48 times as long.
+SEPARABLE_SHARE = 0.75
+# A vector holds several pixels if a block has fewer channels than so many registers hold. At 32
+# channels, 8x56x56 by 3x3 of stride 2 takes the same time on all three schedules, within a tenth.
 PACKED_REGISTERS = 4
+# The work is even, and each core then keeps the same rows from one pass to the next. A step of
+# DenseNet 8x56x56x128 by 2x2 takes 1.3 times as long with two bands, and 2.1 with eight.
+BANDS_PER_THREAD = 1
 # The share of L2 that the columns of one strip may take.
 SCRATCH_SHARE = 0.125
 # Elements to a grid point, which repay waking a thread.
