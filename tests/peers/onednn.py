@@ -16,6 +16,8 @@ _TYPES = {"float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _CPU, _IN_ORDER, _TRAINING = 1, 1, 64
 _SRC, _SRC_1, _DST, _WEIGHTS, _BIAS, _DIFF_SRC, _DIFF_DST = 1, 2, 17, 33, 41, 129, 145
 _SCALES, _ZERO_POINTS, _POST_OP = 4096, 8192, 32768
+_WORKSPACE, _QUERY_WORKSPACE = 64, 135
+_POOLING = {"max": 0x1FF, "avg_include_padding": 0x2FF, "avg_exclude_padding": 0x3FF}
 
 
 class _Argument(ctypes.Structure):
@@ -185,3 +187,25 @@ def resampling_gradient(cotangent, shape, method):
     description = _create("resampling_backward_primitive_desc_create", _ENGINE, *settings)
     _execute(description, {_DIFF_SRC: source, _DIFF_DST: target})
     return source[0]
+
+
+def pooling(x, algorithm, kernel, strides, padding_l=0, padding_r=0, dilation=0, cotangent=None):
+    """The result, or with a `cotangent` the gradient."""
+    extent = (kernel - 1) * (dilation + 1) + 1
+    sizes = (np.array(x.shape[2:]) + padding_l + padding_r - extent) // strides + 1
+    source, target = _plain(x), _plain(np.zeros((*x.shape[:2], *sizes), x.dtype))
+    window = [_dims([n] * len(sizes)) for n in (strides, kernel, dilation, padding_l, padding_r)]
+    settings = _POOLING[algorithm], source[1], target[1], *window
+    forward = _create("pooling_forward_primitive_desc_create", _ENGINE, _TRAINING, *settings, None)
+    kept = {}
+    if algorithm == "max":  # The places of the maxima take at most four bytes each.
+        _LIBRARY.dnnl_primitive_desc_query_md.restype = c_void_p
+        layout = c_void_p(_LIBRARY.dnnl_primitive_desc_query_md(forward, _QUERY_WORKSPACE, 0))
+        kept[_WORKSPACE] = np.zeros(target[0].shape, np.int32), layout
+    _execute(forward, {_SRC: source, _DST: target} | kept)
+    if cotangent is None:
+        return target[0]
+    gradient = _plain(np.zeros_like(x))
+    backward = _create("pooling_backward_primitive_desc_create", _ENGINE, *settings, forward, None)
+    _execute(backward, {_DIFF_SRC: gradient, _DIFF_DST: _plain(cotangent)} | kept)
+    return gradient[0]

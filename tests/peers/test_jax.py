@@ -12,7 +12,7 @@ import jdnn
 from tests.peers.page import Each, Section, assert_one_neighbour, assert_row, ramp, resizes
 from tests.support import assert_close, normal
 
-section = Section("JAX", {"jax": jax, "lax": jax.lax})
+section = Section("JAX", {"jax": jax, "lax": jax.lax, "nn": linen})
 names = section.run_code()
 paddings = pytest.mark.parametrize("padding", ["SAME", "VALID"])
 
@@ -193,3 +193,26 @@ def test_a_square_kernel_passed_as_it_is():
 @section.pins("14 to 41")
 def test_nearest_ties():
     assert_one_neighbour(section.row('"nearest"'), x=ramp(14), n=1, c=1, size=(1, 41))
+
+
+@section.recipes("_pool(x, k")
+@pytest.mark.parametrize("padding", ["SAME", "VALID", ((2, 0), (1, 3))])
+def test_flax_pooling_recipes(row, padding):
+    x, options = -1 - abs(normal(2, 7, 8, 3)), Each({}, {"count_include_pad": False})
+    with jax.numpy_dtype_promotion("standard"):  # Flax divides by an integer.
+        row.check(x=x, k=(3, 4), s=Each(None, (2, 3)), padding=padding, options=options)
+
+
+@section.recipes("an Equinox `MaxPool`")
+@pytest.mark.parametrize("use_ceil", [False, True])
+def test_equinox_pooling_recipe(row, use_ceil):
+    layer = eqx.nn.MaxPool2d(3, 2, ((1, 1), (0, 1)), use_ceil=use_ceil)
+    row.check(x=-1 - abs(normal(2, 3, 8, 9)), layer=layer)
+
+
+@section.pins("a stride of 1")
+def test_the_default_stride_of_pools():
+    x = normal(1, 4, 4, 1)
+    assert linen.max_pool(x, (2, 2)).shape == (1, 3, 3, 1)
+    assert eqx.nn.MaxPool2d(2)(x[..., 0]).shape == (1, 3, 3)
+    assert jdnn.max_pool(x, 2).shape == (1, 2, 2, 1)

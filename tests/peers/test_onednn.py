@@ -1,6 +1,7 @@
 """oneDNN's own primitives."""
 
 import platform
+from functools import partial
 
 import numpy as np
 import pytest
@@ -104,3 +105,21 @@ def test_long_int8_sums(channels, tolerance):
     assert (theirs.max() > 2**24) == bool(tolerance)
     ours = jdnn.conv_transpose(x, w.swapaxes(0, 1), dtype="int32", **FIRST)
     np.testing.assert_allclose(ours, theirs, rtol=tolerance)
+
+
+@section.recipes("pooling(")
+@pytest.mark.parametrize("shape", [(2, 3, 11), (2, 19, 8, 9), (1, 2, 5, 6, 7)])
+def test_pooling_recipes(row, shape):
+    """Whole numbers below 0, which tie often, and which a padding of zeros would beat."""
+    given = {"x": -1 - np.round(abs(normal(*shape))), "k": 3, "s": 2, "low": 1, "high": 2, "d": 0}
+    row.check(**given | {"d": Each(0, 1), "s": Each(1, 2)})
+    _, cotangent, (gradient,) = step(lambda x: row.ours(**given | {"x": x}), [given["x"]], [0])
+    backward = partial(onednn.pooling, cotangent=np.asarray(cotangent))
+    assert_close(gradient, eval(row.their_call, given | {"pooling": backward}))
+
+
+@section.pins("lowest finite")
+def test_max_pooling_of_minus_infinity():
+    row, x = section.row('"max"'), np.full((1, 1, 2, 2), -np.inf, np.float32)
+    given = {"x": x, "k": 2, "s": 2, "low": 0, "high": 0, "d": 0}
+    assert row.theirs(**given) == np.finfo(np.float32).min and row.ours(**given) == -np.inf

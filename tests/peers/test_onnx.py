@@ -38,6 +38,8 @@ OPSETS = {
     "GridSample": 20,
     "Conv": 19,
     "AffineGrid": 20,
+    "MaxPool": 22,
+    "AveragePool": 22,
 }
 names = {name: partial(run, name, opset) for name, opset in OPSETS.items()}
 names |= {"Resize": resize, "NonMaxSuppression": non_max_suppression, "np": np}
@@ -155,3 +157,18 @@ def test_nearest_ties():
     assert_one_neighbour(
         section.row("floor, ceil"), x=ramp(13, "channels_first"), size=(1, 7), r="floor"
     )
+
+
+@section.recipes("Pool(x, kernel_shape")
+def test_pooling_recipes(row):
+    x, options = -1 - abs(normal(2, 3, 8, 9)), {"ceil": Each(0, 1), "include": Each(0, 1)}
+    row.check(x=x, k=[3, 4], s=Each([1, 1], [2, 3]), d=Each([1, 1], [2, 1]), **PADS, **options)
+
+
+@section.pins("`MaxPool`'s indices")
+def test_max_pool_indices():
+    x = normal(2, 3, 4, 6)
+    _, indices = jdnn.max_pool(x, 2, return_indices=True, layout="channels_first")
+    through_all = indices + 4 * 6 * np.arange(2 * 3).reshape(2, 3, 1, 1)
+    expected = run("MaxPool", 19, x, kernel_shape=[2, 2], strides=[2, 2])
+    np.testing.assert_array_equal(x.ravel()[through_all], expected)

@@ -396,3 +396,23 @@ def test_a_buffer_that_onednn_wrote():
     tags = [f"OIhw{n}i{n}o" for n in (4, 8, 16)] + [f"Ohwi{n}o" for n in (8, 16, 32)]
     opened = (jdnn.Blocked(np.frombuffer(written, np.float32), tag, weight.shape) for tag in tags)
     assert sum(np.array_equal(jdnn.from_blocked(b, **FIRST), weight) for b in opened) == 1
+
+
+@section.recipes("max_pool2d(x")
+def test_max_pool_recipe(row):
+    dilated = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "ceil_mode": True}
+    row.check(x=-1 - abs(normal(2, 3, 8, 9)), k=Each(2, (3, 2)), options=Each({}, dilated))
+
+
+@section.recipes("`avg_pool2d(x")
+def test_avg_pool_recipe(row):
+    padded = {"stride": 2, "padding": 1, "ceil_mode": True}
+    options = Each({}, padded, padded | {"count_include_pad": False})
+    row.check(x=normal(2, 3, 8, 9), k=Each(2, (3, 2)), options=options)
+
+
+@section.pins("several NaNs")
+def test_the_index_of_several_nans():
+    x = np.float32([[[0, np.nan, np.nan]]])
+    assert F.max_pool1d(torch.from_numpy(x), 3, return_indices=True)[1].item() == 2
+    assert jdnn.max_pool(x, 3, return_indices=True, **FIRST)[1].item() == 1

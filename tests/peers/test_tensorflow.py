@@ -59,3 +59,11 @@ def test_the_last_sample_of_a_whole_box():
 def test_nms_recipe(row):
     boxes, scores = detections()
     row.check(assert_padded, boxes=boxes, scores=scores, k=Each(3, 60), t=0.4, s=0.25)
+
+
+@section.recipes("Pooling2D")
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(("size", "strides"), [(2, None), ((3, 4), (2, 1))])
+def test_pooling_recipes(row, size, strides, padding):
+    layer = getattr(tf.keras.layers, row.text.split("`")[3])(size, strides, padding)
+    row.check(x=-1 - abs(normal(2, 7, 8, 3)), layer=layer)
