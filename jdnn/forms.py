@@ -10,6 +10,7 @@ import functools
 from jdnn.geometry import options
 from jdnn.geometry.pool import Pooling
 from jdnn.pallas.cpu import binary as cpu_binary
+from jdnn.pallas.cpu import box_iou as cpu_box_iou
 from jdnn.pallas.cpu import conv as cpu_conv
 from jdnn.pallas.cpu import deform_conv as cpu_deform_conv
 from jdnn.pallas.cpu import gather as cpu_gather
@@ -20,6 +21,7 @@ from jdnn.pallas.cpu import pool as cpu_pool
 from jdnn.pallas.cpu import resample as cpu_resample
 from jdnn.pallas.cpu import resize_image as cpu_resize_image
 from jdnn.pallas.cpu import roi as cpu_roi
+from jdnn.pallas.cpu import rotated_roi as cpu_rotated_roi
 from jdnn.pallas.gpu import deform_conv as gpu_deform_conv
 from jdnn.pallas.gpu import gather as gpu_gather
 from jdnn.pallas.gpu import resample as gpu_resample
@@ -28,6 +30,7 @@ from jdnn.pallas.gpu import roi as gpu_roi
 from jdnn.primitive.form import Form
 from jdnn.xla import (
     binary,
+    box_iou,
     conv,
     deform_conv,
     gather,
@@ -38,6 +41,7 @@ from jdnn.xla import (
     resample,
     resize_image,
     roi,
+    rotated_roi,
 )
 
 # out[n, b, p, (g, c)] = sum_{k, t} weight_t * x[n, b, row_t, (g, c)]
@@ -150,10 +154,55 @@ ROI_PICK = Form(
     gpu=gpu_roi.PICK_KERNELS,
 )
 
+# out[b, r, block, p] = share[b, r] * sum_{k < samples[b, r, p]} the bilinear sample of x at k
+#
+# for bin p of a rotated box r, whose samples are the lattice `coordinates[b, r, :, p]` with so many
+# `columns` (see `geometry.rotated_roi`). x is [B, N, blocks, pixels, block], and a box reads one
+# `level` of one `image`. This is GATHER with a number of samples that the data decides.
+ROTATED_ROI_SUM = Form(
+    name="rotated ROI sum",
+    results={"out": "br"},
+    linear={"x": "b", "coordinate_tangents": "br"},
+    indices=dict.fromkeys(("coordinates", "samples", "columns", "share", "image", "level"), "br"),
+    lists=("coordinate_tangents",),
+    fused=("coordinates",),
+    options=options.RotatedRoiOptions,
+    xla=rotated_roi.through(gather.KERNELS),
+    accelerator=rotated_roi.through(gather.ACCELERATOR_KERNELS),
+    cpu=cpu_rotated_roi.KERNELS,
+    gpu=rotated_roi.through(gpu_gather.KERNELS),
+)
+
+# out[n, i, j] = the IoU of a[n, i] and b[n, j]
+#
+# where each box is the fields of a `RotatedBox` (see `geometry.rotated_overlap`).
+ROTATED_IOU = Form(
+    name="rotated IoU",
+    results={"out": "ni"},
+    indices={"a": "ni", "b": "n"},
+    options=options.NoOptions,
+    xla=box_iou.KERNELS,
+    cpu=cpu_box_iou.KERNELS,
+)
+
+# The same with derivatives, which only `coordinates` have: here they are a's boxes and then b's.
+ROTATED_IOU_DERIVATIVE = Form(
+    name="rotated IoU's derivative",
+    results={"out": "n"},
+    linear={"coordinate_tangents": "n"},
+    indices={"coordinates": "n"},
+    lists=("coordinate_tangents",),
+    fused=("coordinates",),
+    options=options.NoOptions,
+    xla=box_iou.DERIVATIVE_KERNELS,
+    cpu=cpu_box_iou.DERIVATIVE_KERNELS,
+)
+
 # out [B, K] = the first K boxes that greedy suppression keeps in each of B sets, and then -1.
 #
 # A kept box suppresses those of its class whose IoU with it is above `threshold` [B] (see
-# `geometry.overlap`). No score is NaN, and a box whose score is -inf takes no part.
+# `geometry.overlap`). A box is four or six corners, or the fields of a `RotatedBox`. No score is
+# NaN, and a box whose score is -inf takes no part.
 NMS = Form(
     name="non-maximum suppression",
     results={"out": "b"},

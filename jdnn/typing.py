@@ -9,6 +9,7 @@ from jax import Array
 
 Layout: TypeAlias = Literal["channels_last", "channels_first"]
 Implementation: TypeAlias = Literal["pallas", "xla"] | None
+BoxFormat: TypeAlias = Literal["xyxy", "xywh", "cxcywh", "cxcywhr"]
 Shape: TypeAlias = tuple[int, ...]
 
 # The shape and type of an array that is still to be computed.

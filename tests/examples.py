@@ -13,8 +13,8 @@ import pytest
 
 import jdnn
 from tests import reference
-from tests.reference import crowd
-from tests.roi_support import random_volume_boxes
+from tests.reference import crowd, rotated_crowd
+from tests.roi_support import random_rotated_boxes, random_volume_boxes
 from tests.support import ROUTES, normal, random_boxes, route_marks
 
 # For each array: its axes that move to become channels-first, and whether it has the batch axis.
@@ -33,6 +33,7 @@ class Example:
 
     A `variant` runs the same form as another example, so the costliest tests take it on the
     default route alone. With `ties`, rounding x to a half type makes its gradient ambiguous.
+    One that `widens` gives float32 for half types.
     """
 
     call: Callable
@@ -44,6 +45,7 @@ class Example:
     has_gpu_kernels: bool = True
     variant: bool = False
     ties: bool = False
+    widens: bool = False
 
     def on(self, route, **options):
         return partial(self.call, implementation=route, **options)
@@ -141,6 +143,15 @@ EXAMPLES = {
         (0, 1),
         output_size=(2, 1, 3),
     ).but(variant=True),
+    "roi_align rotated": _both(
+        "roi_align",
+        [normal(4, 7, 9, 11), random_rotated_boxes(8, 4, 7, 9)],
+        [MAP, BOXES],
+        (0, 1),
+        output_size=(2, 3),
+        aligned=True,
+        fmt="cxcywhr",
+    ),
     "roi_pool max": _roi("roi_pool", (0,)).but(ties=True),
     "roi_pool bilinear": _roi("roi_pool", (0, 1), fraction=9, method="bilinear").but(variant=True),
     "conv": _both(
@@ -192,6 +203,13 @@ EXAMPLES = {
         (0, 1, 2),
         has_layout=False,
     ),
+    "box_iou rotated": _both(
+        "box_iou",
+        [rotated_crowd(4 * count, extent=9).reshape(4, count, 5) for count in (3, 11)],
+        [BATCHED] * 2,
+        (0, 1),
+        fmt="cxcywhr",
+    ).but(has_layout=False, has_gpu_kernels=False, widens=True),
     "nms": _nms(),
     "paste_masks": _both(
         "paste_masks", [normal(4, 5, 5), crowd(4, extent=9)], [BATCHED] * 2, [0], size=(11, 19)

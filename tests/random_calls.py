@@ -134,7 +134,10 @@ def _roi(choose, name, options, wrt, fractions=False, rank=2):
         index = (
             data.rng.integers(-1, n + 1, count) if data.hostile else data.rng.integers(0, n, count)
         )
-        rois = data.coordinates(np.c_[index, start, end], 8 if fractions else 1)
+        columns = [start, end]
+        if options.get("fmt") == "cxcywhr":
+            columns = [(start + end) / 2, end - start, data.rng.uniform(-400, 400, count)]
+        rois = data.coordinates(np.c_[index, *columns], 8 if fractions else 1)
         values = data.distinct_values if options.get("reduce") == "max" else data.values
         return [values(n, math.prod(sizes), 1, channels).reshape(n, *sizes, channels), rois]
 
@@ -143,14 +146,19 @@ def _roi(choose, name, options, wrt, fractions=False, rank=2):
     )
 
 
-def roi_align(choose, ranks=(2, 2, 3)):
+def roi_align(choose, ranks=(2, 2, 3), rotated=(False, False, True)):
     options = {"spatial_scale": choose(1.0, 0.5, 0.0625), "sampling_ratio": choose(-1, 0, 1, 2, 3)}
     options |= {"aligned": choose(False, True), "reduce": choose("mean", "mean", "max")}
-    return _roi(choose, "roi_align", options, (0, 1), rank=choose(*ranks))
+    rank = choose(*ranks)
+    if rank == 2 and options["reduce"] == "mean" and choose(*rotated):
+        options["fmt"] = "cxcywhr"
+    return _roi(choose, "roi_align", options, (0, 1), rank=rank)
 
 
-def multiscale_roi_align(choose):
+def multiscale_roi_align(choose, rotated=(False, False, True)):
     options = {"sampling_ratio": choose(-1, 1, 2), "aligned": choose(False, True)}
+    if choose(*rotated):
+        options["fmt"] = "cxcywhr"
     finest, more = _roi(choose, "multiscale_roi_align", options, ()), choose(0, 1, 2)
     sizes = [choose.between(1, 9, 2) for _ in range(more)]
     options = {"spatial_scales": 0.5 ** np.arange(1 + more), "canonical_size": choose(20, 45)}
@@ -342,14 +350,30 @@ def _corners(data, count, extent):
     return data.coordinates(np.c_[start, end], grain=1)
 
 
+def _rotated(data, count, extent):
+    low, high = (-3, -3, -0.1 * extent, 0, -400), (extent, extent, extent, extent, 400)
+    return data.coordinates(data.rng.uniform(low, high, (count, 5)), grain=1)
+
+
+def box_iou(choose):
+    sets, counts, extent = choose.between(1, 3), choose.between(1, 40, 2), choose(4, 50)
+
+    def draw(data):
+        return [_rotated(data, sets * count, extent).reshape(sets, count, 5) for count in counts]
+
+    return RandomCall("box_iou", {"fmt": "cxcywhr"}, draw, [BATCHED] * 2, (0, 1))
+
+
 def nms(choose):
     count, extent = choose(1, 2, 17, 90, 600), choose(4, 50)
     options = {"iou_threshold": choose(0.0, 0.25, 0.5), "max_output": choose(1, 30, count + 1)}
     options["score_threshold"] = choose(-np.inf, 0.0)
     options["classes"] = choose(None, choose.rng.integers(0, choose(3, 300), count, np.int32))
+    options["fmt"] = choose("xyxy", "xyxy", "cxcywh", "cxcywhr")
 
     def draw(data):
-        return [_corners(data, count, extent), data.values(count)]
+        boxes = (_rotated if options["fmt"] == "cxcywhr" else _corners)(data, count, extent)
+        return [boxes, data.values(count)]
 
     return RandomCall("nms", options, draw, [PLAIN, PLAIN], ())
 
@@ -370,6 +394,7 @@ MAKERS = [
     resize_image,
     *(nms, paste_masks, multiscale_roi_align),
     *(max_pool, avg_pool),
+    box_iou,
 ]
 DTYPES = [np.float32, np.float32, np.float32, jnp.bfloat16, np.float16, np.float64]
 

@@ -12,6 +12,13 @@ import jdnn
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
+def random_rotated_boxes(count, images, height, width, *, seed=0):
+    """Some reach past the map, and a few have a negative side."""
+    rng, longest = np.random.default_rng([seed, count]), max(height, width)
+    low, high = (-1, -1, -0.1 * longest, 0, -400), (width, height, longest, longest, 400)
+    return np.float32(np.c_[rng.integers(0, images, count), rng.uniform(low, high, (count, 5))])
+
+
 def random_volume_boxes(count, images, sizes):
     """Some reach past the volume, and some are inverted."""
     rng, span = np.random.default_rng([count, *sizes]), np.array(sizes[::-1])

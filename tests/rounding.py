@@ -152,6 +152,8 @@ def assert_same_up_to_rounding(got, expected, dtypes, oracle, arrays, *, values,
 
 def roles(name, options, arrays):
     """The `values` and `nudges` of an operator's arrays, which a cotangent may follow."""
+    if name == "box_iou":
+        return _rotated_iou_roles(*arrays)
     has_places = name not in ("conv", "conv_transpose", "resample", "max_pool", "avg_pool")
     values, nudges = [k for k in range(len(arrays)) if not (k == 1 and has_places)], {}
     if name in ("deform_conv", "grid_sample", "deform_attention"):
@@ -164,6 +166,21 @@ def roles(name, options, arrays):
     if options.get("reduce") == "max":
         nudges[0] = abs(f64(arrays[0]))
     return {"values": values, "nudges": nudges}
+
+
+def _rotated_iou_roles(a, b, cotangent):
+    """An area is a sum over sides, whose terms are as large as the union however little overlaps.
+
+    So are those of a slope, for each unit that a box's shorter side spans.
+    """
+    tolerance = _tolerance(np.promote_types(a.dtype, np.float32)) / 10
+    slack, nudges = [tolerance], {}
+    for k, boxes in enumerate(_finite(f64(each)) for each in (a, b)):
+        shorter = boxes[..., 2:4].min(-1, keepdims=True)
+        spans = np.where(np.arange(5) < 4, 1 / np.where(shorter > 0, shorter, np.inf), np.pi / 180)
+        slack.append(tolerance * spans * abs(f64(cotangent)).sum(-1 - k)[..., None])
+        nudges[k] = 1 + abs(boxes)
+    return {"values": [2], "nudges": nudges, "slack": slack}
 
 
 def winograd_slack(oracle, arrays, channels_first=False):

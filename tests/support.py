@@ -120,7 +120,7 @@ def assert_gradients_match(gradients, cotangent, reference, arrays, wrt, dtype=N
         assert (gradient.shape, gradient.dtype) == (arrays[k].shape, arrays[k].dtype)
         direction = normal(*gradient.shape, seed=k + 1, dtype=np.float64)
         direction /= np.clip(abs(f64(gradient)) / (typical_size(gradient) or 1), 1, 1000)
-        if gradient.shape[-1:] == (5,) and gradient.ndim == 2:
+        if gradient.shape[-1:] in ((5,), (6,)) and gradient.ndim == 2:
             direction[:, 0] = 0  # A box's image index is whole.
         along, at = moving(reference, arrays, [k]), f64(arrays[k])
         slope = (along(at + 1e-7 * direction) - along(at - 1e-7 * direction)) / 2e-7

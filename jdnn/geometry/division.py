@@ -17,8 +17,8 @@ def divide(numerator: Array, denominator: Array | int) -> Array:
     rough = numerator / divisor
     # Cutting bits fixes the estimate's value: a product could be fused into a sum unrounded.
     estimate, remainder = _cut(rough, 2), numerator
-    for left in _halves(estimate):
-        for right in _halves(divisor):
+    for left in halves(estimate):
+        for right in halves(divisor):
             remainder -= left * right
     corrected = estimate + remainder / divisor
     return jnp.where(jnp.isfinite(corrected), corrected, rough)
@@ -37,7 +37,7 @@ def _cut(x: Array, bits: int) -> Array:
     return lax.bitcast_convert_type(lax.bitcast_convert_type(x, unsigned) & mask, x.dtype)
 
 
-def _halves(x: Array) -> tuple[Array, Array]:
+def halves(x: Array) -> tuple[Array, Array]:
     """Dekker's split: two parts so short that the product of any two such parts is exact."""
     high = _cut(x, (jnp.finfo(x.dtype).nmant + 2) // 2)
     return high, x - high

@@ -21,28 +21,35 @@ def aligned_runs(
     for (start, end), count, size in zip(boxes.ends, bins, sizes, strict=True):
         start, end = (start - 0.5, end - 0.5) if aligned else (start, end)
         extent = end - start if aligned else jnp.where(end - start < 1, 1, end - start)
-        if max_samples is None:
-            samples = jnp.ceil(divide(lax.stop_gradient(extent), count))
-        else:
-            samples = jnp.full_like(extent, max_samples)
         edge = jnp.asarray(size, start.dtype)
-        runs.append(_run(start, extent, count, samples, edge, longest_run(edge, max_samples)))
-        per_bin.append(jnp.maximum(samples, 1))
+        longest = longest_run(edge, max_samples)
+        run, samples = axis_runs(start, extent, count, max_samples, (-1.0, edge), longest)
+        runs.append(run)
+        per_bin.append(samples)
     return runs, per_bin
 
 
-def _run(
-    start: Array, extent: Array, bins: int, samples: Array, size: Array, longest: Index
-) -> SampleRun:
-    """The samples of each bin that are in [-1, size], from the lowest up.
+def axis_runs(
+    start: Array,
+    extent: Array,
+    bins: int,
+    max_samples: int | None,
+    edges: tuple[Array | float, Array],
+    longest: Index,
+) -> tuple[SampleRun, Array]:
+    """The samples of each bin that are within the `edges`, from the lowest up, and its divisor.
 
     Number a box's samples m = k·g + t. They are evenly spaced, so those kept are a range of m.
     """
+    if max_samples is None:
+        samples = jnp.ceil(divide(lax.stop_gradient(extent), bins))
+    else:
+        samples = jnp.full_like(extent, max_samples)
     total = bins * jnp.maximum(samples, 1)
     origin, span = lax.stop_gradient((start, extent))
-    at_low, at_high = (divide((edge - origin) * total, span) - 0.5 for edge in (-1.0, size))
+    at_low, at_high = (divide((edge - origin) * total, span) - 0.5 for edge in edges)
     # A box of no extent has all of its samples in one place.
-    all_or_none = jnp.where((origin >= -1) & (origin <= size), total, 0)
+    all_or_none = jnp.where((origin >= edges[0]) & (origin <= edges[1]), total, 0)
     begin = jnp.where(span == 0, 0, jnp.ceil(jnp.minimum(at_low, at_high)))
     stop = jnp.where(span == 0, all_or_none, jnp.floor(jnp.maximum(at_low, at_high)) + 1)
 
@@ -52,4 +59,5 @@ def _run(
     count = jnp.where(samples > 0, count, 0)
     step = divide(extent, total)
     lowest = jnp.where(count == 0, 0, jnp.where(span < 0, begin + count - 1, begin))
-    return SampleRun(start + (lowest + 0.5) * step, jnp.where(span < 0, -step, step), count)
+    run = SampleRun(start + (lowest + 0.5) * step, jnp.where(span < 0, -step, step), count)
+    return run, jnp.maximum(samples, 1)

@@ -15,15 +15,14 @@ def level_numbers(scales: Sequence[float]) -> list[int]:
 
 
 def choose_levels(
-    corners: Array, numbers: Sequence[int], canonical_size: float, canonical_level: int
+    sides: Array, numbers: Sequence[int], canonical_size: float, canonical_level: int
 ) -> tuple[Array, Array]:
     """Each box's place among the levels with these `numbers`, and whether it has one. Both [R, 1].
 
     The level rises with the area, so it is found by comparing areas. The square root, quotient
     and logarithm of its formula are thus never left to a device's own rounding.
     """
-    x1, y1, x2, y2 = jnp.split(lax.stop_gradient(corners), 4, axis=1)
-    area = (x2 - x1) * (y2 - y1)
+    area = jnp.multiply(*jnp.split(lax.stop_gradient(sides), 2, axis=1))
     level = jnp.zeros_like(area, jnp.int32)
     for number in numbers[1:]:
         least = _least_area(number, canonical_size, canonical_level, area.dtype)

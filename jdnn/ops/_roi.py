@@ -18,10 +18,11 @@ from jdnn.geometry.roi_search import argmax_type
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor
 from jdnn.layouts.storage import Storage, as_blocks
+from jdnn.ops._corners import COLUMNS, ROTATED, ROTATED_HINT, VOLUME_COLUMNS, as_corners
 from jdnn.ops._jit import Role
 from jdnn.primitive.derivatives import unless_differentiated, with_derivatives_of
 from jdnn.primitive.rules import contract
-from jdnn.typing import Arrays, Implementation, Layout, Result, Results, Shape
+from jdnn.typing import Arrays, BoxFormat, Implementation, Layout, Result, Results, Shape
 
 # A bin's samples are counted in 32 bits, and in an image there can be 4 to a pixel.
 _PIXEL_LIMIT = 2**27
@@ -48,22 +49,27 @@ def read_map(name: str, x: Tensor, layout: Layout, ranks: Shape) -> tuple[Array,
     return x, storage
 
 
-def read_rois(rois: Tensor | Sequence[Tensor], x: Array, name: str) -> Array:
-    """[R, 5] or [R, 7] in the type of coordinates, for boxes on the map that has this name."""
+def read_rois(rois: Tensor | Sequence[Tensor], x: Array, name: str, fmt: BoxFormat) -> Array:
+    """Boxes on the map that has this name, in the type of coordinates: corners, unless rotated."""
+    names = _column_names(x, fmt)
     if isinstance(rois, tuple):
-        rois = _with_image_index([checks.real("rois", each) for each in rois], x, name)
+        rois = _with_image_index([checks.real("rois", each) for each in rois], x, name, names)
     rois = checks.real("rois", rois)
-    columns = ["image", *_corner_names(x)]
+    columns = ["image", *names]
     if rois.shape[1:] != (len(columns),):
         raise checks.ShapeError(
             f"rois has shape {rois.shape}, but must be [R, {len(columns)}]: {', '.join(columns)}"
+            + ROTATED_HINT * (rois.shape[1:] == (6,) and len(names) == 4)
         )
     checks.resolution("rois", rois, x.shape[0], f"the {x.shape[0]} images of {name}")
-    return rois.astype(accumulator_type(x, rois))
+    rois = rois.astype(accumulator_type(x, rois))
+    if fmt in ("xyxy", ROTATED):
+        return rois
+    return jnp.concatenate([rois[:, :1], as_corners(rois[:, 1:], fmt)], axis=1)
 
 
 def read_bins(output_size: PerAxis, rois: Array) -> Shape:
-    bins = checks.integers("output_size", output_size, rois.shape[1] // 2)
+    bins = checks.integers("output_size", output_size, (rois.shape[1] - 1) // 2)
     checks.at_most("output_size", max(bins), 2**15)
     checks.count("the number of bins", rois.shape[0] * math.prod(bins))
     return bins
@@ -83,10 +89,11 @@ def read_arguments(
     spatial_scale: float | Array,
     layout: Layout,
     ranks: Shape,
+    fmt: BoxFormat = "xyxy",
 ) -> tuple[Array, Storage, Array, Shape, Array]:
     """Checks the arguments of an operator with one map."""
     x, storage = read_map("x", x, layout, ranks)
-    rois = read_rois(rois, x, "x")
+    rois = read_rois(rois, x, "x", fmt)
     bins = read_bins(output_size, rois)
     scale = checks.real("spatial_scale", spatial_scale)
     if scale.ndim:
@@ -94,8 +101,11 @@ def read_arguments(
     return x, storage, rois, bins, scale.astype(rois.dtype)
 
 
-def _corner_names(x: Array) -> list[str]:
-    return [axis + end for end in "12" for axis in reversed(axis_names(x.ndim - 3))]
+def _column_names(x: Array, fmt: BoxFormat) -> Sequence[str]:
+    is_volume = x.ndim == 6
+    if is_volume and fmt != "xyxy":
+        raise ValueError(f'fmt is "{fmt}", but must be "xyxy" when x is a volume')
+    return VOLUME_COLUMNS if is_volume else COLUMNS[fmt]
 
 
 def warn_of_coarse_corners(
@@ -118,13 +128,13 @@ def warn_of_coarse_corners(
         checks.resolution("rois", corners, longest, f"the {longest} pixels of an axis of the image")
 
 
-def _with_image_index(per_image: list[Array], x: Array, name: str) -> Array:
+def _with_image_index(per_image: list[Array], x: Array, name: str, names: Sequence[str]) -> Array:
     """One array of boxes, from a list of each image's corners."""
     if isinstance(images := x.shape[0], int) and len(per_image) > images:
         raise ValueError(
             f"rois lists the boxes of {len(per_image)} images, but {name} has {images}"
         )
-    dtype, names, rows = accumulator_type(*per_image), _corner_names(x), []
+    dtype, rows = accumulator_type(*per_image), []
     for image, corners in enumerate(per_image):
         if corners.shape != (0,) and corners.shape[1:] != (len(names),):
             raise ValueError(

@@ -14,6 +14,7 @@ from jdnn.geometry.roi_levels import choose_levels, level_numbers
 from jdnn.geometry.window import PerAxis
 from jdnn.layouts import Blocked, Tensor, from_blocked, to_blocked
 from jdnn.layouts.storage import Storage
+from jdnn.ops._corners import ROTATED, read_format
 from jdnn.ops._jit import Role, operator
 from jdnn.ops._roi import (
     BOXES,
@@ -24,7 +25,8 @@ from jdnn.ops._roi import (
     sum_on_levels,
     warn_of_coarse_corners,
 )
-from jdnn.typing import Implementation, Layout
+from jdnn.ops._rotated_roi import align_rotated, read_rotated_boxes
+from jdnn.typing import BoxFormat, Implementation, Layout
 
 
 def _list_of_maps(name: str, value: object) -> object:
@@ -44,6 +46,7 @@ def multiscale_roi_align(
     aligned: bool = False,
     canonical_size: float = 224,
     canonical_level: int = 4,
+    fmt: BoxFormat = "xyxy",
     layout: Layout = "channels_last",
     implementation: Implementation = None,
 ) -> Array | Blocked:
@@ -64,6 +67,7 @@ def multiscale_roi_align(
       rois: `[R, 5]`: image index, x1, y1, x2, y2, in the image's pixels. A box whose index is
         outside [0, N) is padding, with zero output and gradient. Any other box with a NaN corner
         gives NaN. Or, as in torchvision, a list with a `[K, 4]` array of corners for each image.
+        Rotated boxes are `[R, 6]`: image index, cx, cy, w, h, degrees.
       output_size: The number of bins: one integer, or (PH, PW).
       spatial_scales: The size of each level relative to the image. They are static, and each is
         about half of the last, as in (1/4, 1/8, 1/16, 1/32).
@@ -71,6 +75,7 @@ def multiscale_roi_align(
       aligned: Whether pixel centres are at half-integers, as in Detectron2.
       canonical_size: The side of the smallest square that goes to `canonical_level`.
       canonical_level: That level's number.
+      fmt: "xyxy", "xywh", "cxcywh", or "cxcywhr" for rotated boxes, as in `roi_align`.
       layout: "channels_last", or "channels_first" for PyTorch's tensors.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
@@ -84,23 +89,29 @@ def multiscale_roi_align(
       >>> y.round().ravel().tolist()
       [8.0, 16.0]
     """
-    max_samples = read_sampling(sampling_ratio, aligned)
+    max_samples, fmt = read_sampling(sampling_ratio, aligned), read_format(fmt)
     _check_positive("canonical_size", canonical_size)
     checks.integer("canonical_level", canonical_level)
     maps, storage = _read_levels(levels, layout)
     numbers = _read_scales(spatial_scales, len(maps))
     warn_of_coarse_corners(levels[0], rois, spatial_scales[0], layout)
-    rois = read_rois(rois, maps[0], "levels[0]")
+    rois = read_rois(rois, maps[0], "levels[0]", fmt)
     bins = read_bins(output_size, rois)
 
-    level, has_level = choose_levels(rois[:, 1:], numbers, canonical_size, canonical_level)
+    sides = rois[:, 3:5] if fmt == ROTATED else rois[:, 3:] - rois[:, 1:3]
+    level, has_level = choose_levels(sides, numbers, canonical_size, canonical_level)
 
     def of_level(values: Sequence[float]) -> Array:
         return jnp.stack([jnp.asarray(value, rois.dtype) for value in values])[level]
 
-    boxes = read_boxes(rois, of_level(spatial_scales), maps[0].shape[0])
+    read = read_rotated_boxes if fmt == ROTATED else read_boxes
+    boxes = read(rois, of_level(spatial_scales), maps[0].shape[0])
     if len(maps) > 1:
         boxes = boxes._replace(live=boxes.live & has_level)
+    if fmt == ROTATED:
+        degrees = rois[:, 5:]
+        y = align_rotated(maps, level, boxes, degrees, bins, max_samples, aligned, implementation)
+        return storage.restore(y)
     sizes = [of_level([x.shape[axis] for x in maps]) for axis in (2, 3)]
     runs, per_bin = aligned_runs(boxes, bins, sizes, max_samples, aligned)
     scales, options = [1 / g for g in per_bin], RoiSumOptions(max_samples)

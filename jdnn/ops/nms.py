@@ -11,10 +11,10 @@ from jdnn import checks, forms
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.options import NoOptions
 from jdnn.layouts import Tensor
-from jdnn.ops._corners import read_corners
+from jdnn.ops._corners import as_fields, read_format, read_list
 from jdnn.ops._jit import ARRAY, Role, operator
 from jdnn.primitive.rules import contract
-from jdnn.typing import Implementation, Result
+from jdnn.typing import BoxFormat, Implementation, Result
 
 
 def _read_iou_threshold(name: str, value: object) -> object:
@@ -46,6 +46,7 @@ def nms(
     max_output: int,
     classes: Tensor | None = None,
     score_threshold: float | Array = -math.inf,
+    fmt: BoxFormat = "xyxy",
     implementation: Implementation = None,
 ) -> Array:
     """Greedy non-maximum suppression, as `torchvision.ops.nms` and `batched_nms`.
@@ -62,12 +63,13 @@ def nms(
     Memory is linear in N. Use `jax.vmap` for a batch of images. Both thresholds may be traced.
 
     Args:
-      boxes: `[N, 4]`: x1, y1, x2, y2.
+      boxes: `[N, 4]`: x1, y1, x2, y2. Or volumes, `[N, 6]`, or rotated boxes, `[N, 5]`.
       scores: `[N]`. A box whose score is NaN or -inf is never kept, so either can mark padding.
       iou_threshold: A scalar.
       max_output: The length of the result, which may exceed N. The search stops when it is full.
       classes: `[N]`, of any values. By default all boxes have the same class.
       score_threshold: A scalar. Only boxes with a higher score take part.
+      fmt: "xyxy", "xywh", "cxcywh", or "cxcywhr" for rotated boxes, as in `box_iou`.
       implementation: "pallas", "xla", or None for the fastest verified route.
 
     Returns:
@@ -79,7 +81,8 @@ def nms(
       >>> jdnn.nms(boxes, jnp.array([0.8, 0.9, 0.7]), 0.5, max_output=4).tolist()
       [1, 2, -1, -1]
     """
-    boxes, scores = read_corners("boxes", boxes), checks.real("scores", scores)
+    fmt = read_format(fmt)
+    boxes, scores = read_list("boxes", boxes, fmt), checks.real("scores", scores)
     count = boxes.shape[0]
     checks.count("the number of boxes", count)
     checks.integer("max_output", max_output, 0)
@@ -94,7 +97,7 @@ def nms(
 
     boxes, scores = (array.astype(accumulator_type(array)) for array in (boxes, scores))
     operands = {
-        "boxes": boxes,
+        "boxes": as_fields(boxes, fmt),
         "scores": jnp.where(scores > floor.astype(scores.dtype), scores, -jnp.inf),
         "classes": labels if labels.dtype.itemsize >= 4 else labels.astype(jnp.float32),
         "threshold": _round_down(lax.stop_gradient(threshold), boxes.dtype),

@@ -1,3 +1,5 @@
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -5,12 +7,13 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_array_equal
 
 import jdnn
 from jdnn.geometry.division import divide
 from jdnn.geometry.overlap import pairwise_overlap
 from tests import reference
-from tests.reference import crowd
+from tests.reference import crowd, rotated_crowd
 from tests.shards import make_mesh
 from tests.support import assert_close, assert_matches_reference, cpu_only
 
@@ -65,7 +68,7 @@ def test_no_boxes():
 
 def test_the_quotient_of_other_platforms_has_the_same_bits():
     parts = jax.jit(pairwise_overlap)(*[crowd(300, extent=10, whole=True)] * 2)
-    np.testing.assert_array_equal(jax.jit(divide)(*parts), np.divide(*map(np.asarray, parts)))
+    assert_array_equal(jax.jit(divide)(*parts), np.divide(*map(np.asarray, parts)))
 
 
 def test_vmap():
@@ -83,9 +86,41 @@ def test_the_result_is_sharded_as_the_first_boxes_are(mode):
     assert_close(iou, reference.box_iou(A, B))
 
 
+@pytest.mark.parametrize("fmt", ["xywh", "cxcywh"])
+def test_other_formats(fmt):
+    iou, expected = (partial(module.box_iou, fmt=fmt) for module in (jdnn, reference))
+    assert_matches_reference(iou, expected, [A, B], (0, 1))
+    assert_array_equal(jdnn.box_iou(A, B, fmt=fmt.upper()), iou(A, B))
+
+
+def test_volumes():
+    a, b = (np.c_[boxes[:, :2], boxes[::-1, 0], boxes[:, 2:], boxes[::-1, 2]] for boxes in (A, B))
+    a[0] = 9, 9, 0, 0, 0, 9  # Inverted along two axes.
+    assert_matches_reference(jdnn.box_iou, reference.box_iou, [a, b], (0, 1))
+    assert jdnn.box_iou([[0, 0, 0, 2, 2, 2]], [[1, 1, 1, 2, 2, 2]]) == 1 / 8
+    assert jdnn.box_iou([], b).shape == jdnn.box_iou(b, []).T.shape == (0, len(b))
+
+
+@pytest.mark.parametrize(("fmt", "draw"), [("xyxy", crowd), ("cxcywhr", rotated_crowd)])
+def test_batch_axes_broadcast(fmt, draw):
+    a, b = draw(8, extent=9).reshape(2, 1, 4, -1), draw(15, extent=9).reshape(3, 5, -1)
+    stacks = (np.broadcast_to(boxes, (2, 3, *boxes.shape[-2:])) for boxes in (a, b))
+    assert_close(jdnn.box_iou(a, b, fmt=fmt), reference.box_iou(*stacks, fmt=fmt))
+
+
 @pytest.mark.parametrize(
-    ("a", "message"), [(A[0], r"a has shape \(4,\)"), (A[:, :3], "N, 4"), (A[None], "vmap")]
+    ("a", "b", "fmt", "message"),
+    [
+        ((4,), (2, 4), "xyxy", r"a has shape \(4,\)"),
+        ((2, 3), (2, 4), "xyxy", "N, 4.*N, 6"),
+        ((2, 4), (2, 5), "xyxy", 'b has shape.*rotated boxes need fmt="cxcywhr"'),
+        ((2, 4), (2, 6), "xyxy", "b has shape.*columns of a"),
+        ((2, 1, 4), (3, 1, 4), "xyxy", "b has shape.*broadcast"),
+        ((2, 6), (2, 6), "xywh", "N, 4]: x1, y1, w, h(?!;)"),
+        ((2, 4), (2, 4), "cxcywhr", "N, 5]: cx, cy, w, h, degrees"),
+        ((2, 5), (2, 5), "xywhr", "fmt is 'xywhr', but must be one of"),
+    ],
 )
-def test_errors(a, message):
+def test_errors(a, b, fmt, message):
     with pytest.raises(ValueError, match=message):
-        jdnn.box_iou(a, B)
+        jdnn.box_iou(np.ones(a), np.ones(b), fmt=fmt)

@@ -89,6 +89,14 @@ def test_infinite_boxes_suppress_nothing(route):
     assert_array_equal(kept, [0, 1, 2, 3, 4, -1])
 
 
+@xla_exhaustively
+def test_volumes_and_other_formats(route):
+    volumes = np.c_[BOXES[:, :2], BOXES[::-1, 0] / 4, BOXES[:, 2:], BOXES[::-1, 2] / 4 + 4]
+    for boxes, fmt in ((volumes, "xyxy"), (BOXES, "xywh"), (BOXES, "cxcywh")):
+        kept = assert_matches(route, boxes, SCORES, 0.1, max_output=COUNT, fmt=fmt)
+        assert 5 < (kept >= 0).sum() < COUNT - 5
+
+
 @both_routes
 def test_nothing_to_keep(route):
     nms = partial(jdnn.nms, iou_threshold=0.5, implementation=route)

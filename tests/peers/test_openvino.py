@@ -162,7 +162,7 @@ def test_deform_conv_on_random_shapes(seed):
 
 @seeds
 def test_roi_align_on_random_shapes(seed):
-    options, (x, rois) = draw(random_calls.roi_align, seed, ranks=[2])
+    options, (x, rois) = draw(random_calls.roi_align, seed, ranks=[2], rotated=[False])
     # OpenVINO's maximum never goes below 0.
     x, rois, ratio = np.abs(x), upright(rois), max(options["sampling_ratio"], 0)
     modes = (

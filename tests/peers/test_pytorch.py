@@ -300,7 +300,7 @@ def test_deform_conv_and_its_gradients(seed, x64):
 
 @seeds
 def test_roi_align_and_its_gradients(seed, x64):
-    options, (x, rois) = draw(random_calls.roi_align, seed, np.float64, ranks=[2])
+    options, (x, rois) = draw(random_calls.roi_align, seed, np.float64, ranks=[2], rotated=[False])
     del options["reduce"]
     ours, theirs = (
         partial(jdnn.roi_align, **options, **FIRST),

@@ -27,7 +27,7 @@ def test_every_area_near_a_boundary_gets_torchvisions_level(size, level, dtype, 
     corners = np.zeros((len(areas), 4), dtype)
     corners[:, 2], corners[:, 3] = areas, 1
     with jax.enable_x64(dtype == np.float64):
-        got, _ = jax.jit(lambda c: choose_levels(c, numbers, size, level))(corners)
+        got, _ = jax.jit(lambda c: choose_levels(c[:, 2:], numbers, size, level))(corners)
     got, mapper = np.ravel(got), LevelMapper(0, 8, size, level)
     boxes = [torch.from_numpy(corners)]
 

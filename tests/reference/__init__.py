@@ -11,7 +11,7 @@ from tests.reference.convolution import (
     pack,
     signs,
 )
-from tests.reference.instances import box_iou, crowd, nms, paste_masks
+from tests.reference.instances import box_iou, crowd, nms, paste_masks, rotated_crowd
 from tests.reference.pooling import avg_pool, avg_pool_gradient, max_pool, max_pool_gradient
 from tests.reference.resampling import area_matrix, resample, resize_image
 from tests.reference.roi import multiscale_roi_align, roi_align, roi_pool
@@ -48,6 +48,7 @@ __all__ = [
     "resize_image",
     "roi_align",
     "roi_pool",
+    "rotated_crowd",
     "sample",
     "signs",
 ]

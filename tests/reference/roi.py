@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 
 from tests.reference.common import each, f64, per_axis, sample
+from tests.reference.instances import to_corners
 
 
 def _each_bin(x, rois, output_size, value):
@@ -20,9 +21,43 @@ def _each_bin(x, rois, output_size, value):
     return y
 
 
+def _align_rotated(x, rois, output_size, scale, sampling_ratio, aligned):
+    x, bins = f64(x), per_axis(output_size, 2)
+    y = np.zeros((len(rois), *bins, x.shape[-1]))
+    for r, *at in each(*y.shape[:-1]):
+        index, cx, cy, width, height, degrees = f64(rois)[r]
+        if not 0 <= round(index) < len(x):
+            continue
+        offsets = []
+        for side, k, count in zip((height * scale, width * scale), at, bins, strict=True):
+            side = side if aligned else max(side, 1)
+            g = sampling_ratio if sampling_ratio > 0 else math.ceil(side / count)
+            offsets.append([side * ((k + (t + 0.5) / g) / count - 0.5) for t in range(g)])
+        cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+        for v, u in itertools.product(*offsets):
+            point = np.array([cy * scale + v * cos - u * sin, cx * scale + v * sin + u * cos])
+            point, sizes = point - 0.5 * aligned, np.array(x.shape[1:3])
+            if ((point >= -1) & (point <= sizes)).all():
+                value = sample(x[round(index)], point.clip(0, sizes - 1))
+                y[r, *at] += value / math.prod(map(len, offsets))
+    return y
+
+
 def roi_align(
-    x, rois, output_size, *, spatial_scale=1.0, sampling_ratio=-1, aligned=False, reduce="mean"
+    x,
+    rois,
+    output_size,
+    *,
+    spatial_scale=1.0,
+    sampling_ratio=-1,
+    aligned=False,
+    reduce="mean",
+    fmt="xyxy",
 ):
+    if fmt == "cxcywhr":
+        return _align_rotated(x, rois, output_size, spatial_scale, sampling_ratio, aligned)
+    rois = np.c_[f64(rois)[:, 0], to_corners(f64(rois)[:, 1:], fmt)]
+
     def positions(c1, c2, k, bins, size):
         start, extent = c1 * spatial_scale - 0.5 * aligned, (c2 - c1) * spatial_scale
         z = (extent if aligned else max(extent, 1)) / bins
@@ -43,7 +78,7 @@ def multiscale_roi_align(
     y = np.zeros((len(rois), *per_axis(output_size, 2), levels[0].shape[-1]))
     finest = round(-math.log2(spatial_scales[0]))
     for r, box in enumerate(f64(rois)):
-        area = (box[3] - box[1]) * (box[4] - box[2])
+        area = math.prod(box[3:5] - box[1:3] * (options.get("fmt", "xyxy") == "xyxy"))
         if area >= 0 or len(levels) == 1:
             octaves = math.log2(math.sqrt(area) / canonical_size) if area > 0 else -1e9
             k = min(max(math.floor(canonical_level + octaves + 1e-6) - finest, 0), len(levels) - 1)

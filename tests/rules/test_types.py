@@ -31,7 +31,9 @@ def test_half_types(example, route, dtype):
     coordinates = {1} if example.wrt and FILTERS not in example.kinds[:2] else set()
     arrays = [a if k in coordinates else a.astype(dtype) for k, a in enumerate(example.arrays)]
     expected = dtype if example.wrt else jax.eval_shape(example.call, *example.arrays).dtype
-    assert jax.eval_shape(example.call, *arrays).dtype == expected
+    assert jax.eval_shape(example.call, *arrays).dtype == (
+        np.float32 if example.widens else expected
+    )
     smooth = [k for k in example.wrt if k or not example.ties]
     precision = dtype if example.wrt else None
     assert_matches_reference(example.on(route), example.reference, arrays, smooth, precision)

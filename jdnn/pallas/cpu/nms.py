@@ -8,7 +8,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.geometry.options import NoOptions
-from jdnn.geometry.overlap import Corners, area, overlap
+from jdnn.geometry.overlap import Corners, area, is_rotated, overlap
+from jdnn.geometry.rotated_overlap import RotatedBox
+from jdnn.pallas.cpu.box_iou import rotated_iou
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.loops import clear, each, each_block, fold, unsigned
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Result
@@ -34,7 +36,7 @@ class _Kept(NamedTuple):
     Block 0 is not used: it ends every chain.
     """
 
-    boxes: Ref  # [blocks, 5, lanes]: the corners and the area. NaN where there is no box yet.
+    boxes: Ref  # [blocks, fields, lanes], from `_with_area`. NaN where there is no box yet.
     classes: Ref  # [blocks, lanes]
     previous: Ref  # [blocks]
     newest: Ref  # [chains]
@@ -94,11 +96,21 @@ def _chain(label: Array) -> Array:
     return label.astype(jnp.int32) & _CHAINS - 1
 
 
+def _with_area(box: Corners) -> Corners:
+    return box if is_rotated(box) else [*box, area(box)]
+
+
+def _iou(box: Corners, others: Corners) -> Array:
+    """Both are from `_with_area`."""
+    if is_rotated(box):
+        return rotated_iou((RotatedBox(*box), RotatedBox(*others)))
+    return jnp.divide(*overlap(box[:-1], others[:-1], others[-1] + box[-1]))
+
+
 def _is_suppressed(kept: _Kept, box: Corners, label: Array, threshold: Array) -> Array:
     def test_block(state: tuple[Array, Array]) -> tuple[Array, Array]:
         block, _ = state
-        *others, areas = (kept.boxes[block, k] for k in range(5))
-        iou = jnp.divide(*overlap(box, others, areas + area(box)))
+        iou = _iou(box, [kept.boxes[block, k] for k in range(len(box))])
         return kept.previous[block], ((iou > threshold) & (kept.classes[block] == label)).any()
 
     start = kept.newest[_chain(label)], jnp.bool(False)
@@ -112,12 +124,12 @@ def _keep(kept: _Kept, box: Corners, label: Array, blocks: Array) -> Array:
 
     @pl.when(is_full)
     def start_block() -> None:
-        kept.boxes[blocks] = jnp.full((5, lanes), jnp.nan, kept.boxes.dtype)
+        kept.boxes[blocks] = jnp.full((len(box), lanes), jnp.nan, kept.boxes.dtype)
         kept.previous[blocks], kept.newest[chain] = kept.newest[chain], blocks
         kept.room[chain] = jnp.uint32(lanes)
 
     block, lane = kept.newest[chain], kept.room[chain] - 1
-    for k, value in enumerate([*box, area(box)]):
+    for k, value in enumerate(box):
         kept.boxes[block, k, lane] = value
     kept.classes[block, lane], kept.room[chain] = label, lane
     return blocks + is_full.astype(blocks.dtype)
@@ -139,6 +151,7 @@ def _nms(
     output are never read. So the work is at most candidates x outputs of a class, not N x N.
     """
     (sets, size), limit, lanes = scores.shape, result.shape[1], cpu.lanes(boxes.dtype)
+    fields = range(boxes.shape[2])
 
     def suppress(
         ids: GridPoint,
@@ -166,7 +179,7 @@ def _nms(
         def try_candidate(state: tuple[Array, ...]) -> tuple[Array, ...]:
             rank, count, blocks = state
             index = sort.indices[0, rank]
-            box, label = [boxes[b, index, k] for k in range(4)], classes[b, index]
+            box, label = _with_area([boxes[b, index, k] for k in fields]), classes[b, index]
 
             def keep() -> tuple[Array, Array]:
                 out[b, count] = index
@@ -185,7 +198,7 @@ def _nms(
         places=scratch(jnp.uint32, _DIGITS),
     )
     kept = _Kept(
-        boxes=scratch(boxes.dtype, blocks, 5, lanes),
+        boxes=scratch(boxes.dtype, blocks, len(fields) + (not is_rotated(fields)), lanes),
         classes=scratch(classes.dtype, blocks, lanes),
         previous=scratch(jnp.uint32, blocks),
         newest=scratch(jnp.uint32, _CHAINS),

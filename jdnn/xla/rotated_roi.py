@@ -1,0 +1,87 @@
+"""`forms.ROTATED_ROI_SUM` as a loop over `forms.GATHER`, on any route that has that form.
+
+Each step takes the next few samples of every bin, until the bin with the most has none left.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jdnn.dtypes import accumulator_type
+from jdnn.geometry.options import GatherOptions, RotatedRoiOptions
+from jdnn.geometry.rotated_roi import sample_positions
+from jdnn.typing import FUSED, Kernels, Result
+from jdnn.xla.transpose import for_each
+
+# The most samples of a bin in one step, and those in a step when their number adapts to the box.
+_MOST_SAMPLES, _ADAPTIVE_SAMPLES = 16, 4
+
+
+def _end_to_end(maps: Array) -> Array:
+    """[B, N, blocks, pixels, block] as the gather's [B, blocks, (N, pixels), block]."""
+    return lax.collapse(maps.swapaxes(1, 2), 2, 4)
+
+
+def _in_steps(
+    gather: Kernels,
+    name: str,
+    *arguments: Any,
+    coordinates: Array,
+    coordinate_tangents: list[Array],
+    samples: Array,
+    columns: Array,
+    **arrays: Array,
+) -> Array:
+    """`arguments` are the route's device, if it has one, the options and the result."""
+    options: RotatedRoiOptions
+    *device, options, result = arguments
+    count = min(options.most_samples or _ADAPTIVE_SAMPLES, _MOST_SAMPLES)
+    maps = {key: _end_to_end(arrays[key]) for key in ("x", "out") if key in arrays}
+    share, *places = (arrays[key][..., None, None] for key in ("share", "image", "level"))
+    places = [place.astype(coordinates.dtype) for place in places]
+
+    def one_step(step: Array) -> Array:
+        number = step * count + lax.broadcasted_iota(jnp.int32, (*samples.shape, count), 3)
+
+        def listed(*parts: Array) -> Array:
+            """As the gather's [B, (R, bins), 1 group, samples, parts]."""
+            return lax.collapse(jnp.stack(jnp.broadcast_arrays(*parts), axis=-1), 1, 3)[:, :, None]
+
+        def points(lattices: Array) -> Array:
+            lattice = jnp.unstack(lattices[..., None], axis=2)
+            return listed(*sample_positions(lattice, number, columns[..., None]), *places)
+
+        at, pull_back = jax.vjp(points, coordinates)
+        operands = maps | {
+            "coordinates": at,
+            "coordinate_tangents": [jax.jvp(points, (t,), (t,))[1] for t in coordinate_tangents],
+            "scale": listed(jnp.where(number < samples[..., None], share, 0))[..., 0],
+        }
+        like = at if name == "coordinates" else jax.eval_shape(_end_to_end, result)
+        wanted = Result(like.shape, accumulator_type(like))
+        leading = *device, GatherOptions(options.rule)
+        if name in gather:
+            found = gather[name](*leading, wanted, **operands)
+        else:
+            found = gather[FUSED](*leading, {name: wanted}, **operands)[name]
+        found = found.astype(wanted.dtype).reshape(wanted.shape)
+        return pull_back(found)[0] if name == "coordinates" else found
+
+    if count == options.most_samples:
+        total = one_step(jnp.int32(0))
+    else:
+        like, steps = jax.eval_shape(one_step, jnp.int32(0)), -(-samples.max() // count)
+        zeros = jnp.zeros(like.shape, like.dtype)
+        total = lax.fori_loop(jnp.int32(0), steps, lambda k, total: total + one_step(k), zeros)
+    if name == "coordinates":
+        return total
+    sets, items, blocks, *rest = result.shape
+    return total.reshape(sets, blocks, items, *rest).swapaxes(1, 2)
+
+
+def through(gather: Kernels) -> Kernels:
+    """The form's functions on a route, from the gather's."""
+    return for_each(functools.partial(_in_steps, gather), "out", "x", "coordinates")
