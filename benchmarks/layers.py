@@ -8,12 +8,14 @@ import numpy as np
 
 from benchmarks.binary import binarize, binary_conv
 from benchmarks.convolution import conv, conv_transpose, deform_conv
+from benchmarks.correlation import correlation
 from benchmarks.detection import multiscale_roi_align, roi_align, roi_pool
 from benchmarks.instances import box_iou, nms, paste_masks
 from benchmarks.mask_rcnn import mask_rcnn
 from benchmarks.models import resnet50
 from benchmarks.pooling import pool
 from benchmarks.resampling import photos, resample, resample_with_post_ops
+from benchmarks.rotated import rotated_iou, rotated_nms, rotated_roi_align
 from benchmarks.sampling import PIXELS, deform_attention, flow, grid_sample, windows
 from benchmarks.workload import Workload
 
@@ -356,6 +358,19 @@ LAYERS = [
     Layer("nms: RPN 4,750 boxes on 5 levels, keeping 1,000", lambda: nms(4750, 1000), goal=3),
     Layer("nms: RPN 8,750 boxes on 5 levels, keeping 2,000", lambda: nms(8750, 2000), goal=3),
     Layer("box_iou: RPN matching, 20 boxes by 200,000", lambda: box_iou(20, 200_000)),
+    Layer(
+        "roi_align, rotated: Oriented R-CNN 1x128x128x256, 1,000 boxes",
+        lambda: rotated_roi_align((1, 128, 128, 256), 1000),
+        goal=5,
+    ),
+    Layer("nms, rotated: 2,000 boxes", lambda: rotated_nms(2000), goal=3),
+    Layer("box_iou, rotated: 200 boxes by 20,000", lambda: rotated_iou(200, 20_000), goal=3),
+    Layer(
+        "correlation: PWC-Net 1x48x64x64, radius 4", lambda: correlation((1, 48, 64, 64)), goal=10
+    ),
+    Layer(
+        "correlation: PWC-Net 4x96x128x32, radius 4", lambda: correlation((4, 96, 128, 32)), goal=10
+    ),
     Layer("paste_masks: Mask R-CNN 100 masks into 800x1216", lambda: paste_masks(100), goal=3),
     Layer(
         "resize_image: 40 photos of 300 to 1,000 pixels a side to 224x224, one program",

@@ -10,6 +10,7 @@ from jdnn.ops.binary_conv import binary_conv
 from jdnn.ops.box_iou import box_iou
 from jdnn.ops.conv import conv
 from jdnn.ops.conv_transpose import conv_transpose
+from jdnn.ops.correlation import correlation
 from jdnn.ops.default_implementation import default_implementation
 from jdnn.ops.deform_attention import deform_attention
 from jdnn.ops.deform_conv import deform_conv
@@ -35,6 +36,7 @@ __all__ = [
     "box_iou",
     "conv",
     "conv_transpose",
+    "correlation",
     "default_implementation",
     "deform_attention",
     "deform_conv",

@@ -8,10 +8,12 @@ import dataclasses
 import functools
 
 from jdnn.geometry import options
+from jdnn.geometry.correlation import Displacements
 from jdnn.geometry.pool import Pooling
 from jdnn.pallas.cpu import binary as cpu_binary
 from jdnn.pallas.cpu import box_iou as cpu_box_iou
 from jdnn.pallas.cpu import conv as cpu_conv
+from jdnn.pallas.cpu import correlation as cpu_correlation
 from jdnn.pallas.cpu import deform_conv as cpu_deform_conv
 from jdnn.pallas.cpu import gather as cpu_gather
 from jdnn.pallas.cpu import map_reduce as cpu_map_reduce
@@ -32,6 +34,7 @@ from jdnn.xla import (
     binary,
     box_iou,
     conv,
+    correlation,
     deform_conv,
     gather,
     map_reduce,
@@ -210,6 +213,19 @@ NMS = Form(
     options=options.NoOptions,
     xla=nms.KERNELS,
     cpu=cpu_nms.KERNELS,
+)
+
+# out[n, p, d] = the mean over c of a[n, p, c] * b[n, p + displacement d, c]
+#
+# or 0 if that pixel is outside the map. All three are in blocks (see `layouts.storage`).
+CORRELATION = Form(
+    name="correlation",
+    results={"out": "n"},
+    linear={"a": "n", "b": "n"},
+    options=Displacements,
+    xla=correlation.KERNELS,
+    accelerator=correlation.ACCELERATOR_KERNELS,
+    cpu=cpu_correlation.KERNELS,
 )
 
 # out[r, y, x] = the bilinear sample of masks[r] at (rows[r, y], columns[r, x])

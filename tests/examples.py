@@ -203,6 +203,9 @@ EXAMPLES = {
         (0, 1, 2),
         has_layout=False,
     ),
+    "correlation": _both(
+        "correlation", [normal(4, 4, 5, 11, seed=k) for k in range(2)], [MAP] * 2, (0, 1), radius=1
+    ).but(has_gpu_kernels=False),
     "box_iou rotated": _both(
         "box_iou",
         [rotated_crowd(4 * count, extent=9).reshape(4, count, 5) for count in (3, 11)],

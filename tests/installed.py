@@ -30,6 +30,8 @@ for call in [
     partial(jdnn.roi_align, x, rois, 2),
     partial(jdnn.multiscale_roi_align, [x, x[:, ::2, ::2]], rois, 2, spatial_scales=(1, 0.5)),
     partial(jdnn.nms, data(9, 4).cumsum(1), data(9), 0.3, max_output=4),
+    partial(jdnn.box_iou, 1 + data(2, 5), 1 + data(3, 5), fmt="cxcywhr"),
+    partial(jdnn.correlation, x, x, 1),
     partial(jdnn.paste_masks, data(1, 4, 4), rois[:, 1:], 8),
     partial(jdnn.resize_image, bits, 4),
     partial(jdnn.roi_pool, x, rois, 2),

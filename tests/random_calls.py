@@ -316,6 +316,16 @@ def deform_attention(choose):
     )
 
 
+def correlation(choose):
+    shape = choose.between(1, 2), *choose.between(1, 12, 2), choose.channels()
+    options = {"radius": choose.between(0, 4, 2), "dilation": choose(1, choose.between(1, 3, 2))}
+
+    def draw(data):
+        return [data.values(*shape), data.values(*shape)]
+
+    return RandomCall("correlation", options, draw, [MAP, MAP], (0, 1))
+
+
 def binary_conv(choose):
     rank = choose.between(1, 3)
     kernel, sizes, options, _ = choose.window(rank, (50, 9, 4)[rank - 1])
@@ -394,7 +404,7 @@ MAKERS = [
     resize_image,
     *(nms, paste_masks, multiscale_roi_align),
     *(max_pool, avg_pool),
-    box_iou,
+    *(box_iou, correlation),
 ]
 DTYPES = [np.float32, np.float32, np.float32, jnp.bfloat16, np.float16, np.float64]
 

@@ -154,7 +154,13 @@ def roles(name, options, arrays):
     """The `values` and `nudges` of an operator's arrays, which a cotangent may follow."""
     if name == "box_iou":
         return _rotated_iou_roles(*arrays)
-    has_places = name not in ("conv", "conv_transpose", "resample", "max_pool", "avg_pool")
+    has_places = name != "correlation" and name not in (
+        "conv",
+        "conv_transpose",
+        "resample",
+        "max_pool",
+        "avg_pool",
+    )
     values, nudges = [k for k in range(len(arrays)) if not (k == 1 and has_places)], {}
     if name in ("deform_conv", "grid_sample", "deform_attention"):
         # Nothing rounds on the way from a multiple of 1/8 to its position.

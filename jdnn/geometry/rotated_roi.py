@@ -29,9 +29,9 @@ class Lattices(NamedTuple):
     share: Array  # [R]: the weight of one sample in its bin's mean.
 
 
-def longest_side(height: Index, width: Index, max_samples: int | None) -> Index:
+def longest_side(sizes: Sequence[Index], max_samples: int | None) -> Index:
     """The most rows or columns in a lattice."""
-    return longest_run(height + width + 4, max_samples)
+    return longest_run(sizes[0] + sizes[1] + 4, max_samples)
 
 
 def lattices(
@@ -42,14 +42,14 @@ def lattices(
     max_samples: int | None,
     aligned: bool,
 ) -> Lattices:
-    """The `ends` of these boxes are a centre and a size. `degrees` and the map's `sizes` are [R, 1].
+    """The `ends` of these boxes are a centre and a size.
 
-    An undefined box has one sample in each bin, at NaN.
+    `degrees` and the map's `sizes` are [R, 1]. An undefined box has one sample in each bin, at NaN.
     """
     centre, extents = boxes.ends[:, 0] - 0.5 * aligned, boxes.ends[:, 1]
     extents = extents if aligned else jnp.where(extents < 1, 1, extents)
     cos, minus_sin = (part.value for part in direction(jnp.where(boxes.live, degrees, 0)))
-    axes, longest = ((cos, -minus_sin), (minus_sin, cos)), longest_side(*sizes, max_samples)
+    axes, longest = ((cos, -minus_sin), (minus_sin, cos)), longest_side(sizes, max_samples)
 
     firsts, steps, lengths, share = [], [], [], jnp.ones_like(degrees)
     for k, (axis, extent, count) in enumerate(zip(axes, extents, bins, strict=True)):

@@ -34,7 +34,7 @@ def align_rotated(
     """Each bin's mean, with each box on its own `level`. That and `degrees` are [R, 1]."""
     shapes = tuple(x.shape[2:-1] for x in levels)
     for shape in shapes:
-        most = longest_side(*shape, max_samples) ** 2
+        most = longest_side(shape, max_samples) ** 2
         checks.count("the number of samples that the map and sampling_ratio allow a bin", most)
     sizes = [
         jnp.stack([jnp.asarray(n, degrees.dtype) for n in axis])[level]

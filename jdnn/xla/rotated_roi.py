@@ -4,6 +4,7 @@ Each step takes the next few samples of every bin, until the bin with the most h
 """
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ def _end_to_end(maps: Array) -> Array:
 
 
 def _in_steps(
-    gather: Kernels,
+    gather: Mapping[str, Callable[..., Any]],
     name: str,
     *arguments: Any,
     coordinates: Array,

@@ -11,6 +11,7 @@ from tests.reference.convolution import (
     pack,
     signs,
 )
+from tests.reference.correlation import correlation
 from tests.reference.instances import box_iou, crowd, nms, paste_masks, rotated_crowd
 from tests.reference.pooling import avg_pool, avg_pool_gradient, max_pool, max_pool_gradient
 from tests.reference.resampling import area_matrix, resample, resize_image
@@ -28,6 +29,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "convolve",
+    "correlation",
     "crowd",
     "cubic",
     "deform_attention",

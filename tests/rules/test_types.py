@@ -28,7 +28,8 @@ def half_cases():
 @pytest.mark.parametrize(("example", "route", "dtype"), list(half_cases()))
 def test_half_types(example, route, dtype):
     # Boxes stay float32: rounded ones would put samples exactly on the kinks.
-    coordinates = {1} if example.wrt and FILTERS not in example.kinds[:2] else set()
+    has_places = FILTERS not in example.kinds[:2] and example is not EXAMPLES["correlation"]
+    coordinates = {1} if example.wrt and has_places else set()
     arrays = [a if k in coordinates else a.astype(dtype) for k, a in enumerate(example.arrays)]
     expected = dtype if example.wrt else jax.eval_shape(example.call, *example.arrays).dtype
     assert jax.eval_shape(example.call, *arrays).dtype == (

@@ -18,7 +18,7 @@ def add_up(
     pixel: Callable[[Array], Array],
     pixels: int,
     zeros: Array,
-    shape: tuple[int, int],
+    shape: tuple[Index, int],
     tap: Callable[[Index, Index], Tap],
 ) -> Array:
     """The sum of some samples. `shape` counts them and their taps; `tap(k, t)` is a row and weight.
