@@ -13,6 +13,11 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // k for k in small)})
 
 
+def largest_divisor(number: int, limit: float) -> int:
+    """The largest that is at most `limit`, or else 1."""
+    return max((k for k in divisors(number) if k <= limit), default=1)
+
+
 def chunk_of(channels: int, longest: int, multiple: int = 1) -> int:
     """A divisor that is not far below `longest`, or else the first above. So no chunk is short."""
     sizes = [size for size in divisors(channels) if size % multiple == 0]

@@ -19,6 +19,7 @@ from jdnn.geometry.polyphase import Axis
 from jdnn.geometry.window import extent
 from jdnn.pallas.cpu.conv.output import Output
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.matmul.matrices import Rows, multiply
 from jdnn.pallas.cpu.matmul.microkernel import microkernel
 from jdnn.pallas.cpu.matmul.pack import pack
 from jdnn.pallas.cpu.tiles.padded import Padded
@@ -26,7 +27,6 @@ from jdnn.pallas.cpu.tiles.read import read_run
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
 from jdnn.pallas.cpu.tiles.write import write_run
 from jdnn.pallas.cpu.tuning import direct as tuning
-from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
     cdiv,
     each,
@@ -125,9 +125,8 @@ def pays(cpu: Cpu, conv: Convolution, source: Shaped) -> bool:
 
     additions = conv.taps // tile.run * cdiv(tile.run * conv.outputs, cpu.lanes(dtype))
     cycles = tile.overlap * (product(conv.taps * conv.outputs) + tuning.ADD_CYCLES * additions)
-    return conv.outputs < cpu.lanes(dtype) and cycles < tuning.REQUIRED_GAIN * conv.taps * product(
-        conv.outputs
-    )
+    direct = conv.taps * product(conv.outputs)
+    return conv.outputs < cpu.lanes(dtype) and cycles < tuning.REQUIRED_GAIN * direct
 
 
 def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output: Output) -> Array:
@@ -186,22 +185,12 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         def add_row(z: Index, y: Index) -> None:
             at = low[0] + z, low[1] + y, low[2]
             if in_place:
-                values, first = source.at[image, 0, at[0], at[1], :, : conv.inputs], at[2]
+                left = Rows(source, pixels, lambda i: (image, 0, *at[:2], unsigned(at[2] + i)))
             else:
                 read_run(inputs, source, Run(image, *at, pixels), 0, row)
-                values, first = row.at[:, : conv.inputs], jnp.int32(0)
-
-            @each_index(panels.shape[0], cdiv(counts[2], block.height))
-            def multiply_block(panel: Index, k: Index) -> None:
-                top = k * block.height
-                places = (simd.clamped(unsigned(first + top + i)) for i in range(block.height))
-                views = [values.at[place] for place in places]
-                into = products.at[
-                    lanes_at(top, block.height), lanes_at(panel * block.width, block.width)
-                ]
-                totals = block.add_products(block.zeros(), views, panels.at[panel].__getitem__)
-                for i, total in enumerate(block.read(totals)):
-                    into[i] = total
+                left = Rows(row, pixels)
+            shape = counts[2], conv.inputs, panels.shape[0] * block.width
+            multiply(block, shape, left, panels, Rows(products, pixels), add=False)
 
             moves = zip(at, corner, tile.axes, strides, strict=True)
             origin = sum((own - start) * axis.stride * step for own, start, axis, step in moves)
@@ -239,7 +228,7 @@ def convolve(cpu: Cpu, conv: Convolution, source: Array, filters: Array, output:
         (source, panels, jnp.tile(output.bias, lanes), offsets, operands),
         [
             inputs.buffer(dtype, pixels=pixels),
-            scratch(dtype, round_up(pixels, block.height), len(panels) * block.width + lanes),
+            scratch(dtype, pixels, len(panels) * block.width + lanes),
             scratch(dtype, math.prod(lines) * line),
         ],
     )

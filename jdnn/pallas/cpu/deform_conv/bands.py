@@ -18,14 +18,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.dtypes import accumulator_type
+from jdnn.geometry.boxes import largest_divisor
 from jdnn.geometry.taps import Tap
 from jdnn.pallas.cpu.deform_conv.layer import DeformLayer
-from jdnn.pallas.cpu.deform_conv.products import StageTask, largest_divisor
+from jdnn.pallas.cpu.deform_conv.products import StageTask
 from jdnn.pallas.cpu.deform_conv.taps import Moves, PixelReader, TapLists, TapPlanner
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.matmul.matrices import Rows
 from jdnn.pallas.cpu.matmul.split_k import add_partial_sums
 from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.tiles.lanes import run_totals, widened
 from jdnn.pallas.cpu.tiles.layouts import with_block
 from jdnn.pallas.cpu.tuning import deform_conv as tuning
 from jdnn.pallas.llvm import intrinsics as simd
@@ -39,6 +41,7 @@ from jdnn.pallas.loops import (
     fold,
     lanes_at,
     quotient,
+    round_up,
     shifted,
     unravel,
     within,
@@ -121,13 +124,8 @@ def pull_back(layer: DeformLayer, wanted: Results) -> Arrays:
                             dots = _dots(cpu, layer.pixels(arrays["x"], image), taps, at, given)
                             slopes[line, lanes_at(place * len(taps), len(taps))] += dots
                         if scatters:
-                            _scatter(
-                                gradients["x"].at[image, part],
-                                band,
-                                taps,
-                                shifted(at, -part * channels),
-                                given,
-                            )
+                            own = shifted(at, -part * channels)
+                            _scatter(gradients["x"].at[image, part], band, taps, own, given)
 
             @pl.when(is_home | (has_guests and _reaches(planner.extent(moves, tile), band, sizes)))
             def pull_back_tile() -> None:
@@ -202,16 +200,13 @@ def _dots(cpu: Cpu, x: PixelReader, taps: Sequence[Tap], channels: Lanes, given:
     The gradient of a tap that is outside is never used, so the row's clamp is enough.
     """
     width = min(cpu.lanes(given.dtype), pl.next_power_of_2(channels.size))
-    zeros = [jnp.zeros(spare, given.dtype) for spare in [-channels.size % width] if spare]
 
     def one_vector(row: Array) -> Array:
-        products = jnp.concatenate([x.read(row, channels).astype(given.dtype) * given, *zeros])
-        return functools.reduce(jnp.add, jnp.split(products, len(products) // width))
+        products = x.read(simd.clamped(row), channels).astype(given.dtype) * given
+        whole = widened(products, round_up(channels.size, width))
+        return functools.reduce(jnp.add, jnp.split(whole, len(whole) // width))
 
-    sums = jnp.concatenate([one_vector(simd.clamped(row)) for row, _ in taps])
-    while len(sums) > len(taps):
-        sums = jnp.add(*simd.deinterleave(sums, 2))
-    return sums
+    return run_totals(jnp.concatenate([one_vector(row) for row, _ in taps]), len(taps))
 
 
 def _scatter(image: Ref, band: Range, taps: Sequence[Tap], channels: Lanes, given: Array) -> None:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jdnn.geometry.boxes import largest_divisor
 from jdnn.geometry.deformation import Deformation
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.matmul.matrices import Rows, add_transposed_product, multiply
@@ -43,10 +44,6 @@ class StageTask(NamedTuple):
     points: Index
     out: Rows
     columns: Ref
-
-
-def largest_divisor(number: int, limit: int) -> int:
-    return max(k for k in range(1, max(min(number, limit), 1) + 1) if number % k == 0)
 
 
 class MatrixProducts:

@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 
 from jdnn.pallas.cpu.device import Cpu, scratch
 from jdnn.pallas.cpu.gather.taps import Gather, Samples, Vector, VectorLoop, numbers, window
+from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.cpu.tuning import gather as tuning
-from jdnn.pallas.loops import cdiv, chunk, each, fold, lanes_at, unsigned
+from jdnn.pallas.loops import Range, cdiv, chunk, each, fold, lanes_at, unsigned
 from jdnn.typing import Arrays, GridPoint, Index, Ref, Refs, Result
 
 # A chunk of samples is sorted together. It has at most so many vectors, so that numbers within it
@@ -55,23 +56,18 @@ class ScatterCase(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ScatterBands:
-    """Bands of these `heights`. Unless a subclass knows better, each visits every sample."""
+class ScatterBands(Bands):
+    """Bands of a map's pixels. Unless a subclass knows better, each visits every sample."""
 
     call: Gather
-    heights: tuple[int, ...]
 
     @classmethod
     def of(cls, case: ScatterCase) -> "ScatterBands":
-        return cls(case.call, (case.call.pixels,))
+        return cls(case.call.pixels, case.call.pixels, case.call)
 
-    def rows(self, band: Index) -> tuple[Index, Index]:
-        """A band's count of rows, and its first."""
-        tops = 0, *itertools.accumulate(self.heights[:-1])
-        count, top = (
-            lax.select_n(jnp.int32(band), *map(jnp.int32, t)) for t in (self.heights, tops)
-        )
-        return count, top
+    @property
+    def lowest(self) -> int:
+        return self.size % self.height or self.height
 
     @property
     def stretch(self) -> int:
@@ -92,37 +88,46 @@ class LevelBands(ScatterBands):
 
     @classmethod
     def of(cls, case: ScatterCase) -> "LevelBands":
-        return cls(case.call, case.call.options.levels)
+        return cls(case.call.pixels, max(case.call.options.levels), case.call)
+
+    @property
+    def count(self) -> int:
+        return len(self.call.options.levels)
+
+    @property
+    def lowest(self) -> int:
+        return min(self.call.options.levels)
+
+    def rows(self, band: Index) -> Range:
+        heights = self.call.options.levels
+        tops = 0, *itertools.accumulate(heights[:-1])
+        count, top = (lax.select_n(jnp.int32(band), *map(jnp.int32, t)) for t in (heights, tops))
+        return count, top
 
     @property
     def stretch(self) -> int:
-        return self.call.positions // len(self.heights)
+        return self.call.positions // self.count
 
     def each_vector(self, lists: Refs, image: Index, group: Index, band: Index) -> VectorLoop:
-        return self.call.each_vector(group * len(self.heights) + band, len(self.heights))
+        return self.call.each_vector(group * self.count + band, self.count)
 
 
 class SortedBands(ScatterBands):
-    """Bands of one height, with a list of samples for each. The last takes the remainder too."""
+    """Bands with a list of samples for each."""
 
     @classmethod
     def of(cls, case: ScatterCase) -> "SortedBands":
         count = case.sorted_bands if case.sorted_bands > 1 else min(case.reaches, _MOST_BANDS)
-        height, rest = divmod(case.call.pixels, count)
-        return cls(case.call, (height,) * (count - 1) + (height + rest,))
-
-    def rows(self, band: Index) -> tuple[Index, Index]:
-        first, *_, last = self.heights
-        return jnp.where(band == len(self.heights) - 1, last, first).astype(jnp.int32), band * first
+        return cls(case.call.pixels, cdiv(case.call.pixels, count), case.call)
 
     @property
     def chunk_vectors(self) -> int:
         call = self.call
         shared = call.cpu.chunk_size(call.vectors(), among=call.images * call.groups, per_thread=1)
-        return min(max(shared, _VECTORS_PER_BAND * len(self.heights)), _LONGEST_CHUNK)
+        return min(max(shared, _VECTORS_PER_BAND * self.count), _LONGEST_CHUNK)
 
     def lists(self) -> Arrays:
-        return _sort(self.call, len(self.heights), self.heights[0], self.chunk_vectors)
+        return _sort(self)
 
     def each_vector(self, lists: Refs, image: Index, group: Index, band: Index) -> VectorLoop:
         lanes = self.call.lanes
@@ -159,17 +164,15 @@ def sorting_pays(cpu: Cpu, case: ScatterCase) -> bool:
     return case.sorted_bands > 1
 
 
-def _sort(call: Gather, bands: int, height: int, chunk_vectors: int) -> Arrays:
+def _sort(cut: SortedBands) -> Arrays:
     """A stable sort. A grid point owns a chunk of one group's samples, and appends each to a list.
 
-    Bands are no lower than a sample's reach, so it is in two lists at most. For each image, group
-    and chunk, "order" has the lists end to end, and "offsets" says where each starts.
+    All bands but the last are no lower than a sample's reach, so it is in two lists at most. For
+    each image, group and chunk, "order" has the lists end to end, and "offsets" their starts.
     """
+    call, bands, chunk_vectors = cut.call, cut.count, cut.chunk_vectors
     lanes, size, vectors = call.lanes, call.points * call.positions, call.vectors()
     capacity = min(chunk_vectors, vectors) * lanes
-
-    def band_of(row: Array) -> Array:
-        return jnp.minimum(lax.div(row, jnp.uint32(height)), bands - 1)
 
     def sort_samples(
         ids: GridPoint, samples: Samples, results: Refs, lists: Ref, counts: Ref, ends: Ref
@@ -189,8 +192,8 @@ def _sort(call: Gather, bands: int, height: int, chunk_vectors: int) -> Arrays:
             top = functools.reduce(jnp.minimum, rows)
             bottom = functools.reduce(jnp.maximum, (jnp.where(r < call.pixels, r, 0) for r in rows))
             # Samples outside the map go to one more list, which nobody reads.
-            first = jnp.where(top < call.pixels, band_of(top), bands)
-            last = jnp.maximum(band_of(bottom), first)
+            first = jnp.where(top < call.pixels, cut.band_of(top), bands)
+            last = jnp.maximum(cut.band_of(bottom), first)
             entries = numbers(window(index, lanes, size)) - unsigned(number * capacity)
 
             def append_each() -> None:

@@ -12,10 +12,10 @@ from jdnn.pallas.cpu.gather.taps import (
     by_sample,
     numbers,
     store_gradients,
-    widened,
     window,
     window_length,
 )
+from jdnn.pallas.cpu.tiles.lanes import run_totals, widened
 from jdnn.pallas.cpu.tiles.sampling import add_up
 from jdnn.pallas.cpu.tuning import gather as tuning
 from jdnn.pallas.llvm import intrinsics as simd
@@ -135,10 +135,7 @@ def correlate(call: Gather, wanted: Results, x: Array, cotangent: Array) -> Arra
 
             @each(call.taps)
             def add_lanes_up(t: Index) -> None:
-                partial = products[t]
-                while len(partial) > call.lanes:
-                    partial = jnp.add(*simd.deinterleave(partial, 2))
-                products[t, : call.lanes] = partial
+                products[t, : call.lanes] = run_totals(products[t], call.lanes)
 
             dots = [products[t, : call.lanes] for t in range(call.taps)]
             store_gradients(gradients, image, which, *pull_back(dots))

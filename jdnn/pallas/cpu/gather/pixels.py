@@ -15,11 +15,11 @@ from jdnn.pallas.cpu.gather.taps import (
     Gather,
     Samples,
     by_sample,
-    prefetch,
     store_gradients,
     window,
     window_length,
 )
+from jdnn.pallas.cpu.tiles.streams import prefetch
 from jdnn.pallas.cpu.tuning import gather as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, shifted

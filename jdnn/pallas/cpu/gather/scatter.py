@@ -19,12 +19,12 @@ from jdnn.pallas.cpu.gather.taps import (
     Vector,
     Which,
     numbers,
-    prefetch,
-    widened,
     window,
     window_length,
 )
+from jdnn.pallas.cpu.tiles.lanes import widened
 from jdnn.pallas.cpu.tiles.sampling import UNROLL
+from jdnn.pallas.cpu.tiles.streams import prefetch
 from jdnn.pallas.cpu.tuning import gather as tuning
 from jdnn.pallas.loops import cdiv, clear, each, each_block, lanes_at, quotient, round_up, unsigned
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Refs, Result
@@ -71,10 +71,7 @@ class _Taps(NamedTuple):
         call, (count, top) = bands.call, map(unsigned, bands.rows(band))
         for t, (weight, row) in enumerate(zip(*call.taps_of(samples, image, which), strict=True)):
             live = (row - top < count) & (weight != 0)
-            self.rows[t], self.weights[t] = (
-                jnp.where(live, row - top, max(bands.heights) + t),
-                weight,
-            )
+            self.rows[t], self.weights[t] = jnp.where(live, row - top, bands.height + t), weight
         self.sums[...] = quotient(numbers(which), call.positions)
 
 
@@ -109,11 +106,11 @@ def in_place(call: Gather, cut: Cut, result: Result, cotangent: Array) -> Array:
                     def add_tap(t: Index) -> None:
                         row, weight = taps.rows[t, i], taps.weights[t, i]
 
-                        @pl.when(row < max(bands.heights))
+                        @pl.when(row < bands.height)
                         def add() -> None:
                             gradient[image, 0, unsigned(top) + row, lanes] += weight * values
 
-    arrays, grid = (cotangent, call.samples, bands.lists()), (call.images, len(bands.heights))
+    arrays, grid = (cotangent, call.samples, bands.lists()), (call.images, bands.count)
     return call.cpu.run(scatter_in_place, result, grid, arrays, [_Taps.scratch(call)])
 
 
@@ -131,7 +128,7 @@ def packed(call: Gather, cut: Cut, result: Result, cotangent: Array) -> Array:
     points = cdiv(call.lanes, bands.stretch)  # In a vector of samples.
     # Narrow pixels are cleared and stored several at a time.
     step = call.cpu.lanes(call.dtype) // pl.next_power_of_2(call.depth) if call.groups == 1 else 1
-    step = min(max(step, 1), *bands.heights)
+    step = min(max(step, 1), bands.lowest)
 
     def scatter_packed(
         ids: GridPoint,
@@ -182,9 +179,9 @@ def packed(call: Gather, cut: Cut, result: Result, cotangent: Array) -> Array:
                 at = image, first_block + b, lanes_at(unsigned(top) + start, step), group, channels
                 gradient[at] = values[:, b * own.width : (b + 1) * own.width]
 
-    buffers = _Taps.scratch(call), scratch(call.dtype, max(bands.heights) + call.taps, own.lanes)
+    buffers = _Taps.scratch(call), scratch(call.dtype, bands.height + call.taps, own.lanes)
     by_sum = cotangent.reshape(call.images, call.blocks, call.sums, call.depth)
     arrays = by_sum, call.samples, bands.lists()
     grouped = Result((*result.shape[:3], call.groups, call.depth), result.dtype)
-    grid = *tiles, len(bands.heights)
+    grid = *tiles, bands.count
     return call.cpu.run(scatter_packed, grouped, grid, arrays, buffers)

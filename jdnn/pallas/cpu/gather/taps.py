@@ -17,8 +17,8 @@ from jdnn.dtypes import accumulator_type
 from jdnn.geometry import taps
 from jdnn.geometry.options import GatherOptions
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.tiles.streams import prefetch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.llvm.rules.memory import CACHE_LINE
 from jdnn.pallas.loops import (
     cdiv,
     chunk,
@@ -73,11 +73,6 @@ def numbers(which: Which) -> Array:
     if isinstance(which, Array):
         return which
     return unsigned(which.start) + lax.iota(jnp.uint32, which.size)
-
-
-def prefetch(ref: Ref, at: tuple[Index, ...], count: int) -> None:
-    """Starts to load so many consecutive elements."""
-    simd.prefetch(ref, *at, ahead=range(0, count * ref.dtype.itemsize, CACHE_LINE))
 
 
 class Gather:
@@ -219,9 +214,3 @@ def store_gradients(
         gradients["coordinates"][image, which] = jnp.stack(by_axis, axis=1)
     if "scale" in gradients:
         gradients["scale"][image, which] = of_scale
-
-
-def widened(vector: Array, lanes: int) -> Array:
-    """A vector with zeros after it."""
-    more = lanes - len(vector)
-    return jnp.concatenate([vector, jnp.zeros(more, vector.dtype)]) if more else vector

@@ -17,7 +17,6 @@ from jdnn.pallas.cpu.roi import lines, maximum, sums
 from jdnn.pallas.cpu.roi.bands import BANDS
 from jdnn.pallas.cpu.roi.launch import end_to_end
 from jdnn.pallas.cpu.roi.pooling import DIRECT, PACKED
-from jdnn.pallas.cpu.roi.windows import WINDOWS
 from jdnn.pallas.cpu.schedule import Schedule, pick
 from jdnn.typing import FUSED, Arrays, Kernels, Result, Results, Shaped
 
@@ -46,11 +45,6 @@ class RoiCase(NamedTuple):
 
 def _has_few_channels(cpu: Cpu, case: RoiCase) -> bool:
     return 2 * case.channels <= case.lanes(cpu)
-
-
-def _windows_fit(cpu: Cpu, case: RoiCase) -> bool:
-    """Each channel has code of its own."""
-    return case.channels <= min(case.lanes(cpu), 4)
 
 
 def _lines_fit(cpu: Cpu, case: RoiCase) -> bool:
@@ -92,12 +86,8 @@ _SPREADS: tuple[Schedule[RoiCase], ...] = (
     Schedule(BANDS, sums.input_gradient),
 )
 _SLOPES, _PICKS = _by_bins(sums.terms_gradient), _by_bins(maximum.pick)
-_SAMPLED_MAXIMA = _by_bins(maximum.maximum)
-_PIXEL_MAXIMA = (
-    Schedule(WINDOWS, partial(maximum.maximum, WINDOWS), _windows_fit, _has_few_channels),
-    *_SAMPLED_MAXIMA,
-)
-SCHEDULES = *SUMS, *_SPREADS, *_SLOPES, *_PICKS, *_PIXEL_MAXIMA
+_MAXIMA = _by_bins(maximum.maximum)
+SCHEDULES = *SUMS, *_SPREADS, *_SLOPES, *_PICKS, *_MAXIMA
 
 
 def _sum(cpu: Cpu, options: RoiSumOptions, out: Result, **arrays: Array) -> Array:
@@ -129,9 +119,8 @@ def _sum_terms_gradient(
 
 
 def _max(cpu: Cpu, options: RoiMaxOptions, wanted: Results, **arrays: Array) -> Arrays:
-    schedules = _SAMPLED_MAXIMA if options.interpolated else _PIXEL_MAXIMA
     case = RoiCase(arrays["x"], wanted["out"], options.max_samples)
-    return pick(cpu, schedules, case).run(cpu, options, wanted, arrays)
+    return pick(cpu, _MAXIMA, case).run(cpu, options, wanted, arrays)
 
 
 def _pick(cpu: Cpu, options: RoiMaxOptions, out: Result, **arrays: Array) -> Array:

@@ -17,7 +17,6 @@ from jdnn.geometry.roi_search import Search, Steps
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.roi.bands import BandSums, reaches, spread_bins
 from jdnn.pallas.cpu.roi.pooling import Bin, Read, pool_bins
-from jdnn.pallas.cpu.roi.windows import WINDOWS, search_window
 from jdnn.pallas.cpu.tuning import roi as tuning
 from jdnn.pallas.loops import Carry, fold, fold_nested, within
 from jdnn.typing import Arrays, Result, Results, Shaped
@@ -52,10 +51,7 @@ def maximum(
             return search.advance(state, search.value(read, steps), steps)
 
         start = search.start(bin_.refs["initial"][*bin_.box, *bin_.numbers.values()])[: len(names)]
-        if schedule == WINDOWS:
-            found = search_window(search, bin_, start, cpu.lanes(search.dtype))
-        else:
-            found = _fold_candidates(search, compare, [jnp.full(bin_.tile.size, v) for v in start])
+        found = _fold_candidates(search, compare, [jnp.full(bin_.tile.size, v) for v in start])
         return dict(zip(names, found, strict=True))
 
     return cpu.run(*pool_bins(cpu, schedule, largest, wanted["out"].shape, wanted, arrays))

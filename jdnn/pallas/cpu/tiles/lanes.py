@@ -1,5 +1,6 @@
-"""Loads and stores that take a mask only where it is needed, since one is slow before AVX-512."""
+"""Vectors that are not full. A mask is taken only where needed, as it is slow before AVX-512."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from jdnn.pallas.llvm import intrinsics as simd
@@ -17,3 +18,16 @@ def store_lanes(ref: Ref, start: Index, vector: Array, count: Index | None) -> N
         ref[lanes_at(start, len(vector))] = vector
     else:
         simd.store(ref, start, vector, count)
+
+
+def widened(vector: Array, lanes: int) -> Array:
+    """A vector with zeros after it."""
+    more = lanes - len(vector)
+    return jnp.concatenate([vector, jnp.zeros(more, vector.dtype)]) if more else vector
+
+
+def run_totals(vector: Array, runs: int) -> Array:
+    """The sum of each of so many runs of lanes, whose length is a power of two."""
+    while len(vector) > runs:
+        vector = jnp.add(*simd.deinterleave(vector, 2))
+    return vector

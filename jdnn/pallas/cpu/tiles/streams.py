@@ -11,24 +11,27 @@ from jax import Array
 
 from jdnn.pallas.cpu.tuning import tiles as tuning
 from jdnn.pallas.llvm import intrinsics
+from jdnn.pallas.llvm.rules.memory import CACHE_LINE
 from jdnn.pallas.loops import cdiv, quotient, unravel, unsigned
 from jdnn.typing import Index, Lanes, Ref
 
-CACHE_LINE = 64
+
+def prefetch(ref: Ref, at: tuple[Index, ...], count: int, skipped: int = 0) -> None:
+    """Starts to load so many consecutive elements, which lie `skipped` bytes after one."""
+    stop = skipped + count * ref.dtype.itemsize
+    intrinsics.prefetch(ref, *at, ahead=range(skipped, stop, CACHE_LINE))
 
 
 def prefetch_ahead(row: Ref, lanes: Lanes) -> None:
     """Prefetches as many bytes as `row[lanes]` has, a little further on."""
-    stop = tuning.AHEAD_BYTES + lanes.size * row.dtype.itemsize
-    intrinsics.prefetch(row, lanes.start, ahead=range(tuning.AHEAD_BYTES, stop, CACHE_LINE))
+    prefetch(row, (lanes.start,), lanes.size, tuning.AHEAD_BYTES)
 
 
 def prefetch_successor(block: Ref, turns: int) -> Callable[[Index], None]:
     """Fetches the block that lies after this one, in an even share at each of so many turns."""
-    size, itemsize = math.prod(block.shape), block.dtype.itemsize
+    size = math.prod(block.shape)
     flat, share = block.reshape(size), size // turns
-    ahead = range(size * itemsize, (size + share) * itemsize, CACHE_LINE)
-    return lambda turn: intrinsics.prefetch(flat, unsigned(turn * share), ahead=ahead)
+    return lambda turn: prefetch(flat, (unsigned(turn * share),), share, size * flat.dtype.itemsize)
 
 
 def prefetch_rows(
@@ -39,13 +42,13 @@ def prefetch_rows(
     rows, lines = shape[0], cdiv(shape[1], step)
     ahead = range(0, min(cdiv(rows * lines, turns), lines) * CACHE_LINE, CACHE_LINE)
 
-    def prefetch(turn: Index) -> None:
+    def fetch(turn: Index) -> None:
         shares = cdiv(lines, len(ahead))
         row, share = unravel(quotient(unsigned(turn * rows * shares), turns), (rows, shares))
         at = unsigned(corner[0]) + row, unsigned(corner[1]) + share * (len(ahead) * step)
         intrinsics.prefetch(matrix.at[:], *at, ahead=ahead)
 
-    return prefetch
+    return fetch
 
 
 def streamed(row: Ref, lanes: Lanes) -> Array:

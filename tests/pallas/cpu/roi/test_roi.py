@@ -13,7 +13,7 @@ import jdnn
 from jdnn.pallas.cpu import roi
 from jdnn.pallas.cpu.schedule import pick
 from tests import reference
-from tests.roi_support import exhaustive, in_layout, stored
+from tests.roi_support import in_layout, stored
 from tests.support import (
     CPU_MACHINES,
     HOST,
@@ -71,7 +71,7 @@ def check(mode, layout, machine, x, wrt):
         ("roi_direct roi_bands", "adaptive", "nChw8c", 19, [0]),
         ("roi_direct", "align max", "channels_last", 131, [0]),
         ("roi_direct", "max", "channels_first", 3, [0]),
-        ("roi_windows", "max", "channels_last", 3, [0]),
+        ("roi_direct", "max", "channels_last", 3, [0]),
         ("roi_packed roi_bands", "mean", "channels_first", 107, [0, 1]),
         ("roi_packed", "max", "channels_first", 19, [0]),
         ("roi_lines", "adaptive", "channels_last", 3, [0]),
@@ -82,32 +82,6 @@ def check(mode, layout, machine, x, wrt):
 def test_schedules_between_guard_pages(schedules, mode, layout, channels, wrt):
     machine = GuardedCpu(HOST, threads=5, forced=tuple(schedules.split()))
     check(mode, layout, machine, normal(2, HEIGHT, WIDTH, channels), wrt)
-
-
-@pytest.mark.parametrize(
-    ("target", "layout", "channels"),
-    [
-        (HOST, "channels_first", 2),
-        pytest.param(CPU_MACHINES["avx2"].target, "channels_last", 3, marks=pytest.mark.slow),
-        exhaustive(CPU_MACHINES["sse4.2"].target, "nChw4c", 3),
-    ],
-)
-def test_lanes_along_a_row_find_the_first_maximum(target, layout, channels):
-    """Among ties, NaNs and windows that hold only -inf, in windows several registers wide."""
-    operator = partial(jdnn.roi_pool, output_size=(9, 1))
-    rng, rois = np.random.default_rng(0), np.r_[GOOD, HOSTILE, boxes([1, 0, 0, WIDTH, HEIGHT])]
-
-    @partial(jax.jit, static_argnums=0)
-    def results(schedule, x):
-        call = in_layout(partial(operator, implementation=Cpu(target, 2, (schedule,))), layout)
-        y, pull_back = jax.vjp(lambda x: call(x, rois), x)
-        return y, pull_back(jnp.ones_like(y))[0]
-
-    for odds in ([0.4, 0.3, 0.3, 0], [0.99, 0.005, 0, 0.005]):
-        x = rng.choice(np.float32([-np.inf, -1, 2, np.nan]), (2, HEIGHT, WIDTH, channels), p=odds)
-        jax.tree.map(
-            np.testing.assert_array_equal, results("roi_windows", x), results("roi_direct", x)
-        )
 
 
 @pytest.mark.parametrize("schedules", ["roi_packed roi_bands", "roi_lines"])

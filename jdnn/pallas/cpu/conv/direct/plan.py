@@ -6,7 +6,7 @@ import math
 import numpy as np
 from jax import Array
 
-from jdnn.geometry.boxes import KernelParts, box_of, chunk_of, divisors
+from jdnn.geometry.boxes import KernelParts, box_of, chunk_of, divisors, largest_divisor
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv.direct.window import BoxWindow
 from jdnn.pallas.cpu.device import Cpu
@@ -42,7 +42,7 @@ class DirectPlan:
         """The panels of one stage. Shallow ones share L1, and the work of finding each block."""
         rows = self.window.kernel.taps_per_phase * self.window.chunks.width
         room = tuning.PANELS_SHARE * self.block.cpu.target.l1_bytes / self.block.right.itemsize
-        return max(k for k in divisors(self.span) if k == 1 or k * rows * self.block.width <= room)
+        return largest_divisor(self.span, room / (rows * self.block.width))
 
     def panels(self, count: int) -> FilterPanels:
         """So many panels side by side."""

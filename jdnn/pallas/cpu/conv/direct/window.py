@@ -21,7 +21,7 @@ from jdnn.pallas.cpu.device import scratch
 from jdnn.pallas.cpu.tiles.padded import Padded
 from jdnn.pallas.cpu.tiles.read import read_run
 from jdnn.pallas.cpu.tiles.runs import ChannelTiles, Run, row_shape
-from jdnn.pallas.cpu.tiles.streams import CACHE_LINE
+from jdnn.pallas.cpu.tiles.streams import CACHE_LINE, prefetch
 from jdnn.pallas.cpu.tuning import direct as tuning
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import cdiv, each, lanes_at, round_up, unravel, unsigned, within
@@ -194,16 +194,14 @@ class PlacedWindow(NamedTuple):
 
         Few channels take so few products that waiting for their copy would show.
         """
-        channels = self.window.chunks.width
-        pixels = cdiv(self.window.size, shares)
-        ahead = range(0, pixels * channels * self.source.dtype.itemsize, CACHE_LINE)
+        channels, pixels = self.window.chunks.width, cdiv(self.window.size, shares)
+        lines = cdiv(pixels * channels * self.source.dtype.itemsize, CACHE_LINE)
         is_flat = not isinstance(self.source, Padded) and len(self.source.shape) == 4
-        if is_flat and len(ahead) <= tuning.MOST_PREFETCHES:
+        if is_flat and lines <= tuning.MOST_PREFETCHES:
             first = self._number([c + self.tables.rows[0, a] for a, c in enumerate(self.corner)])
             by_pixel = self.source.reshape(math.prod(self.source.shape) // channels, channels)
-            simd.prefetch(
-                by_pixel, unsigned(jnp.maximum(first, 0) + share * pixels), 0, ahead=ahead
-            )
+            start = unsigned(jnp.maximum(first, 0) + share * pixels)
+            prefetch(by_pixel, (start, 0), pixels * channels)
 
     def _number(self, pixel: Sequence[Index]) -> Index:
         """A pixel's place among all of the source's."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jdnn.geometry.boxes import divisors
+from jdnn.geometry.boxes import largest_divisor
 from jdnn.geometry.convolution import Convolution
 from jdnn.pallas.cpu.conv.winograd.gradient_guard import GuardedStrip
 from jdnn.pallas.cpu.conv.winograd.tiling import (
@@ -60,9 +60,9 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     span = tiles_per_part(tiling.strips, math.prod(blocks) * tuning.MOST_SHARES, copies)
     parts, batch = cdiv(tiling.strips, span), even_chunk(span, cdiv(tuning.BATCH_TILES, across))
     wanted = min(cdiv(cpu.threads, parts * math.prod(blocks)), tuning.MOST_SHARES)
-    shares = max(count for count in divisors(vectors) if count <= wanted)
+    shares = largest_divisor(vectors, wanted)
     width, panel = inputs.width // shares, kernel.width
-    height = max(rows for rows in divisors(width) if rows <= kernel.height)
+    height = largest_divisor(width, kernel.height)
     kernel = kernel.with_height(height)
 
     def add_products(sums: Ref, depth: Index, left: Ref, right: Ref) -> None:
