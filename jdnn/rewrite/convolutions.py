@@ -24,6 +24,7 @@ from jdnn.primitive.rules import contract
 from jdnn.rewrite import report
 from jdnn.rewrite.builder import Builder
 from jdnn.rewrite.graph import Node, Value, count_reads, rearranged
+from jdnn.rewrite.pages import zeros_after_reserving
 from jdnn.rewrite.report import RefusedError
 from jdnn.typing import Result, Shape
 
@@ -54,7 +55,7 @@ def replace_convolutions(outputs: Sequence[Value]) -> list[Value]:
 def zero_padding(value: Value) -> np.ndarray | None:
     """If the value is another with zeros added, how many on each axis: low, high and between."""
     pad = value.made_by("pad")
-    if not pad or pad.inputs[1].constant is None or pad.inputs[1].constant != 0:
+    if not pad or not pad.inputs[1].is_literal or pad.inputs[1].constant != 0:
         return None
     config = np.array(pad.params["padding_config"])
     return None if (config < 0).any() else config
@@ -240,11 +241,13 @@ def convolve(
     dtype: np.dtype,
     planar: tuple[bool],
     chain: Formula | None = None,
+    reserved: int = 0,
 ) -> Array:
     """A channels-last result. The operands of `chain` have its rank. A `planar` x is not."""
     images, operands = x.shape[0], tuple(map(_as_blocks, operands))
     epilogue = Epilogue(chain, tuple(operand.shape[0] == images for operand in operands))
     options, bias = _options(conv, precision, x, epilogue)
+    bias = zeros_after_reserving(reserved, bias) if reserved else bias
     like = Result((images, 1, *conv.target, bias.size), dtype)
     arrays = {"x": _as_blocks(x, *planar), "filters": filters.reshape(conv.filter_shape)}
     found = contract(

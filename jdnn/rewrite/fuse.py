@@ -59,7 +59,7 @@ def _trace(plan: Stores, roots: Sequence[Value], first: Sequence[_Operand] = ())
         value = source(x)
         if x.size == domain.size and value in numbers:
             return numbers[value]
-        if value.constant is not None and not value.shape:
+        if value.is_literal:
             return number(Step("constant", (), x.dtype, float(value.constant).hex()))
         operand = _Operand(value, domains.spans(domain.shape, x.shape))
         return number(Step("operand", (), x.dtype, operands.setdefault(operand, len(operands))))

@@ -34,6 +34,11 @@ class Value:
     def size(self) -> int:
         return self.aval.size
 
+    @property
+    def is_literal(self) -> bool:
+        """Whether this is a scalar whose value is known."""
+        return self.constant is not None and not self.shape
+
     def made_by(self, *names: str) -> "Node | None":
         return self.maker if self.maker and self.maker.name in names else None
 

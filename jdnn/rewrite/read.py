@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
@@ -38,15 +39,17 @@ class _Reader:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*attached, *args], strict=True))
 
         def value_of(atom: Var | Literal) -> Value:
-            if isinstance(atom, Var):
-                return values[atom]
-            fresh = Value(atom.aval, constant=atom.val)  # type: ignore[arg-type]
-            return fresh if fresh.shape else self.literals.setdefault(bits(atom.val), fresh)
+            return values[atom] if isinstance(atom, Var) else self.literal(atom.val, atom.aval)
 
         for eqn in jaxpr.eqns:
             results = self.equation(eqn, list(map(value_of, eqn.invars)))
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(value_of, jaxpr.outvars))
+
+    def literal(self, constant: Any, aval: Any) -> Value:
+        """Equal scalars are one value, so that equal nodes are too."""
+        fresh = Value(aval, constant=constant)
+        return fresh if aval.shape else self.literals.setdefault((aval.dtype, bits(constant)), fresh)
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         body = eqn.params["body"] if eqn.primitive is region_p else plain_body(eqn)
@@ -84,6 +87,8 @@ class _Reader:
                 return builder.sum(inputs[0], params["axes"], aval)
             case "convert_element_type" if inputs[0].dtype == aval.dtype and not params["sharding"]:
                 return inputs[0]
+            case "convert_element_type" if aval.dtype in FLOATS and inputs[0].is_literal:
+                return self.literal(np.asarray(inputs[0].constant).astype(aval.dtype), aval)
         name = "add" if name == "add_any" else name
         parameter = params.get(key := _PARAMETERS.get(name, ""))
         others = [value for k, value in params.items() if k not in (key, "weak_type")]
