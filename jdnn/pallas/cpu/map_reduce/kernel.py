@@ -132,9 +132,11 @@ def _tile(domain: Shape, lanes: int, sums_rows: bool) -> tuple[int, _RowCuts]:
     width = next(
         (n * lanes for n in (2, 3, 1) if length % (n * lanes) == 0), min(2 * lanes, length)
     )
-    longest = tuning.SUMMED_LANES if sums_rows else min(tuning.TILE, _MOST_TERMS * width)
-    steps = even_chunk(length // width, longest // width)
-    height = tuning.TILE // (steps * width)
+    longest = min(tuning.TILE, _MOST_TERMS * width)
     if sums_rows:  # A tall tile leaves few partial sums.
-        height = min(max(height, tuning.SUMMED_ROWS), _MOST_TERMS)
-    return even_chunk(rows, height), _RowCuts(length, width, steps)
+        height = even_chunk(rows, _MOST_TERMS)
+        longest = max(tuning.SUMMED_TILE // height, tuning.SHORT_LANES)
+    steps = even_chunk(length // width, min(longest, tuning.TILE) // width)
+    if not sums_rows:
+        height = even_chunk(rows, tuning.TILE // (steps * width))
+    return height, _RowCuts(length, width, steps)

@@ -8,6 +8,5 @@ SHORT_LANES = 64
 WIDEST_LANES = 8192
 # An array that is broadcast for it stays this many times smaller than the domain.
 SPARE_SHARE = 16
-# The least rows, and the most lanes, of a tile that is added up along its rows.
-SUMMED_ROWS = 64
-SUMMED_LANES = 512
+# Elements of a tile that is added up along its rows.
+SUMMED_TILE = 1 << 16
