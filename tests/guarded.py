@@ -44,7 +44,6 @@ define ptr @jdnn_launch(ptr %frame, ptr %point, i64 %points, i64 %bytes) {
   store i64 %bytes, ptr %bytes_at
   ret ptr null
 }
-define i1 @jdnn_answer_query(ptr %frame) { ret i1 false }
 define void @jdnn_advise(ptr %frame, i64 %n, i64 %bytes) { ret void }
 """
 POINTER = ctypes.c_void_p

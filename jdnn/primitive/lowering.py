@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.gpu.device import Gpu
-from jdnn.pallas.llvm import jit, origin
+from jdnn.pallas.llvm import origin, registry
 from jdnn.primitive import partition
 from jdnn.primitive.cache_key import cache_key
 from jdnn.primitive.form import Call
@@ -82,7 +82,7 @@ def lower(
         returned = list(zip(call.result_subscripts, shapes, strict=True))
         if platform == "cpu" and isinstance(call.route, Cpu | Gpu):
             # A program from JAX's cache is not partitioned again, yet calls the shards' kernels.
-            jit.register_group(key)
+            registry.register_group(key)
         function = partition.partitioned(sharded, compute, operands, returned, key)
         return mlir.lower_fun(function)(sharded, *args)
     return mlir.lower_fun(functools.partial(compute, shapes))(ctx, *args)

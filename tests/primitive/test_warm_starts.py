@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from jdnn.pallas.llvm import CUDA, cache, compiled_call, origin
+from jdnn.pallas.llvm import CUDA, cache, compiled_call, origin, registry
 from jdnn.primitive.cache_key import cache_key
 from tests.support import HOST, cpu_only, normal, run_python
 
@@ -20,11 +20,11 @@ pytestmark = cpu_only
 # Two sharded programs that differ only inside a kernel, and a gradient on one device.
 START = """
 import json, jax, numpy as np, jdnn
-from jdnn.pallas.llvm import jit
+from jdnn.pallas.llvm import registry
 jax.config.update("jax_num_cpu_devices", 2)
-hits, built, compiled = [], [], jit._compiled
+hits, built, compiled = [], [], registry._start_compiling
 jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
-jit._compiled = lambda name, *rest: built.append(name) or compiled(name, *rest)
+registry._start_compiling = lambda name, *rest: built.append(name) or compiled(name, *rest)
 x = np.arange(6, dtype="f").reshape(2, 3, 1)
 mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
 sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
@@ -34,7 +34,7 @@ results = [
 ]
 results.append(jax.jit(jax.grad(lambda x: jdnn.resample(x, 6).sum()))(x))
 values = [np.asarray(result).ravel().tolist() for result in results]
-print(json.dumps([values, sum(hits), len(set(built) - {"probe"})]))
+print(json.dumps([values, sum(hits), len(built)]))
 """
 VALUES = [[0, 1, 3, 4], [1, 2, 4, 5], [2] * 6]
 
@@ -126,7 +126,7 @@ def folder(tmp_path):
 
 
 def remembered(name, content):
-    return cache.remembered("group", name, lambda: content)
+    return cache.remembered(cache.entry("group", name), lambda: content)
 
 
 @pytest.mark.parametrize(
@@ -191,6 +191,7 @@ def test_a_stored_kernel_serves_only_the_launch_that_it_was_built_for(folder, ta
         jax.clear_caches()
         with origin.building_for("title", "group", "variant"):
             jax.eval_shape(launch, jax.ShapeDtypeStruct(argument, np.float32))
+        registry.wait()
         return bool(traced)
 
     assert is_built() and not is_built()

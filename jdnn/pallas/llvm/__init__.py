@@ -7,7 +7,7 @@ values are scalars or vectors. docs/backend.md lists the subset.
 from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.llvm.call import compiled_call
 from jdnn.pallas.llvm.grid import unvarying
-from jdnn.pallas.llvm.jit import why_unavailable
+from jdnn.pallas.llvm.registry import why_unavailable
 from jdnn.pallas.llvm.target import CUDA, CUDA_90, WARP, Target, host_target
 
 __all__ = [

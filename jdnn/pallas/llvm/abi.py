@@ -17,8 +17,11 @@ STRUCTS: dict[str, dict[str, str]] = {
     "Buffer": _PREFIX | {"dtype": "i32", "data": "ptr"},
     "Args": _PREFIX | {"size": "i64", "types": "ptr", "args": "ptr"},
     "Rets": _PREFIX | {"size": "i64", "types": "ptr", "rets": "ptr"},
+    "Scalar": {"dtype": "i32", "value": "ptr"},
+    "Attrs": _PREFIX | {"size": "i64", "types": "ptr", "names": "ptr", "attrs": "ptr"},
     "CallFrame": _PREFIX
-    | {"api": "ptr", "ctx": "ptr", "stage": "i32", "args": "%Args", "rets": "%Rets"},
+    | {"api": "ptr", "ctx": "ptr", "stage": "i32", "args": "%Args", "rets": "%Rets"}
+    | {"attrs": "%Attrs"},
     "Error_Create_Args": _PREFIX | {"message": "ptr", "errc": "i32"},
     "Error_Destroy_Args": _PREFIX | {"error": "ptr"},
     "ThreadPool_Schedule_Args": _PREFIX | {"ctx": "ptr", "task": "ptr", "data": "ptr"},
@@ -35,7 +38,7 @@ STRUCTS: dict[str, dict[str, str]] = {
         "ThreadPool_NumThreads": "ptr",
     },
 }
-CONSTANTS = {"Extension_Metadata": 1, "Error_Code_RESOURCE_EXHAUSTED": 8}
+CONSTANTS = {"Extension_Metadata": 1, "Error_Code_RESOURCE_EXHAUSTED": 8, "Error_Code_INTERNAL": 13}
 
 
 def expand(text: str, structs: dict[str, dict[str, str]]) -> str:

@@ -1,8 +1,9 @@
 """Loads, stores and gathers of whole values. Callers have already clamped the indices."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from jax.experimental import pallas as pl
@@ -14,14 +15,17 @@ from jdnn.pallas.llvm.ir import I1, I32, I64, VOID, shaped_like
 _BOOL = np.dtype(bool)
 
 
-@dataclasses.dataclass(frozen=True)
-class Span:
-    """`size` consecutive elements in memory. The address is a multiple of `alignment`."""
+class Span(NamedTuple):
+    """`size` consecutive elements in memory. The address is a multiple of `alignment`.
+
+    One that `is_fixed` lies wholly in an argument, which no kernel writes.
+    """
 
     address: ir.Value
     dtype: np.dtype
     size: int
     alignment: int = 1
+    is_fixed: bool = False
 
     def alignment_at(self, index: int) -> int:
         return max(math.gcd(self.alignment, index * self.dtype.itemsize), self.dtype.itemsize)
@@ -50,12 +54,13 @@ def _masks_tail(builder: Builder, span: Span) -> bool:
 def load(builder: Builder, span: Span, *, is_scalar: bool = False) -> Value:
     """A padded last part is one masked load on AVX-512, and a few narrower loads elsewhere."""
     element, align = element_type(span.dtype), span.alignment_at
+    read = functools.partial(builder.load, is_fixed=span.is_fixed)
     if is_scalar:
-        return scalar(builder.load(span.address, element, align=span.dtype.itemsize))
+        return scalar(read(span.address, element, span.dtype.itemsize))
     if _masks_tail(builder, span):  # LLVM drops the masks of the other parts.
         return load_masked(builder, span, builder.constant(np.ones(span.size), _BOOL))
     pieces = [
-        builder.load(span.at(builder, p.start), ir.vector(element, len(p)), align=align(p.start))
+        read(span.at(builder, p.start), ir.vector(element, len(p)), align(p.start))
         for lanes in builder.spans(span.size)
         for p in _pieces(lanes, span.size)
     ]

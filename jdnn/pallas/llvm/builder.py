@@ -46,6 +46,11 @@ class Value:
         return part
 
 
+@dataclasses.dataclass
+class Argument(Value):
+    """The address of one of the kernel's arguments, which it may only read."""
+
+
 def scalar(value: ir.Value) -> Value:
     return Value((value,))
 

@@ -5,6 +5,7 @@ follows from everything that decides the code, so a damaged or misplaced file is
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import uuid
@@ -47,22 +48,57 @@ def key(*facts: object) -> str:
     return hashlib.sha256(repr((_TOOLCHAIN, facts)).encode()).hexdigest()[:32]
 
 
-def remembered(group: str, name: str, build: Callable[[], bytes]) -> bytes:
-    """What `build` gave in an earlier process, or else gives now. Both names are `key`s."""
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A file of the cache, which need not exist yet."""
+
+    path: Path
+
+    def read(self) -> bytes | None:
+        try:
+            stored = self.path.read_bytes()
+        except OSError:
+            return None
+        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        return content if checksum == self._checksum(content) else None
+
+    def write(self, content: bytes) -> None:
+        """Renames a whole file into place, as another process may be writing the same entry."""
+        draft = self.path.with_name(f"draft-{uuid.uuid4().hex}")
+        with contextlib.suppress(OSError):  # A folder that cannot be written only costs time.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(self._checksum(content) + content)
+                os.replace(draft, self.path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def _checksum(self, content: bytes) -> bytes:
+        name = f"{self.path.parent.name}/{self.path.name}"
+        return hashlib.sha256(name.encode() + content).digest()
+
+
+def entry(group: str, name: str) -> Entry | None:
+    """None if the cache is off. Both names are `key`s."""
     folder = _folder(group)
-    if folder is None:
+    return Entry(folder / name) if folder else None
+
+
+def remembered(entry: Entry | None, build: Callable[[], bytes]) -> bytes:
+    """What `build` gave in an earlier process, or else gives now."""
+    if entry is None:
         return build()
-    content = _read(folder / name)
+    content = entry.read()
     if content is None:
         content = build()
-        _write(folder / name, content)
+        entry.write(content)
     return content
 
 
 def entries(group: str) -> list[bytes]:
     """Every sound entry of a group."""
     folder = _folder(group)
-    return list(filter(None, map(_read, folder.glob("*")))) if folder else []
+    return list(filter(None, (Entry(path).read() for path in folder.glob("*")))) if folder else []
 
 
 def _folder(group: str) -> Path | None:
@@ -73,28 +109,3 @@ def _folder(group: str) -> Path | None:
     if not (is_on and root and _SOURCE) or "://" in str(root):
         return None
     return Path(root, "jdnn", group)
-
-
-def _checksum(path: Path, content: bytes) -> bytes:
-    return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + content).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-    return content if checksum == _checksum(path, content) else None
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Renames a whole file into place, as another process may be writing the same entry."""
-    draft = path.with_name(f"draft-{uuid.uuid4().hex}")
-    with contextlib.suppress(OSError):  # A folder that cannot be written only costs time.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(_checksum(path, content) + content)
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 
-from jdnn.pallas.llvm import cuda, flow, ir, jit, origin
+from jdnn.pallas.llvm import cuda, flow, ir, jit, origin, registry
 from jdnn.pallas.llvm.builder import Builder, Value
-from jdnn.pallas.llvm.grid import emit_point, trace
+from jdnn.pallas.llvm.grid import emit_point, trace, without_collections
 from jdnn.pallas.llvm.ir import I1, I64, POINTER, VOID
 from jdnn.pallas.llvm.rules.memory import CACHE_LINE
 from jdnn.pallas.llvm.target import WARP, Target
@@ -39,22 +40,25 @@ def compiled_call(
         shapes, tree = jax.tree.flatten(out_shape)
         buffers = [[(like.shape, like.dtype) for like in side] for side in (args, shapes)]
         origin.note_launch(target, grid, buffers, tuple(updated))
-        # A flat array has only one layout. Around any other, XLA may move an axis of length 1 in
-        # a reshape's layout, and then copy the whole array to move it back.
+        # XLA may move an axis of length 1 in a reshape's layout, and then copy the whole array to
+        # move it back. So a result is flat. An operand only loses such axes, since a transpose into
+        # a flat array is many times slower.
         flat = [jax.ShapeDtypeStruct((like.size,), like.dtype) for like in shapes]
-        operands, described = [a.ravel() for a in args], (kernel, out_shape, grid, target, args)
+        operands = [lax.reshape(arg, [size for size in arg.shape if size != 1]) for arg in args]
+        described = kernel, out_shape, grid, target, args
         if target.is_cuda:
             ptx = functools.partial(cuda.kernel_ptx, name, *described, updated)
             results = cuda.run(name, ptx, grid, flat, operands, updated)
         else:
             module = functools.partial(kernel_ir, *described, updated)
-            results = jit.run(name, module, target, flat, *operands)
+            results = registry.run(name, module, target, flat, *operands)
         pairs = zip(results, shapes, strict=True)
-        return jax.tree.unflatten(tree, [result.reshape(like.shape) for result, like in pairs])
+        return jax.tree.unflatten(tree, [lax.reshape(y, like.shape) for y, like in pairs])
 
     return call
 
 
+@without_collections()
 def kernel_ir(
     kernel: Callable[..., None],
     out_shape: object,
@@ -80,7 +84,7 @@ def kernel_ir(
     pointers = range(1 + inputs + len(results))
     scratch, *refs = (builder.parameter(POINTER, "noalias") for _ in pointers)
     jaxpr = trace(kernel, out_shape, grid, args[:inputs])
-    scratch_bytes = emit_point(builder, jaxpr, grid, index, scratch, refs)
+    scratch_bytes = emit_point(builder, jaxpr, grid, index, scratch, refs[:inputs], refs[inputs:])
     builder.define("jdnn_body", how="internal")
 
     builder = Builder(module, target)
@@ -102,21 +106,14 @@ def kernel_ir(
 
     builder = Builder(module, target)
     frame = builder.parameter(POINTER)
-
-    def launch(is_query: int) -> list[ir.Value]:
-        if is_query:
-            return [POINTER.zero]
-        sizes = [result.size * result.dtype.itemsize for result in results]
-        for n, size in enumerate(sizes):
-            if size >= _HUGE_PAGES_FROM and "linux" in target.triple:
-                builder.call_named("jdnn_advise", VOID, frame, I64(n), I64(size))
-        for k, n in enumerate(updated, inputs):
-            copy = buffer("result", n), buffer("argument", k), I64(sizes[n])
-            builder.call_named("llvm.memcpy.p0.p0.i64", VOID, *copy, I1(0))
-        point = ir.Value(POINTER, "@point")
-        work = I64(-(-points // together)), I64(max(scratch_bytes, CACHE_LINE))
-        return [builder.call_named("jdnn_launch", POINTER, frame, point, *work)]
-
-    (error,) = builder.branches(builder.call_named("jdnn_answer_query", I1, frame), 2, launch)
+    sizes = [result.size * result.dtype.itemsize for result in results]
+    for n, size in enumerate(sizes):
+        if size >= _HUGE_PAGES_FROM and "linux" in target.triple:
+            builder.call_named("jdnn_advise", VOID, frame, I64(n), I64(size))
+    for k, n in enumerate(updated, inputs):
+        copy = buffer("result", n), buffer("argument", k), I64(sizes[n])
+        builder.call_named("llvm.memcpy.p0.p0.i64", VOID, *copy, I1(0))
+    work = I64(-(-points // together)), I64(max(scratch_bytes, CACHE_LINE))
+    error = builder.call_named("jdnn_launch", POINTER, frame, ir.Value(POINTER, "@point"), *work)
     builder.define(jit.HANDLER, error)
     return str(module)

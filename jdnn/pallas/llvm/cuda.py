@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jdnn.pallas.llvm import ir, jit, origin
+from jdnn.pallas.llvm import cache, ir, jit, origin
 from jdnn.pallas.llvm.builder import Builder, unsupported
 from jdnn.pallas.llvm.flow import when
 from jdnn.pallas.llvm.grid import emit_point, trace
@@ -51,7 +51,7 @@ def kernel_ptx(
     when(
         builder,
         builder.icmp_unsigned("<", index, I64(points)),
-        lambda: emit_point(builder, jaxpr, grid, index, POINTER.zero, refs),
+        lambda: emit_point(builder, jaxpr, grid, index, POINTER.zero, refs[:inputs], refs[inputs:]),
     )
     builder.define(_entry_name(name), how="ptx_kernel")
     with jit.optimised(str(builder.module), target) as (machine, module):
@@ -73,7 +73,7 @@ def run(
     blocks = -(-math.prod(grid) // BLOCK_THREADS)
     if blocks >= 2**31:
         raise unsupported(f"a grid of shape {grid}: CUDA launches fewer than 2³¹ blocks")
-    code = origin.remembered(_entry_name(name), lambda: ptx().encode()).decode()
+    code = cache.remembered(origin.entry(_entry_name(name)), lambda: ptx().encode()).decode()
     escaped = re.sub(r'["\\\n\t]', lambda found: f"\\{ord(found[0]):02X}", code)
     # XLA parses this as an MLIR dictionary.
     config = (

@@ -1,7 +1,9 @@
 """From a kernel to the code of one of its grid points, which every target then launches."""
 
+import contextlib
+import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -9,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 
 from jdnn.pallas.llvm import bounds, ir
-from jdnn.pallas.llvm.builder import Builder, scalar, unsupported
+from jdnn.pallas.llvm.builder import Argument, Builder, scalar, unsupported
 from jdnn.pallas.llvm.ir import I32
 from jdnn.pallas.llvm.lowering import Lowering
 from jdnn.typing import Shape, Shaped
@@ -24,6 +26,22 @@ def unvarying(results: Results) -> Results:
     return jax.tree.map(
         lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype, manual_axis_type=nowhere), results
     )
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Pauses Python's collector. A trace's objects would set it off often, and all die soon after.
+
+    Of several threads, only the one that found it on turns it on again.
+    """
+    was_on = gc.isenabled()
+    try:
+        if was_on:
+            gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def trace(
@@ -44,7 +62,8 @@ def emit_point(
     grid: Shape,
     index: ir.Value,
     scratch: ir.Value,
-    refs: Sequence[ir.Value],
+    arguments: Sequence[ir.Value],
+    results: Sequence[ir.Value],
 ) -> int:
     """Emits the point at a 64-bit row-major `index`. Returns the bytes of scratch that it needs."""
     rest, ids = builder.trunc(index, I32) if math.prod(grid) < 2**32 else index, []
@@ -52,6 +71,6 @@ def emit_point(
         ids.append(scalar(builder.trunc(builder.divide("urem", rest, size), I32)))
         rest = builder.divide("udiv", rest, size)
     lowering = Lowering(builder, scalar(scratch), grid, ids[::-1])
-    lowering.run(jaxpr, list(map(scalar, refs)))
+    lowering.run(jaxpr, [*(Argument((address,)) for address in arguments), *map(scalar, results)])
     bounds.trap_where_flagged(builder)
     return lowering.scratch_bytes

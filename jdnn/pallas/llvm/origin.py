@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from jdnn.pallas.llvm import cache
 
@@ -55,9 +55,9 @@ def label(name: str) -> str:
     return "-".join([origin.title, *[origin.schedule] * (origin.schedule not in name), name])
 
 
-def remembered(name: str, build: Callable[[], bytes]) -> bytes:
-    """The code of the kernel whose launch was last noted."""
+def entry(name: str) -> cache.Entry | None:
+    """Where the disk keeps the code of the kernel whose launch was last noted, if anywhere."""
     if (origin := _current.get()) is None:
-        return build()
-    entry = cache.key(origin.variant, origin.kernels, origin.schedule, origin.launch, name)
-    return cache.remembered(origin.group, entry, build)
+        return None
+    key = cache.key(origin.variant, origin.kernels, origin.schedule, origin.launch, name)
+    return cache.entry(origin.group, key)

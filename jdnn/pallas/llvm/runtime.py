@@ -1,4 +1,4 @@
-"""The code, shared by all kernels, that answers XLA's call and spreads a grid over its threads.
+"""The code, shared by all kernels, that spreads a grid over XLA's threads.
 
 Workers claim grid points from a counter. The caller works too, and waits for finished points
 rather than for its tasks, so a busy pool cannot deadlock it. A task that starts late finds no
@@ -7,7 +7,7 @@ point left and touches only the job, which its last owner frees.
 
 import string
 
-from jdnn.pallas.llvm import abi
+from jdnn.pallas.llvm import abi, dispatch
 
 _JOB = {
     "claimed": "i64",
@@ -20,7 +20,7 @@ _JOB = {
     "scratch_bytes": "i64",
 }
 
-_RUNTIME = string.Template("""
+_RUNTIME = """
 declare ptr @malloc(i64)
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
@@ -183,31 +183,22 @@ done:
   ret void
 }
 
-; When it registers a handler, XLA calls it once to ask for its version.
-define i1 @jdnn_answer_query(ptr %frame) {
-  %extension_at = field CallFrame.extension_start of %frame
-  %extension = load ptr, ptr %extension_at
-  %extended = icmp ne ptr %extension, null
-  br i1 %extended, label %inspect, label %no
-inspect:
-  %type_at = field Extension.type of %extension
-  %type = load i32, ptr %type_at
-  %asked = icmp eq i32 %type, $Extension_Metadata
-  br i1 %asked, label %answer, label %no
-answer:
-  %metadata_at = field Metadata_Extension.metadata of %extension
-  %metadata = load ptr, ptr %metadata_at
-  %version_at = field Metadata.api_version of %metadata
-  %traits_at = field Metadata.traits of %metadata
-  store %Api_Version {i64 24, ptr null, i32 $major, i32 $minor}, ptr %version_at
-  store i32 0, ptr %traits_at
-  ret i1 true
-no:
-  ret i1 false
+define internal ptr @error(ptr %frame, ptr %message, i32 %code) {
+  %args = alloca %Error_Create_Args
+  %message_at = field Error_Create_Args.message of %args
+  %code_at = field Error_Create_Args.errc of %args
+  store %Error_Create_Args {i64 28, ptr null, ptr null, i32 0}, ptr %args
+  store ptr %message, ptr %message_at
+  store i32 %code, ptr %code_at
+  %api_at = field CallFrame.api of %frame
+  %api = load ptr, ptr %api_at
+  %create_at = field Api.Error_Create of %api
+  %create = load ptr, ptr %create_at
+  %error = call ptr %create(ptr %args)
+  ret ptr %error
 }
 
 define ptr @jdnn_launch(ptr %frame, ptr %point, i64 %points, i64 %scratch_bytes) {
-  %error_args = alloca %Error_Create_Args
   %api_at = field CallFrame.api of %frame
   %ctx_at = field CallFrame.ctx of %frame
   %api = load ptr, ptr %api_at
@@ -245,20 +236,17 @@ leave:
   %failed = icmp ne i64 %failures, 0
   br i1 %failed, label %fail, label %succeed
 fail:
-  store %Error_Create_Args
-    {i64 28, ptr null, ptr @no_memory, i32 $Error_Code_RESOURCE_EXHAUSTED}, ptr %error_args
-  %create_at = field Api.Error_Create of %api
-  %create = load ptr, ptr %create_at
-  %error = call ptr %create(ptr %error_args)
+  %error = call ptr @error(ptr %frame, ptr @no_memory, i32 $Error_Code_RESOURCE_EXHAUSTED)
   ret ptr %error
 succeed:
   ret ptr null
 }
-""")
+"""
 
 
 def runtime_ir() -> str:
-    """LLVM IR that defines the functions, named `jdnn_*`, that a kernel's handler calls."""
+    """LLVM IR for the functions, named `jdnn_*`, that XLA, `registry` and kernels call."""
     major, minor = abi.VERSION
-    text = _RUNTIME.substitute(abi.CONSTANTS, major=major, minor=minor, MADV_HUGEPAGE=14)
-    return abi.expand(text, abi.STRUCTS | {"Job": _JOB})
+    template = string.Template(_RUNTIME + dispatch.DISPATCH)
+    text = template.substitute(abi.CONSTANTS, major=major, minor=minor, MADV_HUGEPAGE=14)
+    return abi.expand(text, abi.STRUCTS | {"Job": _JOB, "Slot": dispatch.SLOT})

@@ -103,7 +103,7 @@ def _in_float64(x, out):
 
 
 def _adding_halves(x, out):
-    simd.atomic_add(x, 0, x[1])
+    simd.atomic_add(out, 0, x[1])
 
 
 @pytest.mark.parametrize("target", [llvm.CUDA, THREADS], ids=["cuda", "host"])

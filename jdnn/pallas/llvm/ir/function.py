@@ -63,7 +63,7 @@ class Function:
         """Ends the function, and enters it in the module. `how` is its linkage or convention."""
         (body,) = self._scopes
         kind, returned = (result.type.text, result.text) if result else ("void", "void")
-        head = f'define {how} {kind} @"{name}"({", ".join(self._parameters)}) {after} {{'
+        head = f'define {how} {kind} @"{name}"({", ".join(self._parameters)}) nounwind {after} {{'
         self.module[name] = "\n".join([head, *body.lines, f"ret {returned}", "}"])
 
     def declared(self, name: str, result: Type, *parameters: Type) -> str:

@@ -1,17 +1,35 @@
 """The instructions that kernels use, beside those on integers."""
 
+import collections
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 
 from jdnn.pallas.llvm.ir.function import listed
 from jdnn.pallas.llvm.ir.integers import PREDICATES, Integers, shaped_like
-from jdnn.pallas.llvm.ir.values import I1, I8, I32, POINTER, VOID, Type, Value, vector
+from jdnn.pallas.llvm.ir.values import I1, I8, I32, I64, POINTER, VOID, Type, Value, vector
 
 
 @functools.lru_cache(maxsize=1024)
 def _mask(positions: tuple[int, ...]) -> str:
     kind = vector(I32, len(positions))
     return (kind.of(positions) if any(positions) else kind(0)).text
+
+
+def _add_terms(strides: dict[Value | None, int], index: Value, stride: int) -> None:
+    """Takes an index apart, as far as nothing in it is negative or wraps. None stands for 1."""
+    match index.operation, index.operands:
+        case _ if index.known is not None:
+            strides[None] += index.known * stride
+        case "resize", (x,) if x.low >= 0 and x.high <= index.type.high:
+            _add_terms(strides, x, stride)
+        case "add", (a, b) if a.low >= 0 and b.low >= 0 and a.high + b.high <= index.type.high:
+            _add_terms(strides, a, stride)
+            _add_terms(strides, b, stride)
+        case "mul", (x, by) if x.low >= 0 and 0 < by.low == by.high <= index.type.high // x.high:
+            _add_terms(strides, x, stride * by.low)
+        case _:
+            strides[index] += stride
 
 
 class Instructions(Integers):
@@ -77,8 +95,25 @@ class Instructions(Integers):
         text = f"getelementptr {'inbounds' * inbounds} {element.text}, {base.text}, {index.text}"
         return self.pure(shaped_like(index, POINTER), "address", (base, index), text)
 
-    def load(self, address: Value, kind: Type, align: int) -> Value:
-        return self.effect(kind, f"load {kind.text}, {address.text}, align {align}")
+    def offset(self, base: Value, terms: Iterable[tuple[Value, int]], element: Type) -> Value:
+        """The address of an element, from indices that are in range and their strides.
+
+        What changes least often is added first, and constants last. So a loop computes little of
+        an address, and its neighbours differ only in a displacement.
+        """
+        strides: dict[Value | None, int] = collections.defaultdict(int)
+        for index, stride in terms:
+            _add_terms(strides, index, stride)
+        displacement = I64(strides.pop(None, 0))
+        for index in sorted(filter(None, strides), key=operator.attrgetter("depth")):
+            move = self.mul(self.zext(index, I64), I64(strides[index]))
+            base = self.gep(base, move, element, inbounds=True)
+        return self.gep(base, displacement, element, inbounds=True)
+
+    def load(self, address: Value, kind: Type, align: int, *, is_fixed: bool = False) -> Value:
+        """Memory that `is_fixed` is always there and never changes, so it may be read early."""
+        text = f"load {kind.text}, {address.text}, align {align}"
+        return self.pure(kind, "load", (address,), text) if is_fixed else self.effect(kind, text)
 
     def store(self, x: Value, address: Value, align: int) -> None:
         self.effect(VOID, f"store {x.text}, {address.text}, align {align}")

@@ -3,7 +3,7 @@
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jdnn.pallas.llvm import flow, ir
-from jdnn.pallas.llvm.builder import Builder, Value, scalar, unsupported
+from jdnn.pallas.llvm.builder import Argument, Builder, Value, scalar, unsupported
 from jdnn.pallas.llvm.flow import Values
 from jdnn.pallas.llvm.ir import I32, I64, VOID
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
@@ -31,6 +31,10 @@ def outlined(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
         return parameter
 
     scratch, *rest = flow.regrouped(map(received, parts), given)
+    rest = [
+        Argument(v.parts) if isinstance(g, Argument) else v
+        for v, g in zip(rest, given[1:], strict=True)
+    ]
     inner = Lowering(builder, scratch, lowering.grid, rest[:axes])
     inner.scratch_bytes, inner.enclosing = lowering.scratch_bytes, lowering.enclosing
     inner.run(eqn.params["jaxpr"], rest[axes:])

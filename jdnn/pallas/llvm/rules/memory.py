@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 from jax.experimental import pallas as pl
@@ -12,6 +12,7 @@ from jax.extend.core import DropVar, JaxprEqn
 
 from jdnn.pallas.llvm import access, alignment, bounds, ir
 from jdnn.pallas.llvm.builder import (
+    Argument,
     Aval,
     Builder,
     Value,
@@ -72,25 +73,21 @@ class _Indexer(Protocol):
     indices: tuple[int | _Index | pl.Slice, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class _View:
-    """A strided window of a ref. Strides count elements, and the alignment bytes."""
+_dense_strides = functools.lru_cache(maxsize=1024)(pl.strides_from_shape)
 
-    address: ir.Value
-    dtype: np.dtype
+
+class _View(NamedTuple):
+    """A strided window of a ref, whose strides count elements. `start` says where it begins."""
+
+    start: access.Span
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    alignment: int
-
-    @classmethod
-    def dense(cls, span: access.Span, shape: tuple[int, ...]) -> "_View":
-        return cls(span.address, span.dtype, shape, pl.strides_from_shape(shape), span.alignment)
 
     def contiguous(self) -> access.Span:
-        dense = zip(self.shape, self.strides, pl.strides_from_shape(self.shape), strict=True)
+        dense = zip(self.shape, self.strides, _dense_strides(self.shape), strict=True)
         if any(size > 1 and stride != expected for size, stride, expected in dense):
             raise unsupported("a slice that is not contiguous in its ref")
-        return access.Span(self.address, self.dtype, math.prod(self.shape), self.alignment)
+        return self.start
 
 
 @lowers("run_scoped")
@@ -113,7 +110,7 @@ def _get(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value
     view, vectors = _locate(builder, eqn, operands, skip=1)
     if not view.shape:
         element = access.load(builder, view.contiguous(), is_scalar=True)
-        return [_Element(element.parts, address=view.address)]
+        return [_Element(element.parts, address=view.start.address)]
     if not vectors:
         return [access.load(builder, view.contiguous())]
     span, index = view.contiguous(), vectors[0].value
@@ -222,12 +219,16 @@ def _locate(
         raise unsupported(f"a boolean or empty ref, here {ref}")
     size = math.prod(ref.shape)
     aligned = alignment.of_buffer(builder.target, size * ref.dtype.itemsize)
-    view = _View.dense(access.Span(operands[0].only, ref.dtype, size, aligned), ref.shape)
+    is_fixed = isinstance(operands[0], Argument)
+    if is_fixed and eqn.primitive.name != "get":
+        raise unsupported("a store to one of the kernel's arguments")
+    whole = access.Span(operands[0].only, ref.dtype, size, aligned, is_fixed)
+    view = _View(whole, ref.shape, _dense_strides(ref.shape))
     leaves = [_Index(x, aval_of(var)) for x, var in zip(operands, eqn.invars, strict=True)][skip:]
     transforms = eqn.params["tree"].unflatten(leaves)
     for transform in transforms:
         if type(transform).__name__ == "ReshapeTransform":
-            view = _View.dense(view.contiguous(), transform.shape)
+            view = _View(view.contiguous(), transform.shape, _dense_strides(transform.shape))
         elif not hasattr(transform, "indices"):
             raise unsupported(f"the view {transform} of a ref")
         elif vectors := [i for i in transform.indices if isinstance(i, _Index) and i.aval.shape]:
@@ -240,7 +241,8 @@ def _locate(
 
 
 def _narrow(builder: Builder, eqn: JaxprEqn, view: _View, indexer: _Indexer) -> _View:
-    offset, shape, strides, aligned = I64(0), [], [], view.alignment
+    address, dtype, _, aligned, is_fixed = view.start
+    shape, strides, terms = [], [], []
     for size, stride, index in zip(view.shape, view.strides, indexer.indices, strict=True):
         start, length = index, 1
         if isinstance(index, pl.Slice):
@@ -260,12 +262,13 @@ def _narrow(builder: Builder, eqn: JaxprEqn, view: _View, indexer: _Indexer) -> 
             if not 0 <= number <= size - length:
                 bounds.check(builder, eqn, scalar(I64(number)), _INT64, size - length)
             first = I64(min(max(number, 0), size - length))
-        offset = builder.add(offset, builder.mul(first, I64(stride)))
-        aligned = alignment.after(aligned, first, stride * view.dtype.itemsize)
-    element = element_type(view.dtype)
-    address = builder.gep(view.address, offset, element, inbounds=True)
-    address = alignment.enforced(builder, address, aligned)
-    return _View(address, view.dtype, tuple(shape), tuple(strides), aligned)
+        terms.append((first, stride))
+        aligned = alignment.after(aligned, first, stride * dtype.itemsize)
+    address = alignment.enforced(
+        builder, builder.offset(address, terms, element_type(dtype)), aligned
+    )
+    span = access.Span(address, dtype, math.prod(shape), aligned, is_fixed)
+    return _View(span, tuple(shape), tuple(strides))
 
 
 def _flat_indices(builder: Builder, eqn: JaxprEqn, view: _View, vectors: Sequence[_Index]) -> Value:
