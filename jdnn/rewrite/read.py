@@ -49,7 +49,9 @@ class _Reader:
     def literal(self, constant: Any, aval: Any) -> Value:
         """Equal scalars are one value, so that equal nodes are too."""
         fresh = Value(aval, constant=constant)
-        return fresh if aval.shape else self.literals.setdefault((aval.dtype, bits(constant)), fresh)
+        return (
+            fresh if aval.shape else self.literals.setdefault((aval.dtype, bits(constant)), fresh)
+        )
 
     def equation(self, eqn: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         body = eqn.params["body"] if eqn.primitive is region_p else plain_body(eqn)

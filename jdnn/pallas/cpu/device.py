@@ -84,7 +84,7 @@ class Cpu:
     def run(
         self,
         kernel: Callable[..., None],
-        result: Result | Results | list[Result],
+        result: Result | Results | Sequence[Result],
         grid: tuple[int, ...],
         arrays: Sequence[object],
         scratch: Sequence[object] = (),
