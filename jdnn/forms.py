@@ -269,6 +269,7 @@ POOL_SUM = Form(
     linear={"x": "nb"},
     options=Pooling,
     xla=pool.SUM_KERNELS,
+    accelerator=pool.ACCELERATOR_SUM_KERNELS,
     cpu=cpu_pool.SUM_KERNELS,
 )
 
@@ -280,6 +281,7 @@ POOL_MAX = Form(
     fused=("out", "argmax"),
     options=Pooling,
     xla=pool.MAX_KERNELS,
+    accelerator=pool.ACCELERATOR_MAX_KERNELS,
     cpu=cpu_pool.MAX_KERNELS,
 )
 

@@ -2,7 +2,10 @@
 
 import functools
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,20 +15,33 @@ from jdnn.geometry.pool import NOWHERE, PoolAxis, Pooling, lowest
 from jdnn.typing import FUSED, Arrays, Index, Kernels, Result, Results
 from jdnn.xla.transpose import for_each, solve
 
-# So many overlapping windows are taken in one step. More are taken by axis, or in a loop.
-_MOST_AT_ONCE = 9
+# How many overlapping windows are taken in one step, and not an axis at a time. On Zen 3, a 3x3
+# window of stride 1 or 2 is twice as fast by axis. An accelerator saves a pass over memory instead.
+_AT_ONCE_ON_CPU, _AT_ONCE_ON_ACCELERATOR = 1, 9
+# The gradient of a maximum visits so many windows along an axis without a loop.
+_UNROLLED_WINDOWS = 9
+
+Operands = TypeVar("Operands", Array, tuple[Array, Array])
 
 
-def _windows(pooling: Pooling) -> list[dict[str, tuple]]:
-    """The arguments of each `reduce_window` that the pool takes, for arrays in blocks."""
-    last = max((k for k, axis in enumerate(pooling.axes) if axis.overlap > 1), default=0)
-    is_single = sum(axis.overlap > 1 for axis in pooling.axes) < 2
-    if not is_single and math.prod(axis.overlap for axis in pooling.axes) > _MOST_AT_ONCE:
-        return [window for part in pooling.split(last) for window in _windows(part)]
-    axes = PoolAxis(1, 1), PoolAxis(1, 1), *pooling.axes, PoolAxis(1, 1)
-    names = "window_dimensions", "window_strides", "padding", "window_dilation"
-    columns = zip(*((a.taps, a.stride, a.padding, a.dilation) for a in axes), strict=True)
-    return [dict(zip(names, columns, strict=True))]
+def _reduce(
+    x: Operands, blank: object, combine: Callable[..., Operands], pooling: Pooling, at_once: int
+) -> Operands:
+    """`lax.reduce_window` on arrays in blocks."""
+    overlapping = [k for k, axis in enumerate(pooling.axes) if axis.overlap > 1]
+    if len(overlapping) > 1 and math.prod(axis.overlap for axis in pooling.axes) > at_once:
+        for part in pooling.split(overlapping[-1]):
+            x = _reduce(x, blank, combine, part, at_once)
+        return x
+    # A plain layout has an axis of length 1, with which XLA's CPU code is up to 1.7 times slower.
+    shape, whole = jax.tree.leaves(x)[0].shape, PoolAxis(1, 1)
+    idle = [k for k in (1, len(shape) - 1) if shape[k] == 1]
+    axes = [a for k, a in enumerate([whole, whole, *pooling.axes, whole]) if k not in idle]
+    windows = [(axis.taps, axis.stride, axis.padding, axis.dilation) for axis in axes]
+    taps, strides, padding, gaps = zip(*windows, strict=True)
+    plain = jax.tree.map(lambda array: lax.squeeze(array, idle), x)
+    y = lax.reduce_window(plain, blank, combine, taps, strides, padding, window_dilation=gaps)
+    return jax.tree.map(lambda array: lax.expand_dims(array, idle), y)
 
 
 def _positions(like: Array, axis: int) -> Array:
@@ -34,13 +50,12 @@ def _positions(like: Array, axis: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, 2 + axis)
 
 
-def _sum(name: str, pooling: Pooling, result: Result, **linear: Array) -> Array:
+def _sum(at_once: int, name: str, pooling: Pooling, result: Result, **linear: Array) -> Array:
     def forward(x: Array) -> Array:
-        total = x.astype(accumulator_type(x, result))
-        for window in _windows(pooling):
-            total = lax.reduce_window(total, total.dtype.type(0), lax.add, **window)
+        dtype = accumulator_type(x, result)
+        total = _reduce(x.astype(dtype), dtype.type(0), lax.add, pooling, at_once)
         counts = (axis.divisor(_positions(total, k)) for k, axis in enumerate(pooling.axes))
-        return total / math.prod(jnp.asarray(count, total.dtype) for count in counts)
+        return total / math.prod(jnp.asarray(count, dtype) for count in counts)
 
     return solve(forward, name, result, **linear)
 
@@ -52,17 +67,13 @@ def _first_maximum(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Arra
     return top, lax.min(*places)
 
 
-def _search(pooling: Pooling, wanted: Results, *, x: Array) -> Arrays:
-    floor, windows = lowest(x.dtype), _windows(pooling)
+def _search(at_once: int, pooling: Pooling, wanted: Results, *, x: Array) -> Arrays:
     if "argmax" not in wanted:
-        for window in windows:
-            x = lax.reduce_window(x, floor, lax.max, **window)
-        return {"out": x}
+        return {"out": _reduce(x, lowest(x.dtype), lax.max, pooling, at_once)}
     pixels = jnp.arange(math.prod(pooling.sizes), dtype=jnp.uint32).reshape(*pooling.sizes, 1)
-    found = x, jnp.broadcast_to(pixels, x.shape)
-    for window in windows:
-        found = lax.reduce_window(found, (floor, NOWHERE), _first_maximum, **window)
-    return {"out": found[0], "argmax": found[1]}
+    pairs, blank = (x, jnp.broadcast_to(pixels, x.shape)), (lowest(x.dtype), NOWHERE)
+    out, argmax = _reduce(pairs, blank, _first_maximum, pooling, at_once)
+    return {"out": out, "argmax": argmax}
 
 
 def _pick(pooling: Pooling, result: Result, *, x: Array, argmax: Array) -> Array:
@@ -89,7 +100,7 @@ def _spread_along(pooling: Pooling, k: int, cotangent: Array, argmax: Array) -> 
         return state[0] + jnp.where(is_chosen, value, 0), jnp.where(is_chosen, place, state[1])
 
     nothing = jnp.zeros(shape, cotangent.dtype), jnp.full(shape, NOWHERE)
-    return lax.fori_loop(0, axis.overlap, add_window, nothing, unroll=_MOST_AT_ONCE)
+    return lax.fori_loop(0, axis.overlap, add_window, nothing, unroll=_UNROLLED_WINDOWS)
 
 
 def _spread(pooling: Pooling, result: Result, *, out: Array, argmax: Array) -> Array:
@@ -99,6 +110,8 @@ def _spread(pooling: Pooling, result: Result, *, out: Array, argmax: Array) -> A
     return state[0]
 
 
-SUM_KERNELS: Kernels = for_each(_sum, "out", "x")
-MAX_KERNELS: Kernels = {FUSED: _search}
+SUM_KERNELS = for_each(functools.partial(_sum, _AT_ONCE_ON_CPU), "out", "x")
+MAX_KERNELS: Kernels = {FUSED: functools.partial(_search, _AT_ONCE_ON_CPU)}
 PICK_KERNELS: Kernels = {"out": _pick, "x": _spread}
+ACCELERATOR_SUM_KERNELS = for_each(functools.partial(_sum, _AT_ONCE_ON_ACCELERATOR), "out", "x")
+ACCELERATOR_MAX_KERNELS: Kernels = {FUSED: functools.partial(_search, _AT_ONCE_ON_ACCELERATOR)}

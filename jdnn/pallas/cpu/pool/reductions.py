@@ -18,15 +18,20 @@ from jdnn.pallas.loops import Fold
 
 # A position along some of the three axes, by axis. It is one for all lanes, or one for each.
 Place = dict[int, Array]
-# The vectors of one source, and where it is.
-Term = tuple[list[Array], Place]
 COLUMNS = 2
 # A float32 sum of so many terms is off by at most 1.5e-5 of them. A longer one is compensated.
 _LONGEST_PLAIN_SUM = 256
 
 
+class Term(NamedTuple):
+    """One source: its vector from each array, or of the rows' state, and where it is."""
+
+    vectors: list[Array]
+    place: Place
+
+
 class Terms(NamedTuple):
-    """A loop that gives the vectors and the place of each source, at `most` so many times."""
+    """A loop over a target's sources, of which there are at `most` so many."""
 
     fold: Fold[Term, Any]
     lanes: int
@@ -64,12 +69,15 @@ class Reduction:
 
 
 class Maximum(Reduction):
+    """The largest pixel, or NaN if there is one."""
+
     @property
     def blanks(self) -> list[np.number]:
         return [lowest(self.dtype)]
 
     def reduce(self, terms: Terms, target: Place) -> list[Array]:
-        return [terms.fold(lambda term, top: jnp.maximum(top, term[0][0]), self._start(terms)[0])]
+        blank = self._start(terms)[0]
+        return [terms.fold(lambda term, top: jnp.maximum(top, term.vectors[0]), blank)]
 
 
 class FirstMaximum(Maximum):
@@ -84,7 +92,7 @@ class FirstMaximum(Maximum):
             return self._merge_columns(terms, target)
 
         def overtake(term: Term, state: list[Array]) -> list[Array]:
-            (top, place, first), (value,), number = state, term[0], self._number(term[1])
+            (top, place, first), (value,), number = state, term.vectors, self._number(term.place)
             wins = ~(value <= top) & (top == top)
             top, place = jnp.where(wins, value, top), jnp.where(wins, number, place)
             return [top, place, jnp.minimum(first, number)]
@@ -123,26 +131,25 @@ class Spread(Reduction):
         start, span = self._number(target), 1 if COLUMNS in target else self.pooling.sizes[COLUMNS]
 
         def add(term: Term, state: list[Array]) -> list[Array]:
-            (cotangent, argmax), _ = term
-            column = argmax - start
-            return [
-                state[0] + jnp.where(column < span, cotangent, 0),
-                jnp.minimum(state[1], column),
-            ]
+            (total, chosen), (cotangent, argmax) = state, term.vectors
+            column = argmax - start  # It wraps around to a large number if it is negative.
+            return [total + jnp.where(column < span, cotangent, 0), jnp.minimum(chosen, column)]
 
         return terms.fold(add, self._start(terms))
 
 
 class Mean(Reduction):
+    """The sum of the pixels, which is divided once at the end."""
+
     def reduce(self, terms: Terms, target: Place) -> list[Array]:
         (zeros,) = self._start(terms)
         if terms.most <= _LONGEST_PLAIN_SUM:
-            return [terms.fold(lambda term, total: total + self._addend(*term), zeros)]
+            return [terms.fold(lambda term, total: total + self._addend(term), zeros)]
 
         def add(term: Term, state: list[Array]) -> list[Array]:
             """Kahan's sum. An infinite total would make its error NaN."""
             total, error = state
-            addend = self._addend(*term) - error
+            addend = self._addend(term) - error
             error = (total + addend) - total - addend
             return [total + addend, jnp.where(abs(error) < np.inf, error, 0)]
 
@@ -151,8 +158,8 @@ class Mean(Reduction):
     def finish(self, state: list[Array], target: Place) -> list[Array]:
         return [state[0] / self._divisor(target)]
 
-    def _addend(self, vectors: list[Array], source: Place) -> Array:
-        return vectors[0]
+    def _addend(self, term: Term) -> Array:
+        return term.vectors[0]
 
     def _divisor(self, window: Place) -> Array:
         counts = (self.pooling.axes[k].divisor(at) for k, at in window.items())
@@ -167,5 +174,5 @@ class Share(Mean):
     def finish(self, state: list[Array], target: Place) -> list[Array]:
         return state
 
-    def _addend(self, vectors: list[Array], source: Place) -> Array:
-        return vectors[0] * (1 / self._divisor(source))
+    def _addend(self, term: Term) -> Array:
+        return term.vectors[0] * (1 / self._divisor(term.place))

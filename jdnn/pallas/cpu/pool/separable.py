@@ -64,6 +64,7 @@ class ByPixel:
         return False
 
     def reduce_strip(self, strip: Range, strips: int, read: ReadColumns, write: Write) -> None:
+        """Writes the targets of one strip, of so many `strips` in the line."""
         walk = self.walk
 
         @each(*strip)
@@ -119,6 +120,7 @@ class Packed(ByPixel):
         return self.walk.target[COLUMNS] % (self.pixels if strips > 1 else self.period) > 0
 
     def reduce_strip(self, strip: Range, strips: int, read: ReadColumns, write: Write) -> None:
+        """The last step of a whole line is moved back to fit, which saves a masked store."""
         walk, (count, first) = self.walk, strip
         columns = np.arange(self.pixels * walk.block) // walk.block
         last = round_up(walk.target[COLUMNS], self.period) - self.pixels
@@ -139,21 +141,20 @@ class Packed(ByPixel):
         loaded = int(offsets[-1] + self.load_step) * walk.block
         positions = offsets * walk.block + np.arange(len(columns)) % walk.block
         # Going back, the first of a pixel's windows may end before it.
-        is_short = (
-            (columns + across.low) % self.period + (taps - 1) * self.period
-        ) >= across.extent
+        into_first = (columns + across.low) % self.period + (taps - 1) * self.period
+        is_short = into_first >= across.extent
 
         def term(tap: Index) -> Term:
             column = walk.first_column(start) + tap * gap
             vectors = [simd.shuffle(vector, positions) for vector in read(column, 0, loaded)]
-            return vectors, {COLUMNS: column + simd.constant(offsets, np.int32)}
+            return Term(vectors, {COLUMNS: column + simd.constant(offsets, np.int32)})
 
         def over_taps(step: Callable[..., Any], carry: object) -> object:
             skipped = int(is_back and is_short.any())
             if skipped:
                 (value, *others), place = term(0)
                 value = jnp.where(simd.constant(is_short, bool), 0, value)
-                carry = step(([value, *others], place), carry)
+                carry = step(Term([value, *others], place), carry)
             rest = taps - skipped
             return fold(rest, lambda k, c: step(term(k + skipped), c), carry, unrolling(rest))
 
@@ -163,6 +164,7 @@ class Packed(ByPixel):
 def reduce_separably(across: ByPixel, sources: list[Array], results: list[Result]) -> list[Array]:
     walk, (low, high) = across.walk, across.margins
     reduction, block, width = walk.reduction, walk.block, walk.source[COLUMNS]
+    # The columns that scratch may hold: enough that strips share at most a quarter of them.
     room = int(tuning.SCRATCH_SHARE * walk.cpu.target.l2_bytes) // (block * walk.itemsize)
     room = max(room // len(reduction.blanks), 4 * walk.columns_under(1))
     longest = max(room * walk.target[COLUMNS] // width, 1)
@@ -174,10 +176,7 @@ def reduce_separably(across: ByPixel, sources: list[Array], results: list[Result
         def reduce_vector(lanes: Lanes) -> None:
             def read(source: Place) -> list[Array]:
                 run = lanes_at(unsigned(first * block + lanes.start), lanes.size)
-                pairs = zip(sources, columns, strict=False)
-                return [
-                    ref[walk.source_line(line, source), run].astype(c.dtype) for ref, c in pairs
-                ]
+                return walk.load(sources, walk.source_line(line, source), run)
 
             state = reduction.reduce(walk.terms(line.place, lanes.size, read), line.place)
             for buffer, value in zip(columns, state, strict=True):

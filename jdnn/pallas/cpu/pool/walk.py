@@ -14,7 +14,7 @@ from jax import Array
 
 from jdnn.geometry.pool import PoolAxis
 from jdnn.pallas.cpu.device import Cpu
-from jdnn.pallas.cpu.pool.reductions import COLUMNS, Place, Reduction, Terms
+from jdnn.pallas.cpu.pool.reductions import COLUMNS, Place, Reduction, Term, Terms
 from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.cpu.tuning import pool as tuning
 from jdnn.pallas.loops import (
@@ -28,7 +28,7 @@ from jdnn.pallas.loops import (
     unravel,
     unsigned,
 )
-from jdnn.typing import Index, Shape
+from jdnn.typing import Index, Ref, Shape
 
 
 class Line(NamedTuple):
@@ -95,6 +95,11 @@ class Walk:
     def source_line(self, line: Line, source: Place) -> Index:
         return unsigned((line.plane * self.source[0] + source[0]) * self.source[1] + source[1])
 
+    def load(self, sources: list[Ref], *at: object) -> list[Array]:
+        """A vector from each array, in the type of the state that it goes to."""
+        pairs = zip(sources, self.reduction.blanks, strict=False)
+        return [source[at].astype(blank.dtype) for source, blank in pairs]
+
     def first_column(self, target: Index) -> Index:
         """Where the sources of a column would start, if the map had no ends."""
         across = self.axes[COLUMNS]
@@ -116,7 +121,7 @@ class Walk:
         def over_sources(step: Callable[..., Any], carry: object) -> object:
             def visit(source: Sequence[Array], carry: object) -> object:
                 place = dict(zip(target, source, strict=True))
-                return step((read(place), place), carry)
+                return step(Term(read(place), place), carry)
 
             return fold_nested(folds, visit, carry)
 
@@ -131,7 +136,10 @@ class Walk:
         )
 
     def plan(self, longest: int, multiple: int = 1) -> tuple[Bands, Bands]:
-        """Bands of lines and strips of columns. Only few or long lines are cut."""
+        """Bands of lines and strips of columns. Only few or long lines are cut.
+
+        A strip has at most the `longest` number of columns, rounded up to a `multiple`.
+        """
         width, larger = self.target[COLUMNS], max(map(math.prod, (self.source, self.target)))
         fewest = cdiv(tuning.FEWEST_ELEMENTS * math.prod(self.target), larger * self.block)
         limits = {"shortest": fewest, "tallest": longest, "multiple": multiple}
@@ -148,4 +156,5 @@ class Walk:
 
 
 def unrolling(taps: Index) -> int:
+    """How far to unroll a loop over so many taps: whole if they are few, and else not at all."""
     return taps if isinstance(taps, int) and taps <= tuning.UNROLLED_TAPS else 1

@@ -30,8 +30,7 @@ def reduce_windows(walk: Walk, sources: list[Array], results: list[Result]) -> l
                 def pool_channels(lanes: Lanes) -> None:
                     def read(source: Place) -> list[Array]:
                         at = walk.source_line(line, source), unsigned(source[COLUMNS]), lanes
-                        pairs = zip(sources, reduction.blanks, strict=False)
-                        return [ref[at].astype(blank.dtype) for ref, blank in pairs]
+                        return walk.load(sources, *at)
 
                     state = reduction.reduce(walk.terms(target, lanes.size, read), target)
                     values = reduction.finish(state, target)

@@ -1,10 +1,12 @@
 """Each schedule of pooling, between guard pages."""
 
+import chex
 import pytest
 
+import jdnn
 from jdnn.pallas.cpu.tuning import pool as tuning
 from tests.pool_support import awkward, check_avg_pool, check_max_pool
-from tests.support import CPU_MACHINES, HOST, GuardedCpu, cpu_only, normal
+from tests.support import CPU_MACHINES, HOST, GuardedCpu, cpu_only, normal, step
 
 pytestmark = cpu_only
 every_schedule = pytest.mark.parametrize("schedule", ["windows", "separable", "packed"])
@@ -40,6 +42,18 @@ def test_lines_in_several_strips(schedule, monkeypatch):
     options = {"window": (2, 5), "stride": (1, 3), "padding": (0, (4, 90)), "ceil_mode": True}
     check_max_pool(awkward(1, 3, 331, 2), cpu, dilation=(1, 2), **options)
     check_avg_pool(normal(1, 3, 331, 2), cpu, **options)
+
+
+@slow
+@every_schedule
+def test_threads_change_no_bit(schedule, monkeypatch):
+    def on(threads):
+        cpu = GuardedCpu(HOST, threads, forced=(schedule,))
+        options = {"stride": 1, "padding": 1, "count_include_pad": False, "implementation": cpu}
+        return step(lambda x: jdnn.avg_pool(x, 3, **options), [normal(1, 4, 150, 3)], [0])
+
+    monkeypatch.setattr(tuning, "FEWEST_ELEMENTS", 1)
+    chex.assert_trees_all_equal(on(1), on(32))
 
 
 @slow
