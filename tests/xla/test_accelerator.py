@@ -32,6 +32,7 @@ def both(name, **options):
 
 # One of each form that has code of its own for this route.
 IN_CI = "conv", "conv_transpose", "deform_conv", "deform_attention", "resample", "binary_conv"
+IN_CI += "max_pool", "avg_pool"
 
 
 @pytest.mark.parametrize(
