@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from jdnn.pallas.llvm import staging
 from jdnn.typing import Index, Lanes, Ref
 
 Carry = TypeVar("Carry")
@@ -20,6 +21,9 @@ LaneLoop = Callable[[Callable[[Lanes], None]], None]
 Range = tuple[Index, Index]
 
 
+_div, _rem, _minimum = map(staging.remembered, (lax.div, lax.rem, jnp.minimum))
+
+
 def lanes_at(start: Index, size: int) -> Lanes:
     """`pl.ds`, with a type that says that the size is static."""
     return cast(Lanes, pl.ds(start, size))
@@ -29,10 +33,14 @@ def fold(
     count: Index, step: Callable[[Index, Carry], Carry], carry: Carry, unroll: int = 1
 ) -> Carry:
     """`lax.fori_loop` from 0. Only a static count is unrolled."""
+    if isinstance(count, int) and count <= 1:
+        return step(0, carry) if count else carry
+    if staging.for_backend.value:
+        if isinstance(count, int):
+            return staging.fold(np.int32(count), step, carry, unroll)
+        return staging.fold(count.astype(jnp.int32), step, carry, 1)
     if not isinstance(count, int):
         return lax.fori_loop(np.int32(0), count.astype(jnp.int32), step, carry)
-    if count <= 1:
-        return step(0, carry) if count else carry
     return lax.fori_loop(0, count, lambda k, c: step(k.astype(jnp.int32), c), carry, unroll=unroll)
 
 
@@ -53,6 +61,8 @@ def each(
     count: Index, start: Index = 0, unroll: int = 1
 ) -> Callable[[Callable[[Index], None]], None]:
     """Runs the decorated function on `count` numbers from `start`."""
+    if isinstance(start, int) and start == 0:
+        return lambda body: fold(count, lambda index, _: body(index), None, unroll)
     return lambda body: fold(count, lambda index, _: body(start + index), None, unroll)
 
 
@@ -87,7 +97,7 @@ def cover(size: int, width: int, lanes: int) -> LaneLoop:
     width = min(pl.cdiv(size, count * lanes) * lanes, size)
 
     def start(block: Index) -> Index:
-        return block * width if size % width == 0 else jnp.minimum(block * width, size - width)
+        return block * width if size % width == 0 else _minimum(block * width, size - width)
 
     return lambda body: each(count)(lambda block: body(lanes_at(start(block), width)))
 
@@ -108,7 +118,7 @@ def shifted(lanes: Lanes, by: Index) -> Lanes:
 def chunk(index: Index, length: int, size: int) -> Range:
     """The count and start of one chunk of an axis that is cut into chunks of `length`."""
     start = index * length
-    return length if size % length == 0 else jnp.minimum(length, size - start), start
+    return length if size % length == 0 else _minimum(length, size - start), start
 
 
 def even_chunk(size: int, longest: int) -> int:
@@ -127,7 +137,7 @@ def unsigned(index: Index) -> Index:
 
 def quotient(index: Index, divisor: int) -> Index:
     """`index // divisor` without the cost of negative numbers."""
-    return index // divisor if isinstance(index, int) else lax.div(index, _like(index, divisor))
+    return index // divisor if isinstance(index, int) else _div(index, _like(index, divisor))
 
 
 def _like(index: Array, number: int) -> np.integer:
@@ -149,9 +159,7 @@ def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
     """`jnp.unravel_index`, for an index that is in range."""
     digits = []
     for size in reversed(shape[1:]):
-        digits.append(
-            index % size if isinstance(index, int) else lax.rem(index, _like(index, size))
-        )
+        digits.append(index % size if isinstance(index, int) else _rem(index, _like(index, size)))
         index = quotient(index, size)
     return [index, *reversed(digits)]
 

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jdnn.pallas import llvm
-from jdnn.pallas.llvm import origin
+from jdnn.pallas.llvm import origin, staging
 from jdnn.pallas.loops import cdiv
 from jdnn.typing import Ref, Result, Results, Shape
 
@@ -97,10 +97,11 @@ class Cpu:
         tree = jax.tree.structure((*arrays, result))
 
         def scoped(*refs: Ref) -> None:
-            ids = tuple(map(pl.program_id, range(len(grid))))
-            pl.run_scoped(
-                lambda *buffers: kernel(ids, *jax.tree.unflatten(tree, refs), *buffers), *scratch
-            )
+            def with_scratch(*buffers: Ref) -> None:
+                ids = tuple(map(pl.program_id, range(len(grid))))
+                staging.inlined(lambda ids: kernel(ids, *tree.unflatten(refs), *buffers), ids)
+
+            pl.run_scoped(with_scratch, *scratch)
 
         results = self.compile(scoped, outputs, grid, kernel.__name__)(*inputs)
         return jax.tree.unflatten(jax.tree.structure(result), results)

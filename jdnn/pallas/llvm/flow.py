@@ -1,5 +1,6 @@
 """Loops and branches that carry `Value`s."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from jdnn.pallas.llvm import ir
@@ -79,3 +80,26 @@ def count(
         return builder.icmp_signed("<", state[0].only, stop)
 
     return loop(builder, [scalar(start), *initial], goes_on, advance)[1:]
+
+
+def unrolled(
+    builder: Builder,
+    stop: ir.Value,
+    unroll: int,
+    initial: Values,
+    step: Callable[[ir.Value, Values], Values],
+) -> Values:
+    """Like `count` from 0. If `stop` is a constant, each turn of the loop takes `unroll` steps."""
+    kind = stop.type
+    if stop.known is None or stop.known <= 0 or unroll <= 1:
+        return count(builder, kind(0), stop, initial, step)
+    turns, rest = divmod(stop.known, unroll)
+
+    def steps(number: int, turn: ir.Value, carry: Values) -> Values:
+        first = builder.mul(turn, kind(unroll))
+        for k in range(number):
+            carry = step(builder.add(first, kind(k)), carry)
+        return carry
+
+    carry = count(builder, kind(0), kind(turns), initial, functools.partial(steps, unroll))
+    return steps(rest, kind(turns), carry)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 
-from jdnn.pallas.llvm import bounds, ir
+from jdnn.pallas.llvm import bounds, ir, staging
 from jdnn.pallas.llvm.builder import Argument, Builder, scalar, unsupported
 from jdnn.pallas.llvm.ir import I32
 from jdnn.pallas.llvm.lowering import Lowering
@@ -48,12 +49,19 @@ def trace(
     kernel: Callable[..., None], out_shape: object, grid: Shape, args: Sequence[Shaped]
 ) -> Jaxpr:
     """The kernel as a function of its arguments' refs, and then its results'."""
-    shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
-    for shape in (grid, *(like.shape for like in jax.tree.leaves((shapes, out_shape)))):
+    likes = [*args, *jax.tree.leaves(out_shape)]
+    for shape in (grid, *(like.shape for like in likes)):
         if max(shape, default=0) >= 2**31:
             raise unsupported(f"a grid or an array of shape {shape}: each axis has 32-bit indices")
-    traced = jax.make_jaxpr(pl.pallas_call(kernel, unvarying(out_shape), grid=grid))(*shapes)
-    return traced.eqns[-1].params["jaxpr"]
+
+    # `pallas_call` would trace an index map for every ref, so it only sets the grid.
+    def with_refs(_: object) -> None:
+        pl.run_scoped(kernel, *(pl.MemorySpace.ANY(like.shape, like.dtype) for like in likes))
+
+    unused = unvarying(jax.ShapeDtypeStruct((1,), np.int32))
+    with staging.for_backend(True):
+        traced = jax.make_jaxpr(pl.pallas_call(with_refs, unused, grid=grid))()
+    return traced.eqns[-1].params["jaxpr"].eqns[-1].params["jaxpr"]
 
 
 def emit_point(

@@ -9,16 +9,18 @@ Memory is addressed through a view with one axis, such as `x.at[image, channel]`
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, no_effects
 from jax.interpreters import mlir
 from jax.typing import ArrayLike, DTypeLike
 
+from jdnn.pallas.llvm.staging import some_effect
 from jdnn.typing import Ref
 
 Definition = Callable[..., list[Array]]
@@ -42,21 +44,22 @@ _DOT_TYPES = {
 }
 
 
-def _primitive(definition: Definition, *, kept: bool = False) -> Definition:
-    """Makes `_name` the primitive `jdnn_name`. Keywords are static. JAX never drops one `kept`."""
+def _primitive(definition: Definition, *, kept: bool = False, types: Any = None) -> Definition:
+    """Makes `_name` the primitive `jdnn_name`. Keywords are static. JAX never drops one `kept`.
+
+    `types` gives the results' avals from the operands', where tracing the definition is slow.
+    """
     primitive = Primitive(f"jdnn{definition.__name__}")
     primitive.multiple_results = True
     DEFINITIONS[primitive.name] = definition
 
     @functools.lru_cache(maxsize=512)
     def result_types(*avals: jax.ShapeDtypeStruct, **params: object) -> tuple[object, object]:
-        def define(*args: Array) -> list[Array]:
-            if kept:
-                jax.debug.callback(lambda: None)  # Lends an effect that loops and Pallas allow.
-            return definition(*args, **params)
-
-        traced = jax.make_jaxpr(define)(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals))
-        return traced.out_avals, traced.effects
+        if types:
+            return types(*avals, **params), no_effects
+        likes = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+        traced = jax.make_jaxpr(functools.partial(definition, **params))(*likes)
+        return traced.out_avals, some_effect() if kept else traced.effects
 
     primitive.def_impl(definition)
     primitive.def_effectful_abstract_eval(result_types)
@@ -233,7 +236,11 @@ def shuffle(vectors: Array | Sequence[Array], positions: Iterable[int]) -> Array
     return _shuffle(*sources, positions=picks)[0]
 
 
-@_primitive
+def _shuffled(vector: Any, *_: Any, positions: tuple[int, ...]) -> list[Any]:
+    return [jax.core.ShapedArray((len(positions),), vector.dtype)]
+
+
+@functools.partial(_primitive, types=_shuffled)
 def _shuffle(*vectors: Array, positions: tuple[int, ...]) -> list[Array]:
     return [jnp.concatenate(vectors)[np.array(positions)]]
 

@@ -1,8 +1,9 @@
 """Walks a kernel's jaxpr, and emits each equation by the rule in `RULES` for its primitive."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -28,8 +29,7 @@ def lowers(*primitives: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def aval_of(var: Var | Literal) -> Aval:
-    return cast(Aval, var.aval)
+aval_of: Callable[[Var | Literal], Aval] = operator.attrgetter("aval")
 
 
 class Lowering:
@@ -57,19 +57,21 @@ class Lowering:
         consts = [self.builder.constant(array, array.dtype) for array in attached]
         values = dict(zip(inputs, [*consts, *args], strict=True))
 
-        def read(var: Var | Literal) -> Value:
-            if isinstance(var, Literal):
-                return self.builder.constant(var.val, aval_of(var).dtype)
-            return values[var]
+        constant, enclosing = self.builder.constant, self.enclosing
+
+        def read(atoms: Sequence[Any]) -> list[Value]:
+            return [
+                constant(x.val, x.aval.dtype) if type(x) is Literal else values[x] for x in atoms
+            ]
 
         for eqn in jaxpr.eqns:
-            if eqn.primitive.name not in RULES:
-                raise unsupported(f"the primitive '{eqn.primitive.name}'")
-            self.enclosing.append(eqn.primitive.name)
-            results = RULES[eqn.primitive.name](self, eqn, [read(var) for var in eqn.invars])
-            self.enclosing.pop()
+            if (name := eqn.primitive.name) not in RULES:
+                raise unsupported(f"the primitive '{name}'")
+            enclosing.append(name)
+            results = RULES[name](self, eqn, read(eqn.invars))
+            enclosing.pop()
             values.update(zip(eqn.outvars, results, strict=True))
-        return [read(var) for var in jaxpr.outvars]
+        return read(jaxpr.outvars)
 
     def inline(
         self, function: Callable[..., object], types: Sequence[Aval], args: Sequence[Value]

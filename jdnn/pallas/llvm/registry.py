@@ -156,6 +156,11 @@ def run(
     return _ffi_call(origin.label(name)).bind(*args, symbol=symbol, avals=avals)
 
 
+@functools.partial(jax.jit, static_argnames=("primitive", "symbol", "avals"))
+def _run_eagerly(primitive: Primitive, *args: jax.Array, symbol: str, avals: object) -> Any:
+    return primitive.bind(*args, symbol=symbol, avals=avals)
+
+
 @functools.cache
 def _ffi_call(label: str) -> Primitive:
     """`jax.ffi.ffi_call` by another name, as XLA's profile names a call after its primitive."""
@@ -166,7 +171,7 @@ def _ffi_call(label: str) -> Primitive:
     primitive = Primitive(label)
     primitive.multiple_results = True
     primitive.def_abstract_eval(lambda *args, symbol, avals: avals)
-    primitive.def_impl(jax.jit(primitive.bind, static_argnames=("symbol", "avals")))
+    primitive.def_impl(functools.partial(_run_eagerly, primitive))
     mlir.register_lowering(primitive, lower)
     return primitive
 

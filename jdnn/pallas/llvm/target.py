@@ -66,7 +66,7 @@ class Target:
 
     def has(self, *features: str) -> bool:
         """Whether all of these LLVM features are listed as present."""
-        return {f"+{name}" for name in features} <= set(self.features.split(","))
+        return all(f",+{name}," in f",{self.features}," for name in features)
 
     @property
     def is_x86(self) -> bool:

@@ -1,15 +1,15 @@
 """Rules for calls, loops, branches and the grid."""
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn
 
 from jdnn.pallas.llvm import flow, ir
-from jdnn.pallas.llvm.builder import Argument, Builder, Value, scalar, unsupported
+from jdnn.pallas.llvm.builder import Argument, Builder, scalar, unsupported
 from jdnn.pallas.llvm.flow import Values
 from jdnn.pallas.llvm.ir import I32, I64, VOID
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 
 
-@lowers("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
+@lowers("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "jdnn_call")
 def _call(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
     return lowering.run(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"], operands)
 
@@ -61,94 +61,46 @@ def _num_programs(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values
     return [scalar(I32(lowering.grid[eqn.params["axis"]]))]
 
 
-def _increment(body: ClosedJaxpr, position: int) -> int | None:
-    """What a loop's body adds to a signed scalar, at a negative position in its carry."""
-    before, after = body.jaxpr.invars[position], body.jaxpr.outvars[position]
-    if aval_of(before).shape or aval_of(before).dtype.kind != "i":
-        return None
-    if after is before:
-        return 0
-    for eqn in body.jaxpr.eqns:
-        if eqn.primitive.name == "add" and eqn.outvars[0] is after:
-            old, term = eqn.invars
-            return int(term.val) if old is before and isinstance(term, Literal) else None
-    return None
-
-
 @lowers("while")
 def _while(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
-    """The loop that `fori_loop` makes is told by its counter, whose bounds then spare clamps."""
-    builder, test, body = lowering.builder, eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    first, count = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    test_consts, consts = operands[:first], operands[first : first + count]
-    initial = operands[first + count :]
-    stop = _limit(test, body, test_consts + initial, len(initial))
-    if stop is None:
-        return flow.loop(
-            builder,
-            initial,
-            lambda carry: lowering.run(test, test_consts + carry)[0].only,
-            lambda carry: lowering.run(body, consts + carry),
-        )
-    start = initial[0].only
-
-    def step(counter: ir.Value, rest: Values) -> Values:
-        return lowering.run(body, [*consts, scalar(counter), *rest])[1:]
-
-    rest = flow.count(builder, start, stop, initial[1:], step)
-    return [scalar(builder.extremum("smax", start, stop)), *rest]
-
-
-def _limit(test: ClosedJaxpr, body: ClosedJaxpr, args: Values, carried: int) -> ir.Value | None:
-    """The fixed number up to which a loop counts its first carry by ones, if that is its test."""
-    eqns, inputs = test.jaxpr.eqns, test.jaxpr.invars
-    if [eqn.primitive.name for eqn in eqns] != ["lt"] or test.jaxpr.outvars != eqns[0].outvars:
-        return None
-    counter, limit = eqns[0].invars
-    if counter is not inputs[-carried] or _increment(body, -carried) != 1:
-        return None
-    if not isinstance(limit, Var) or limit not in inputs:
-        return None
-    position = inputs.index(limit) - len(inputs)
-    return args[position].only if position < -carried or _increment(body, position) == 0 else None
+    params = eqn.params
+    test_consts, rest = operands[: params["cond_nconsts"]], operands[params["cond_nconsts"] :]
+    body_consts, initial = rest[: params["body_nconsts"]], rest[params["body_nconsts"] :]
+    return flow.loop(
+        lowering.builder,
+        initial,
+        lambda carry: lowering.run(params["cond_jaxpr"], test_consts + carry)[0].only,
+        lambda carry: lowering.run(params["body_jaxpr"], body_consts + carry),
+    )
 
 
 @lowers("scan")
 def _scan(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
-    """A loop with a static trip count, unrolled as the kernel asks.
-
-    A carry that grows by a constant is computed from the loop's counter, which bounds it.
-    """
-    builder, body, length = lowering.builder, eqn.params["jaxpr"], eqn.params["length"]
+    body, fixed = eqn.params["jaxpr"], len(operands) - len(eqn.outvars)
     outer, inner = [*eqn.invars, *eqn.outvars], [*body.in_avals, *body.out_avals]
     if any(aval_of(var).shape != aval.shape for var, aval in zip(outer, inner, strict=True)):
         raise unsupported("the primitive 'scan' over arrays")
-    fixed, unroll = len(operands) - len(eqn.outvars), max(1, min(eqn.params["unroll"], length))
-    consts, initial = operands[:fixed], operands[fixed:]
-    increments = [_increment(body, position) for position in range(-len(initial), 0)]
+    return flow.unrolled(
+        lowering.builder,
+        I64(eqn.params["length"]),
+        eqn.params["unroll"],
+        operands[fixed:],
+        lambda _, carry: lowering.run(body, operands[:fixed] + carry),
+    )
 
-    def carried(state: Values) -> Values:
-        return [value for value, by in zip(state, increments, strict=True) if by is None]
 
-    def state_after(turns: ir.Value, carry: Values) -> Values:
-        def grown(start: ir.Value, by: int) -> Value:
-            growth = builder.mul(builder.sext(turns, start.type), start.type(by * unroll))
-            return scalar(builder.add(start, growth))
-
-        rest, pairs = iter(carry), zip(initial, increments, strict=True)
-        return [next(rest) if by is None else grown(start.only, by) for start, by in pairs]
-
-    def steps(count: int, state: Values) -> Values:
-        for _ in range(count):
-            state = lowering.run(body, consts + state)
-        return state
-
-    def turn(counter: ir.Value, carry: Values) -> Values:
-        return carried(steps(unroll, state_after(counter, carry)))
-
-    turns = (I32 if length <= I32.high else I64)(length // unroll)
-    carry = flow.count(builder, turns.type(0), turns, carried(initial), turn)
-    return steps(length % unroll, state_after(turns, carry))
+@lowers("jdnn_fold")
+def _fold(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
+    """Unlike the counter of JAX's loops, this one has bounds, which spare most clamps."""
+    body, (count, *rest) = eqn.params["jaxpr"], operands
+    consts, initial = rest[: len(body.constvars)], rest[len(body.constvars) :]
+    return flow.unrolled(
+        lowering.builder,
+        count.only,
+        eqn.params["unroll"],
+        initial,
+        lambda counter, carry: lowering.run(body, [*consts, scalar(counter), *carry]),
+    )
 
 
 @lowers("cond")

@@ -4,6 +4,7 @@ Each is run in NumPy on the lanes' own numbers, and what comes out is the shuffl
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -77,6 +78,8 @@ def broadcast_operands(builder: Builder, eqn: JaxprEqn, operands: Sequence[Value
     def broadcast(value: Value, own: tuple[int, ...]) -> Value:
         if own == shape:
             return value
+        if value.lanes == 1 and 0 not in shape:
+            return builder.splat(value, math.prod(shape))
         lanes = np.arange(value.lanes).reshape(own)
         return _pick(builder, value.parts, np.broadcast_to(lanes, shape))
 

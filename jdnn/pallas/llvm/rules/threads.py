@@ -60,7 +60,7 @@ def _warp_sum(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[
         raise unsupported("`warp_sum` on a target without warps")
     if WARP % threads:
         raise unsupported(f"`warp_sum` over {threads} grid points, which do not divide a warp")
-    if {"cond", "scan", "while"} & set(lowering.enclosing):
+    if {"cond", "scan", "while", "jdnn_fold"} & set(lowering.enclosing):
         raise unsupported("`warp_sum` inside a loop or a branch, where threads may part")
 
     def butterfly(total: ir.Value) -> ir.Value:
