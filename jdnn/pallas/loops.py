@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast, overload
+from typing import Any, TypeVar, cast, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -115,10 +115,11 @@ def shifted(lanes: Lanes, by: Index) -> Lanes:
     return lanes_at(lanes.start + by, lanes.size)
 
 
-def chunk(index: Index, length: int, size: int) -> Range:
+def chunk(index: Index, length: Index, size: Index) -> Range:
     """The count and start of one chunk of an axis that is cut into chunks of `length`."""
     start = index * length
-    return length if size % length == 0 else _minimum(length, size - start), start
+    divides = isinstance(size, int) and isinstance(length, int) and size % length == 0
+    return length if divides else _minimum(length, size - start), start
 
 
 def even_chunk(size: int, longest: int) -> int:
@@ -135,13 +136,13 @@ def unsigned(index: Index) -> Index:
     return index if isinstance(index, int) else index.astype(jnp.uint32)
 
 
-def quotient(index: Index, divisor: int) -> Index:
+def quotient(index: Index, divisor: Index) -> Index:
     """`index // divisor` without the cost of negative numbers."""
     return index // divisor if isinstance(index, int) else _div(index, _like(index, divisor))
 
 
-def _like(index: Array, number: int) -> np.integer:
-    return index.dtype.type(number)
+def _like(index: Array, number: Index) -> Any:
+    return number if isinstance(number, Array) else index.dtype.type(number)
 
 
 @overload
@@ -155,7 +156,7 @@ def cdiv(count: Index, divisor: Index) -> Index:
     return pl.cdiv(count, divisor)
 
 
-def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
+def unravel(index: Index, shape: Sequence[Index]) -> list[Index]:
     """`jnp.unravel_index`, for an index that is in range."""
     digits = []
     for size in reversed(shape[1:]):

@@ -17,12 +17,24 @@ from jax.typing import DTypeLike
 from jdnn.pallas import llvm
 from jdnn.pallas.llvm import origin, staging
 from jdnn.pallas.loops import cdiv
-from jdnn.typing import Ref, Result, Results, Shape
+from jdnn.typing import Ref, Result, Shape
 
 
 def scratch(dtype: DTypeLike, *shape: int) -> Ref:
     """Memory that a grid point has to itself. A kernel gets it as a ref, with any contents."""
     return cast(Ref, pl.MemorySpace.ANY(shape, np.dtype(dtype)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Varying:
+    """Marks an array or a result for `Cpu.run`: the kernel reads this axis's length as it runs.
+
+    It then reads its grid likewise, so other lengths, such as of boxes, compile no new code. It may
+    only index the axis, and must take any number that follows from the length as an argument.
+    """
+
+    array: Any
+    axis: int
 
 
 @functools.cache
@@ -84,17 +96,19 @@ class Cpu:
     def run(
         self,
         kernel: Callable[..., None],
-        result: Result | Results | Sequence[Result],
+        result: object,
         grid: tuple[int, ...],
         arrays: Sequence[object],
         scratch: Sequence[object] = (),
     ) -> Any:
         """Calls `kernel(ids, *arrays, result, *scratch)` on whole-array refs, at each grid point.
 
-        `ids` is the point. The rest may be pytrees.
+        `ids` is the point. The rest may be pytrees. Any array or result may be `Varying`.
         """
-        inputs, outputs = jax.tree.leaves(arrays), jax.tree.leaves(result)
-        tree = jax.tree.structure((*arrays, result))
+        marked, tree = jax.tree.flatten((*arrays, result))
+        axes = tuple(x.axis if isinstance(x, Varying) else None for x in marked)
+        likes = [x.array if isinstance(x, Varying) else x for x in marked]
+        count = len(jax.tree.leaves(arrays))
 
         def scoped(*refs: Ref) -> None:
             def with_scratch(*buffers: Ref) -> None:
@@ -103,7 +117,12 @@ class Cpu:
 
             pl.run_scoped(with_scratch, *scratch)
 
-        results = self.compile(scoped, outputs, grid, kernel.__name__)(*inputs)
+        launched: Callable[..., None] = scoped
+        inputs, outputs = likes[:count], likes[count:]
+        if any(axis is not None for axis in axes):
+            launched = llvm.Resizable(scoped, axes)
+            inputs.insert(0, launched.sizes(grid, likes))
+        results = self.compile(launched, outputs, grid, kernel.__name__)(*inputs)
         return jax.tree.unflatten(jax.tree.structure(result), results)
 
     def compile(

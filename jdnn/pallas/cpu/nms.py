@@ -6,14 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from jdnn.geometry.options import NoOptions
 from jdnn.geometry.overlap import Corners, area, is_rotated, overlap
 from jdnn.geometry.rotated_overlap import RotatedBox
 from jdnn.pallas.cpu.box_iou import rotated_iou
-from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.loops import clear, each, each_block, fold, unsigned
-from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Result
+from jdnn.pallas.cpu.device import Cpu, Varying, scratch
+from jdnn.pallas.loops import clear, each, fold, unsigned
+from jdnn.typing import GridPoint, Index, Kernels, Ref, Result
 
 # A digit is a byte, so every key takes an even number of passes and ends where it began.
 _DIGIT_BITS = 8
@@ -50,7 +51,7 @@ def _key(score: Array, dtype: np.dtype) -> Array:
     return jnp.where(score == 0, middle, jnp.where(score > 0, middle - bits, middle + bits))
 
 
-def _sort(scores: Ref, sort: _Sort) -> Array:
+def _sort(scores: Ref, size: Array, sort: _Sort) -> Array:
     """Leaves the candidates in `sort.indices[0]`, best first, and returns their number.
 
     The sort is stable, and never sees a box that is no candidate.
@@ -61,7 +62,7 @@ def _sort(scores: Ref, sort: _Sort) -> Array:
         keys[0, count], indices[0, count] = _key(scores[box], keys.dtype), jnp.int32(box)
         return count + (scores[box] > -jnp.inf).astype(jnp.int32)
 
-    count = fold(scores.shape[0], list_candidate, jnp.int32(0))
+    count = fold(size, list_candidate, jnp.int32(0))
 
     @each(8 * keys.dtype.itemsize // _DIGIT_BITS)
     def sort_by_digit(step: Index) -> None:
@@ -159,18 +160,21 @@ def _nms(
         scores: Ref,
         classes: Ref,
         threshold: Ref,
-        out: Ref,
-        sort: _Sort,
-        kept: _Kept,
+        sizes: Ref,
+        results: tuple[Ref, ...],
+        places: Ref,
+        *chains: Ref,
     ) -> None:
-        (b,) = ids
-        candidates = _sort(scores.at[b], sort)
+        (b,), limit = ids, sizes[1]
+        out, keys, indices, *blocks = (ref.at[b] for ref in results)
+        sort, kept = _Sort(keys, indices, places), _Kept(*blocks, *chains)
+        candidates = _sort(scores.at[b], sizes[0], sort)
         for ref in (kept.newest, kept.room):
             clear(ref, (), _CHAINS)
 
-        @each_block(limit, 32)
-        def write_padding(lanes: Lanes) -> None:
-            out[b, lanes] = jnp.full(lanes.size, -1, jnp.int32)
+        @each(limit)
+        def write_padding(k: Index) -> None:
+            out[k] = jnp.int32(-1)
 
         def is_unfinished(state: tuple[Array, ...]) -> Array:
             rank, count, _ = state
@@ -182,7 +186,7 @@ def _nms(
             box, label = _with_area([boxes[b, index, k] for k in fields]), classes[b, index]
 
             def keep() -> tuple[Array, Array]:
-                out[b, count] = index
+                out[count] = index
                 return count + 1, _keep(kept, box, label, blocks)
 
             is_suppressed = _is_suppressed(kept, box, label, threshold[b])
@@ -192,19 +196,23 @@ def _nms(
         lax.while_loop(is_unfinished, try_candidate, start)
 
     blocks = 1 + limit // lanes + _CHAINS  # Each chain has at most one block that is not full.
-    sort = _Sort(
-        keys=scratch(f"u{scores.dtype.itemsize}", 2, size),
-        indices=scratch(jnp.int32, 2, size),
-        places=scratch(jnp.uint32, _DIGITS),
+    kept_fields = len(fields) + (not is_rotated(fields))
+
+    def for_each_set(dtype: DTypeLike, axis: int, *shape: int) -> Varying:
+        return Varying(Result((sets, *shape), dtype), 1 + axis)
+
+    # Scratch has a fixed size, so what grows with the boxes is a result that nothing reads.
+    results = (
+        Varying(result, 1),
+        for_each_set(f"u{scores.dtype.itemsize}", 1, 2, size),
+        for_each_set(jnp.int32, 1, 2, size),
+        for_each_set(boxes.dtype, 0, blocks, kept_fields, lanes),
+        for_each_set(classes.dtype, 0, blocks, lanes),
+        for_each_set(jnp.uint32, 0, blocks),
     )
-    kept = _Kept(
-        boxes=scratch(boxes.dtype, blocks, len(fields) + (not is_rotated(fields)), lanes),
-        classes=scratch(classes.dtype, blocks, lanes),
-        previous=scratch(jnp.uint32, blocks),
-        newest=scratch(jnp.uint32, _CHAINS),
-        room=scratch(jnp.uint32, _CHAINS),
-    )
-    return cpu.run(suppress, result, (sets,), (boxes, scores, classes, threshold), (sort, kept))
+    arrays = *(Varying(x, 1) for x in (boxes, scores, classes)), threshold, np.int32([size, limit])
+    counters = [scratch(jnp.uint32, count) for count in (_DIGITS, _CHAINS, _CHAINS)]
+    return cpu.run(suppress, results, (sets,), arrays, counters)[0]
 
 
 KERNELS: Kernels = {"out": _nms}

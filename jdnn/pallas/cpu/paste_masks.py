@@ -1,15 +1,15 @@
 """`forms.PASTE_MASKS` on the CPU. A *line* is a row of a mask, stretched to the image's width."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jdnn.geometry.options import NoOptions
 from jdnn.geometry.paste_masks import OUTSIDE, taps_at
-from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.tiles.bands import Bands
+from jdnn.pallas.cpu.device import Cpu, Varying, scratch
 from jdnn.pallas.llvm import intrinsics as simd
-from jdnn.pallas.loops import clear, each, each_block, fold
+from jdnn.pallas.loops import cdiv, chunk, clear, each, each_block, fold
 from jdnn.typing import GridPoint, Index, Kernels, Lanes, Ref, Result
 
 
@@ -22,12 +22,12 @@ def _forward(
     are kept, and they stay in the nearest cache. The time is that of writing to new memory.
     """
     (count, height, width), size, dtype = result.shape, masks.shape[1], masks.dtype
-    bands = Bands(height, cpu.chunk_size(height, among=count))
+    band = cpu.chunk_size(height, among=count)
 
     def paste_band(
-        ids: GridPoint, masks: Ref, rows: Ref, columns: Ref, out: Ref, lines: Ref
+        ids: GridPoint, band: Ref, masks: Ref, rows: Ref, columns: Ref, out: Ref, lines: Ref
     ) -> None:
-        r, (length, top) = ids[0], bands.rows(ids[1])
+        r, (length, top) = ids[0], chunk(ids[1], band[0], height)
 
         def stretch(line: Index) -> None:
             @each_block(width, cpu.lanes(dtype))
@@ -66,8 +66,9 @@ def _forward(
 
         fold(length, write_row, jnp.int32(0))
 
-    grid = count, bands.count
-    return cpu.run(paste_band, result, grid, (masks, rows, columns), [scratch(dtype, 2, width)])
+    *arrays, images = (Varying(x, 0) for x in (masks, rows, columns, result))
+    grid, lines = (count, cdiv(height, band)), scratch(dtype, 2, width)
+    return cpu.run(paste_band, images, grid, [np.int32([band]), *arrays], [lines])
 
 
 def _gradient(
@@ -109,8 +110,8 @@ def _gradient(
                     masks[r, line, low] += (1 - fraction) * lines[line, x]
                     masks[r, line, high] += fraction * lines[line, x]
 
-    arrays = out, rows, columns
-    return cpu.run(sum_into_mask, result, (count,), arrays, [scratch(dtype, size, width)])
+    *arrays, masks = (Varying(x, 0) for x in (out, rows, columns, result))
+    return cpu.run(sum_into_mask, masks, (count,), arrays, [scratch(dtype, size, width)])
 
 
 KERNELS: Kernels = {"out": _forward, "masks": _gradient}

@@ -8,12 +8,14 @@ from jdnn.pallas.llvm import intrinsics
 from jdnn.pallas.llvm.call import compiled_call
 from jdnn.pallas.llvm.grid import unvarying
 from jdnn.pallas.llvm.registry import why_unavailable
+from jdnn.pallas.llvm.sizes import Resizable
 from jdnn.pallas.llvm.target import CUDA, CUDA_90, WARP, Target, host_target
 
 __all__ = [
     "CUDA",
     "CUDA_90",
     "WARP",
+    "Resizable",
     "Target",
     "compiled_call",
     "host_target",

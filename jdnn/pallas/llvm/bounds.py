@@ -29,40 +29,50 @@ class Clamped(Value):
 
 
 def clamp(
-    builder: Builder, index: Value, dtype: np.dtype, size: int, length: int, element: ir.Type
+    builder: Builder,
+    index: Value,
+    dtype: np.dtype,
+    size: ir.Value | int,
+    length: int,
+    element: ir.Type,
 ) -> Value:
     """The interpreter's rule: a negative index counts from the end, then all are clamped.
 
     Nothing is emitted where the index's bounds prove it in range. Unsigned indices cost least.
     """
-    last = size - length
 
     def clamp_part(part: ir.Value) -> ir.Value:
         kind = shaped_like(part, element)
         start = builder.resize(part, kind, is_signed=dtype.kind == "i")
+        whole = kind(size) if isinstance(size, int) else size
         if dtype.kind == "i" and start.low < 0:
-            wrapped = builder.extremum("smax", builder.add(start, kind(size)), kind(0))
+            wrapped = builder.extremum("smax", builder.add(start, whole), kind(0))
             start = builder.select(builder.icmp_signed("<", start, kind(0)), wrapped, start)
-        return builder.extremum("umin", start, kind(last))
+        return builder.extremum("umin", start, builder.sub(whole, kind(length)))
 
     return each_part(clamp_part, index)
 
 
-def check(builder: Builder, eqn: JaxprEqn, index: Value, dtype: np.dtype, last: int) -> None:
+def check(
+    builder: Builder, eqn: JaxprEqn, index: Value, dtype: np.dtype, last: ir.Value | int
+) -> None:
     """Raises an access's flag if a lane of its index is negative or past `last`.
 
     A branch here would change which products LLVM fuses into sums, and so the kernel under test.
     """
     if not builder.target.traps or isinstance(index, Clamped):
         return
-    if all(part.low >= 0 and part.high <= last for part in index.parts):
+    least = last if isinstance(last, int) else last.low
+    if all(part.low >= 0 and part.high <= least for part in index.parts):
         return
     if str(eqn.source_info.name_stack).endswith(PREFETCHED):
         return
     flag = _flag(builder.module, source_info_util.summarize(eqn.source_info, num_frames=3))
     for part in builder.fill_padding(index, 0).parts if index.lanes > 1 else index.parts:
         wide = convert(builder, part, dtype, np.dtype(np.int64))
-        outside = builder.icmp_unsigned(">", wide, shaped_like(part, I64)(last))
+        outside = builder.icmp_unsigned(
+            ">", wide, wide.type(last) if isinstance(last, int) else last
+        )
         if outside.type.is_vector:
             outside = builder.intrinsic("vector.reduce.or", I1, outside)
         builder.store(builder.or_(builder.load(flag, I8, 1), builder.zext(outside, I8)), flag, 1)

@@ -47,8 +47,12 @@ class Value:
 
 
 @dataclasses.dataclass
-class Argument(Value):
-    """The address of one of the kernel's arguments, which it may only read."""
+class Buffer(Value):
+    """A ref's address. If the length of one `axis` is read at run time, that is a second part."""
+
+    # Whether it is one of the kernel's arguments, which the kernel may only read.
+    is_fixed: bool = False
+    axis: int | None = None
 
 
 def scalar(value: ir.Value) -> Value:

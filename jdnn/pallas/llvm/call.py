@@ -1,7 +1,6 @@
 """`pallas_call`, compiled, and the host's way to launch it. `cuda.py` has the other."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from jdnn.pallas.llvm.builder import Builder, Value
 from jdnn.pallas.llvm.grid import emit_point, trace, without_collections
 from jdnn.pallas.llvm.ir import I1, I64, POINTER, VOID
 from jdnn.pallas.llvm.rules.memory import CACHE_LINE
+from jdnn.pallas.llvm.sizes import Sizes, bytes_of
 from jdnn.pallas.llvm.target import WARP, Target
 from jdnn.typing import Shape, Shaped
 
@@ -72,33 +72,39 @@ def kernel_ir(
     Where grid points stand for a GPU's threads, one call of that runs a warp of them, in order.
     """
     module, results, inputs = ir.Module(), jax.tree.leaves(out_shape), len(args) - len(updated)
-    points, together = math.prod(grid), WARP if target.has_warps else 1
+    together = I64(WARP if target.has_warps else 1)
+
+    def sizes_at(addresses: Sequence[ir.Value]) -> Sizes:
+        return Sizes.read(builder, kernel, grid, addresses[:inputs], addresses[inputs:])
 
     def buffer(side: str, n: int) -> ir.Value:
         return builder.call_named(f"jdnn_{side}", POINTER, frame, I64(n))
 
+    def buffers() -> list[ir.Value]:
+        sides = ("argument", inputs), ("result", len(results))
+        return [buffer(side, n) for side, count in sides for n in range(count)]
+
     builder = Builder(module, target)
     index = builder.parameter(I64)
-    index.low, index.high = 0, max(points - 1, 0)
     # `noalias` constrains only memory that is written, and XLA gives each result its own.
     pointers = range(1 + inputs + len(results))
-    scratch, *refs = (builder.parameter(POINTER, "noalias") for _ in pointers)
-    jaxpr = trace(kernel, out_shape, grid, args[:inputs])
-    scratch_bytes = emit_point(builder, jaxpr, grid, index, scratch, refs[:inputs], refs[inputs:])
+    scratch, *addresses = (builder.parameter(POINTER, "noalias") for _ in pointers)
+    jaxpr, sizes = trace(kernel, out_shape, grid, args[:inputs]), sizes_at(addresses)
+    index.low, index.high = 0, max(sizes.points(builder).high - 1, 0)
+    scratch_bytes = emit_point(builder, jaxpr, sizes, index, scratch)
     builder.define("jdnn_body", how="internal")
 
     builder = Builder(module, target)
     frame, scratch, index = map(builder.parameter, (POINTER, POINTER, I64))
-    buffers = [buffer("argument", n) for n in range(inputs)]
-    buffers += [buffer("result", n) for n in range(len(results))]
+    addresses = buffers()
 
     def run_point(at: ir.Value, nothing: list[Value]) -> list[Value]:
-        builder.call_named("jdnn_body", VOID, at, scratch, *buffers)
+        builder.call_named("jdnn_body", VOID, at, scratch, *addresses)
         return nothing
 
     if target.has_warps:
-        first = builder.mul(index, I64(WARP))
-        stop = builder.extremum("smin", builder.add(first, I64(WARP)), I64(points))
+        first, points = builder.mul(index, together), sizes_at(addresses).points(builder)
+        stop = builder.extremum("smin", builder.add(first, together), points)
         flow.count(builder, first, stop, [], run_point)
     else:
         run_point(index, [])
@@ -106,14 +112,19 @@ def kernel_ir(
 
     builder = Builder(module, target)
     frame = builder.parameter(POINTER)
-    sizes = [result.size * result.dtype.itemsize for result in results]
-    for n, size in enumerate(sizes):
-        if size >= _HUGE_PAGES_FROM and "linux" in target.triple:
-            builder.call_named("jdnn_advise", VOID, frame, I64(n), I64(size))
+    addresses = buffers()
+    sizes = sizes_at(addresses)
+    counts = [
+        bytes_of(builder, *pair) for pair in zip(sizes.buffers[inputs:], results, strict=True)
+    ]
+    for n, count in enumerate(counts if "linux" in target.triple else ()):
+        advise = functools.partial(builder.call_named, "jdnn_advise", VOID, frame, I64(n), count)
+        flow.when(builder, builder.icmp_unsigned(">=", count, I64(_HUGE_PAGES_FROM)), advise)
     for k, n in enumerate(updated, inputs):
-        copy = buffer("result", n), buffer("argument", k), I64(sizes[n])
+        copy = addresses[inputs + n], buffer("argument", k), counts[n]
         builder.call_named("llvm.memcpy.p0.p0.i64", VOID, *copy, I1(0))
-    work = I64(-(-points // together)), I64(max(scratch_bytes, CACHE_LINE))
+    points = builder.add(sizes.points(builder), builder.sub(together, I64(1)))
+    work = builder.divide("udiv", points, together), I64(max(scratch_bytes, CACHE_LINE))
     error = builder.call_named("jdnn_launch", POINTER, frame, ir.Value(POINTER, "@point"), *work)
     builder.define(jit.HANDLER, error)
     return str(module)

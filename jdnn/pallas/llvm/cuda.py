@@ -11,6 +11,7 @@ from jdnn.pallas.llvm.builder import Builder, unsupported
 from jdnn.pallas.llvm.flow import when
 from jdnn.pallas.llvm.grid import emit_point, trace
 from jdnn.pallas.llvm.ir import I32, I64, POINTER
+from jdnn.pallas.llvm.sizes import Sizes
 from jdnn.pallas.llvm.target import Target
 from jdnn.typing import Result, Shape, Shaped
 
@@ -46,13 +47,11 @@ def kernel_ptx(
         builder.zext(builder.call_named(f"llvm.nvvm.read.ptx.sreg.{register}.x", I32), I64)
         for register in ("ctaid", "tid")
     )
-    points, jaxpr = math.prod(grid), trace(kernel, out_shape, grid, args[:inputs])
+    jaxpr = trace(kernel, out_shape, grid, args[:inputs])
     index = builder.add(builder.mul(block, I64(BLOCK_THREADS)), thread)
-    when(
-        builder,
-        builder.icmp_unsigned("<", index, I64(points)),
-        lambda: emit_point(builder, jaxpr, grid, index, POINTER.zero, refs[:inputs], refs[inputs:]),
-    )
+    sizes = Sizes.read(builder, kernel, grid, refs[:inputs], refs[inputs:])
+    exists = builder.icmp_unsigned("<", index, sizes.points(builder))
+    when(builder, exists, lambda: emit_point(builder, jaxpr, sizes, index, POINTER.zero))
     builder.define(_entry_name(name), how="ptx_kernel")
     with jit.optimised(str(builder.module), target) as (machine, module):
         ptx = machine.emit_assembly(module)

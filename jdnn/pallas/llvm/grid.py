@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -12,10 +11,11 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 
 from jdnn.pallas.llvm import bounds, ir, staging
-from jdnn.pallas.llvm.builder import Argument, Builder, scalar, unsupported
-from jdnn.pallas.llvm.ir import I32
+from jdnn.pallas.llvm.builder import Builder, scalar, unsupported
+from jdnn.pallas.llvm.ir import I32, I64
 from jdnn.pallas.llvm.lowering import Lowering
-from jdnn.typing import Shape, Shaped
+from jdnn.pallas.llvm.sizes import Sizes
+from jdnn.typing import Ref, Shape, Shaped
 
 # Any pytree of shapes and types.
 Results = TypeVar("Results")
@@ -54,31 +54,33 @@ def trace(
         if max(shape, default=0) >= 2**31:
             raise unsupported(f"a grid or an array of shape {shape}: each axis has 32-bit indices")
 
-    # `pallas_call` would trace an index map for every ref, so it only sets the grid.
-    def with_refs(_: object) -> None:
-        pl.run_scoped(kernel, *(pl.MemorySpace.ANY(like.shape, like.dtype) for like in likes))
+    def with_a_result(*refs: Ref) -> jax.Array:
+        kernel(*refs)
+        return jax.numpy.int32(0)
+
+    # `pallas_call` would trace an index map for every ref, so it only sets the grid. The result
+    # keeps JAX from dropping the scope.
+    def with_refs(out: Ref) -> None:
+        refs = (pl.MemorySpace.ANY(like.shape, like.dtype) for like in likes)
+        out[0] = pl.run_scoped(with_a_result, *refs)
 
     unused = unvarying(jax.ShapeDtypeStruct((1,), np.int32))
     with staging.for_backend(True):
         traced = jax.make_jaxpr(pl.pallas_call(with_refs, unused, grid=grid))()
-    return traced.eqns[-1].params["jaxpr"].eqns[-1].params["jaxpr"]
+    return traced.eqns[-1].params["jaxpr"].eqns[0].params["jaxpr"]
 
 
 def emit_point(
-    builder: Builder,
-    jaxpr: Jaxpr,
-    grid: Shape,
-    index: ir.Value,
-    scratch: ir.Value,
-    arguments: Sequence[ir.Value],
-    results: Sequence[ir.Value],
+    builder: Builder, jaxpr: Jaxpr, sizes: Sizes, index: ir.Value, scratch: ir.Value
 ) -> int:
     """Emits the point at a 64-bit row-major `index`. Returns the bytes of scratch that it needs."""
-    rest, ids = builder.trunc(index, I32) if math.prod(grid) < 2**32 else index, []
-    for size in map(rest.type, reversed(grid)):
+    kind = I32 if sizes.points(builder).high <= I32.high else I64
+    rest, ids = builder.trunc(index, kind), []
+    for size in (builder.trunc(size, kind) for size in reversed(sizes.grid)):
         ids.append(scalar(builder.trunc(builder.divide("urem", rest, size), I32)))
         rest = builder.divide("udiv", rest, size)
+    grid = [scalar(builder.trunc(size, I32)) for size in sizes.grid]
     lowering = Lowering(builder, scalar(scratch), grid, ids[::-1])
-    lowering.run(jaxpr, [*(Argument((address,)) for address in arguments), *map(scalar, results)])
+    lowering.run(jaxpr, sizes.buffers)
     bounds.trap_where_flagged(builder)
     return lowering.scratch_bytes

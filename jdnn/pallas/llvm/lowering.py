@@ -35,7 +35,9 @@ aval_of: Callable[[Var | Literal], Aval] = operator.attrgetter("aval")
 class Lowering:
     """The state of one grid point's code. `scratch_bytes` grows to the space that it needs."""
 
-    def __init__(self, builder: Builder, scratch: Value, grid: Sequence[int], ids: Sequence[Value]):
+    def __init__(
+        self, builder: Builder, scratch: Value, grid: Sequence[Value], ids: Sequence[Value]
+    ):
         self.builder, self.target = builder, builder.target
         self.grid, self.program_ids = grid, ids
         self.scratch, self.scratch_bytes = scratch, 0

@@ -22,6 +22,7 @@ from jax.experimental import pallas as pl
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.roi_bins import rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.roi.launch import per_box
 from jdnn.pallas.cpu.roi.lists import Box, Lists
 from jdnn.pallas.cpu.roi.order import visiting_order
 from jdnn.pallas.cpu.roi.pooling import PER_BIN, Bin
@@ -93,7 +94,7 @@ def each_box_in_band(
             rows = bins_that_reach(refs["top"].at[box], refs["bottom"].at[box], band)
             pl.when(rows[0] > 0)(lambda: body(box, rows))
 
-    return lambda body: each(refs["order"].shape[1])(functools.partial(one_box, body))
+    return lambda body: each(refs["boxes"][0])(functools.partial(one_box, body))
 
 
 class BandSums(NamedTuple):
@@ -222,4 +223,5 @@ def spread_bins(
     spare = [scratch(kind, tiles.width) for kind in (jnp.uint32, dtype)]
     packed = [] if in_place else [scratch(dtype, bands.height * width, tiles.width)]
     like = Result(by_position(result.shape), result.dtype)
-    return cpu.run(kernel, like, grid, [arrays], [lists, stages, spare, *packed])
+    given = per_box(arrays, boxes=arrays["order"].shape[1])
+    return cpu.run(kernel, like, grid, [given], [lists, stages, spare, *packed])

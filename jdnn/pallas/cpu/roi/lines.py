@@ -29,7 +29,7 @@ from jdnn.pallas.cpu.roi.bands import (
     fewest_rows,
     reaches,
 )
-from jdnn.pallas.cpu.roi.launch import Launch
+from jdnn.pallas.cpu.roi.launch import Launch, per_box
 from jdnn.pallas.cpu.roi.lists import AxisLists, Box, Lists, covering, each_entry
 from jdnn.pallas.cpu.roi.order import visiting_order
 from jdnn.pallas.cpu.tiles.bands import Bands
@@ -152,7 +152,7 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
     def pool_box(
         ids: GridPoint, refs: Refs, out: Ref, lists: Lists, segments: Ref, *squares: Ref
     ) -> None:
-        box, (down, across), mine = (ids[0], ids[1]), lists, chunk(ids[2], share, lines)
+        box, (down, across), mine = (ids[0], ids[1]), lists, chunk(ids[2], refs["share"][0], lines)
         image, (pixels, sums) = refs["image"][box], (_Squares(s, side, block) for s in squares)
         lists.fill(refs, box, covering(mine, blocks))
         each_segment = pixels.list_segments(segments, across, (bins_x, 0), (segments.shape[0], 0))
@@ -201,7 +201,9 @@ def forward(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) ->
     arrays = arrays | {"x": x_like.reshape(_by_rows(x_like.shape))}
     like, grid = Result(_by_rows(result.shape), result.dtype), (sets, boxes, cdiv(lines, share))
     buffers = _scratch(cpu, x_like, result, options)
-    return Launch(roi_lines_sum, {"out": like}, grid, [arrays], buffers)
+    return Launch(
+        roi_lines_sum, per_box({"out": like}), grid, [per_box(arrays, share=share)], buffers
+    )
 
 
 def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arrays) -> Array:
@@ -287,4 +289,6 @@ def input_gradient(cpu: Cpu, options: RoiSumOptions, result: Result, arrays: Arr
     buffers = totals, *_scratch(cpu, result, out_like, options)
     like = Result(_by_rows(result.shape), result.dtype)
     grid = sets, images, bands.count, cdiv(row_segments, share)
-    return cpu.run(roi_lines_spread, like, grid, [arrays], buffers)
+    return cpu.run(
+        roi_lines_spread, like, grid, [per_box(arrays, boxes=out_like.shape[1])], buffers
+    )

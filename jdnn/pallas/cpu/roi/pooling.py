@@ -9,7 +9,6 @@ tile of every pixel into channels-last scratch, since planes would cost a load f
 tile has several registers, which share the cost of finding each pixel.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from jax.experimental import pallas as pl
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.roi_bins import axis_names, rows_and_columns
 from jdnn.pallas.cpu.device import Cpu, scratch
-from jdnn.pallas.cpu.roi.launch import Launch
+from jdnn.pallas.cpu.roi.launch import Launch, per_box
 from jdnn.pallas.cpu.roi.lists import Box, Lists, triple
 from jdnn.pallas.cpu.roi.order import visiting_order
 from jdnn.pallas.cpu.roi.tiles import MOST_BLOCKS, RoiTile, RoiTiles, by_position
@@ -34,6 +33,7 @@ from jdnn.pallas.loops import (
     chunk,
     each,
     lanes_at,
+    quotient,
     round_up,
     unravel,
     unsigned,
@@ -119,11 +119,12 @@ class _Pooling(NamedTuple):
         tile.each_position(self.stages, box, positions, given, found, one_bin)
 
 
-def _direct(boxes: int, bin_rows: Bands, ids: GridPoint, pooling: _Pooling) -> None:
+def _direct(ids: GridPoint, pooling: _Pooling) -> None:
     x, images, tiles = pooling.inputs["x"], pooling.inputs["image"], pooling.tiles
-    rows, dtype = bin_rows.rows(ids[2]), accumulator_type(x)
+    boxes, together, height = (pooling.inputs[name][0] for name in ("boxes", "together", "height"))
+    rows, dtype = chunk(ids[2], height, pooling.bins[0]), accumulator_type(x)
 
-    @each(*chunk(ids[1], boxes, images.shape[1]))
+    @each(*chunk(ids[1], together, boxes))
     def one_box(turn: Index) -> None:
         box = ids[0], pooling.inputs["order"][ids[0], turn]
         image, (count, first) = (ids[0], images[box]), (n * pooling.bins[1] for n in rows)
@@ -137,13 +138,13 @@ def _direct(boxes: int, bin_rows: Bands, ids: GridPoint, pooling: _Pooling) -> N
             tiles.walk((tiles.count, 0), (count, first), one_tile)
 
 
-def _packed(shares: int, ids: GridPoint, pooling: _Pooling, packed: Ref) -> None:
+def _packed(ids: GridPoint, pooling: _Pooling, packed: Ref) -> None:
     (set_, image, number, share), inputs, tiles = ids, pooling.inputs, pooling.tiles
-    x, boxes = inputs["x"].at[set_], inputs["image"].shape[1]
+    x, boxes, shares = inputs["x"].at[set_], inputs["boxes"][0], inputs["shares"][0]
     read_run(tiles, x, Run(image, 0, 0, 0, x.shape[4]), number, packed)
     # Shares are interleaved, since an image's boxes come together. Tiles start at different boxes:
     # threads that met at a fresh page of the result would each have it cleared.
-    count, head_start = cdiv(boxes - share, shares), number * (boxes // (shares * tiles.count))
+    count, head_start = cdiv(boxes - share, shares), number * quotient(boxes, shares * tiles.count)
 
     def one_tile(tile: RoiTile) -> None:
         bins, lanes = (math.prod(pooling.bins), 0), lanes_at(0, tile.size)
@@ -180,18 +181,19 @@ def pool_bins(
     threads = cpu.threads if set(wanted) <= set(PER_BIN) else 1
     tiles, pixels = tiles_for(cpu, schedule, x, threads), math.prod(sizes)
     grid: Shape
+    point: Callable[..., None]
     if schedule != PACKED:
         rows = Bands.for_threads(
             cpu, bins[0], among=sets * boxes, per_thread=tuning.POINTS_PER_THREAD
         )
         together = cpu.chunk_size(boxes, among=sets, per_thread=tuning.BOX_POINTS_PER_THREAD)
         grid, packed = (sets, cdiv(boxes, together), rows.count), []
-        point = functools.partial(_direct, together, rows)
+        point, plan = _direct, {"together": together, "height": rows.height}
     else:
         affordable = int(boxes * math.prod(bins) / (tuning.BINS_PER_PACKED_PIXEL * images * pixels))
         enough = cdiv(tuning.POINTS_PER_THREAD * cpu.threads, sets * images * tiles.count)
         shares = max(min(enough, affordable), 1)
-        grid, point = (sets, images, tiles.count, shares), functools.partial(_packed, shares)
+        grid, point, plan = (sets, images, tiles.count, shares), _packed, {"shares": shares}
         packed = [scratch(dtype, round_up(pixels, tiles.side), tiles.width)]
 
     def kernel(
@@ -209,4 +211,5 @@ def pool_bins(
     }
     operands: dict[str, Shaped] = {**arrays, **wanted}
     stages = tiles.stages({name: operands[name] for name in PER_BIN if name in operands})
-    return Launch(kernel, outputs, grid, [inputs], [(lists, stages), *packed])
+    given = per_box(inputs, boxes=boxes, **plan)
+    return Launch(kernel, per_box(outputs), grid, [given], [(lists, stages), *packed])

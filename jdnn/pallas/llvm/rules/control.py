@@ -1,11 +1,13 @@
 """Rules for calls, loops, branches and the grid."""
 
+import dataclasses
+
 from jax.extend.core import JaxprEqn
 
 from jdnn.pallas.llvm import flow, ir
-from jdnn.pallas.llvm.builder import Argument, Builder, scalar, unsupported
+from jdnn.pallas.llvm.builder import Buffer, Builder, scalar, unsupported
 from jdnn.pallas.llvm.flow import Values
-from jdnn.pallas.llvm.ir import I32, I64, VOID
+from jdnn.pallas.llvm.ir import I64, VOID
 from jdnn.pallas.llvm.lowering import Lowering, aval_of, lowers
 
 
@@ -16,12 +18,9 @@ def _call(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
 
 def outlined(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
     """`intrinsics.outline`. The function takes the scratch, the grid point and the operands."""
-    given, module = [lowering.scratch, *lowering.program_ids, *operands], lowering.builder.module
-    builder, parts, axes = (
-        Builder(module, lowering.target),
-        flow.parts_of(given),
-        len(lowering.grid),
-    )
+    module, axes = lowering.builder.module, len(lowering.grid)
+    given = [lowering.scratch, *lowering.grid, *lowering.program_ids, *operands]
+    builder, parts = Builder(module, lowering.target), flow.parts_of(given)
 
     def received(part: ir.Value) -> ir.Value:
         if part.is_constant:
@@ -30,14 +29,13 @@ def outlined(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
         parameter.low, parameter.high = part.low, part.high
         return parameter
 
-    scratch, *rest = flow.regrouped(map(received, parts), given)
-    rest = [
-        Argument(v.parts) if isinstance(g, Argument) else v
-        for v, g in zip(rest, given[1:], strict=True)
-    ]
-    inner = Lowering(builder, scratch, lowering.grid, rest[:axes])
+    scratch, *rest = (
+        dataclasses.replace(old, parts=new.parts) if isinstance(old, Buffer) else new
+        for old, new in zip(given, flow.regrouped(map(received, parts), given), strict=True)
+    )
+    inner = Lowering(builder, scratch, rest[:axes], rest[axes : 2 * axes])
     inner.scratch_bytes, inner.enclosing = lowering.scratch_bytes, lowering.enclosing
-    inner.run(eqn.params["jaxpr"], rest[axes:])
+    inner.run(eqn.params["jaxpr"], rest[2 * axes :])
     name = f"outlined.{len(module)}"
     builder.define(name, how="internal", after="noinline")
     lowering.scratch_bytes = inner.scratch_bytes
@@ -58,7 +56,7 @@ def _program_id(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
 
 @lowers("num_programs")
 def _num_programs(lowering: Lowering, eqn: JaxprEqn, operands: Values) -> Values:
-    return [scalar(I32(lowering.grid[eqn.params["axis"]]))]
+    return [lowering.grid[eqn.params["axis"]]]
 
 
 @lowers("while")

@@ -12,8 +12,8 @@ from jax.extend.core import DropVar, JaxprEqn
 
 from jdnn.pallas.llvm import access, alignment, bounds, ir
 from jdnn.pallas.llvm.builder import (
-    Argument,
     Aval,
+    Buffer,
     Builder,
     Value,
     each_part,
@@ -82,8 +82,12 @@ class _View(NamedTuple):
     start: access.Span
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    # An axis and its length at run time. The length in `shape` is only that of this trace.
+    varying: tuple[int, ir.Value] | None = None
 
     def contiguous(self) -> access.Span:
+        if self.varying:
+            raise unsupported("anything but an index along an axis whose length varies")
         dense = zip(self.shape, self.strides, _dense_strides(self.shape), strict=True)
         if any(size > 1 and stride != expected for size, stride, expected in dense):
             raise unsupported("a slice that is not contiguous in its ref")
@@ -219,11 +223,12 @@ def _locate(
         raise unsupported(f"a boolean or empty ref, here {ref}")
     size = math.prod(ref.shape)
     aligned = alignment.of_buffer(builder.target, size * ref.dtype.itemsize)
-    is_fixed = isinstance(operands[0], Argument)
-    if is_fixed and eqn.primitive.name != "get":
+    buffer = operands[0] if isinstance(operands[0], Buffer) else Buffer(operands[0].parts)
+    if buffer.is_fixed and eqn.primitive.name != "get":
         raise unsupported("a store to one of the kernel's arguments")
-    whole = access.Span(operands[0].only, ref.dtype, size, aligned, is_fixed)
-    view = _View(whole, ref.shape, _dense_strides(ref.shape))
+    whole = access.Span(buffer.parts[0], ref.dtype, size, aligned, buffer.is_fixed)
+    varying = None if buffer.axis is None else (buffer.axis, buffer.parts[1])
+    view = _View(whole, ref.shape, _dense_strides(ref.shape), varying)
     leaves = [_Index(x, aval_of(var)) for x, var in zip(operands, eqn.invars, strict=True)][skip:]
     transforms = eqn.params["tree"].unflatten(leaves)
     for transform in transforms:
@@ -241,34 +246,54 @@ def _locate(
 
 
 def _narrow(builder: Builder, eqn: JaxprEqn, view: _View, indexer: _Indexer) -> _View:
-    address, dtype, _, aligned, is_fixed = view.start
+    (address, dtype, _, aligned, is_fixed), varying = view.start, None
     shape, strides, terms = [], [], []
-    for size, stride, index in zip(view.shape, view.strides, indexer.indices, strict=True):
-        start, length = index, 1
+    varying_axis, varying_size = view.varying or (-1, I64(0))
+    for axis, index in enumerate(indexer.indices):
+        start, length, size, stride = index, 1, view.shape[axis], view.strides[axis]
         if isinstance(index, pl.Slice):
             if index.stride != 1 or not isinstance(index.size, int) or not 0 < index.size <= size:
                 raise unsupported(
                     "a slice that is strided, empty, or of a dynamic or excess length"
                 )
+            if axis <= varying_axis and index.size < size:
+                raise unsupported("a slice along or before an axis whose length varies")
             start, length = cast(int | _Index, index.start), index.size
             shape.append(length)
             strides.append(stride)
-        if isinstance(start, _Index):
-            bounds.check(builder, eqn, start.value, start.aval.dtype, size - length)
-            first = bounds.clamp(builder, start.value, start.aval.dtype, size, length, I64).only
-        else:
-            number = cast(int, start)
-            number += size * (number < 0)
-            if not 0 <= number <= size - length:
-                bounds.check(builder, eqn, scalar(I64(number)), _INT64, size - length)
-            first = I64(min(max(number, 0), size - length))
+            if axis == varying_axis:
+                varying = len(shape) - 1, varying_size
+            if axis <= varying_axis:
+                continue
+        if axis <= varying_axis and shape:
+            raise unsupported("a slice before an index along or before an axis that varies")
+        extent = varying_size if axis == varying_axis else I64(size)
+        first = _first(builder, eqn, cast(int | _Index, start), extent, length)
+        if axis < varying_axis:
+            first, stride = builder.mul(first, varying_size), stride // view.shape[varying_axis]
         terms.append((first, stride))
         aligned = alignment.after(aligned, first, stride * dtype.itemsize)
-    address = alignment.enforced(
-        builder, builder.offset(address, terms, element_type(dtype)), aligned
-    )
+    address = builder.offset(address, terms, element_type(dtype))
+    address = alignment.enforced(builder, address, aligned)
     span = access.Span(address, dtype, math.prod(shape), aligned, is_fixed)
-    return _View(span, tuple(shape), tuple(strides))
+    return _View(span, tuple(shape), tuple(strides), varying)
+
+
+def _first(
+    builder: Builder, eqn: JaxprEqn, start: int | _Index, size: ir.Value, length: int
+) -> ir.Value:
+    """Where a slice begins, once it has been moved inside its axis."""
+    if isinstance(start, _Index):
+        index, dtype = start.value, start.aval.dtype
+    elif 0 <= start <= size.low - length:
+        return I64(start)
+    else:
+        index, dtype = scalar(builder.add(size, I64(start)) if start < 0 else I64(start)), _INT64
+    if builder.target.traps:
+        bounds.check(builder, eqn, index, dtype, builder.sub(size, I64(length)))
+    if not isinstance(start, _Index):
+        index = scalar(builder.extremum("smax", index.only, I64(0)))
+    return bounds.clamp(builder, index, dtype, size, length, I64).only
 
 
 def _flat_indices(builder: Builder, eqn: JaxprEqn, view: _View, vectors: Sequence[_Index]) -> Value:

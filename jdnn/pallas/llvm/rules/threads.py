@@ -55,7 +55,7 @@ def _reduce(builder: Builder, address: ir.Value, terms: list[ir.Value], dtype: n
 
 @lowers("jdnn_warp_sum")
 def _warp_sum(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
-    builder, threads = lowering.builder, lowering.grid[-1]
+    builder, threads = lowering.builder, lowering.grid[-1].only.high
     if not lowering.target.has_warps:
         raise unsupported("`warp_sum` on a target without warps")
     if WARP % threads:
