@@ -45,6 +45,8 @@ def compiled_call(
         # a flat array is many times slower.
         flat = [jax.ShapeDtypeStruct((like.size,), like.dtype) for like in shapes]
         operands = [lax.reshape(arg, [size for size in arg.shape if size != 1]) for arg in args]
+        inputs = len(args) - len(updated)
+        operands[inputs:] = [first.ravel() for first in operands[inputs:]]
         described = kernel, out_shape, grid, target, args
         if target.is_cuda:
             ptx = functools.partial(cuda.kernel_ptx, name, *described, updated)

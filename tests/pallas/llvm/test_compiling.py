@@ -21,6 +21,7 @@ pytestmark = cpu_only
 @pytest.fixture
 def modules(monkeypatch):
     """The IR that LLVM is given."""
+    registry.why_unavailable()  # Compiles the runtime.
     registry.wait()
     texts, emit = [], jit.emit
     monkeypatch.setattr(jit, "emit", lambda text, target: texts.append(text) or emit(text, target))
