@@ -21,7 +21,8 @@ LaneLoop = Callable[[Callable[[Lanes], None]], None]
 Range = tuple[Index, Index]
 
 
-_div, _rem, _minimum = map(staging.remembered, (lax.div, lax.rem, jnp.minimum))
+_div, _rem = staging.remembered(lax.div), staging.remembered(lax.rem)
+_minimum = staging.remembered(jnp.minimum)
 
 
 def lanes_at(start: Index, size: int) -> Lanes:

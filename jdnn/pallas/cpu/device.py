@@ -113,7 +113,8 @@ class Cpu:
         def scoped(*refs: Ref) -> None:
             def with_scratch(*buffers: Ref) -> None:
                 ids = tuple(map(pl.program_id, range(len(grid))))
-                staging.inlined(lambda ids: kernel(ids, *tree.unflatten(refs), *buffers), ids)
+                given = *jax.tree.unflatten(tree, refs), *buffers
+                staging.inlined(lambda ids: kernel(ids, *given), ids)
 
             pl.run_scoped(with_scratch, *scratch)
 

@@ -210,7 +210,11 @@ def _nms(
         for_each_set(classes.dtype, 0, blocks, lanes),
         for_each_set(jnp.uint32, 0, blocks),
     )
-    arrays = *(Varying(x, 1) for x in (boxes, scores, classes)), threshold, np.int32([size, limit])
+    arrays = (
+        *(Varying(x, 1) for x in (boxes, scores, classes)),
+        threshold,
+        np.array([size, limit], np.int32),
+    )
     counters = [scratch(jnp.uint32, count) for count in (_DIGITS, _CHAINS, _CHAINS)]
     return cpu.run(suppress, results, (sets,), arrays, counters)[0]
 

@@ -68,7 +68,7 @@ def _forward(
 
     *arrays, images = (Varying(x, 0) for x in (masks, rows, columns, result))
     grid, lines = (count, cdiv(height, band)), scratch(dtype, 2, width)
-    return cpu.run(paste_band, images, grid, [np.int32([band]), *arrays], [lines])
+    return cpu.run(paste_band, images, grid, [np.array([band], np.int32), *arrays], [lines])
 
 
 def _gradient(

@@ -63,7 +63,8 @@ class Lowering:
 
         def read(atoms: Sequence[Any]) -> list[Value]:
             return [
-                constant(x.val, x.aval.dtype) if type(x) is Literal else values[x] for x in atoms
+                constant(x.val, aval_of(x).dtype) if type(x) is Literal else values[x]
+                for x in atoms
             ]
 
         for eqn in jaxpr.eqns:

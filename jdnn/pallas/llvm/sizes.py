@@ -31,7 +31,9 @@ class Resizable:
 
     def sizes(self, grid: Shape, likes: Sequence[Shaped]) -> np.ndarray:
         pairs = zip(likes, self.axes, strict=True)
-        return np.int32([*grid, *(like.shape[axis] for like, axis in pairs if axis is not None)])
+        return np.array(
+            [*grid, *(like.shape[axis] for like, axis in pairs if axis is not None)], np.int32
+        )
 
 
 class Sizes(NamedTuple):

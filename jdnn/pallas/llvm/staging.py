@@ -164,17 +164,20 @@ def fold(count: Any, step: Callable[[Any, Carry], Carry], carry: Carry, unroll: 
     leaves, tree = jax.tree.flatten(carry)
     avals = [jax.typeof(leaf) for leaf in leaves]
     program, captured, returned = _stage(
-        lambda index, *own: step(index, tree.unflatten(own)), [ShapedArray((), np.int32), *avals]
+        lambda index, *own: step(index, jax.tree.unflatten(tree, own)),
+        [ShapedArray((), np.int32), *avals],
     )
     before, after = ([(x.shape, x.dtype) for x in side] for side in (avals, _avals(program)))
     if returned == tree and before == after:
-        return tree.unflatten(_fold_p.bind(count, *captured, *leaves, jaxpr=program, unroll=unroll))
+        return jax.tree.unflatten(
+            tree, _fold_p.bind(count, *captured, *leaves, jaxpr=program, unroll=unroll)
+        )
     if returned != tree or not any(aval.weak_type for aval in avals):
         raise TypeError(f"a loop's step must keep its carry's types, but {before} became {after}")
     # As in JAX's loops, a Python number takes the type that the step gives it.
     pairs = zip(leaves, avals, after, strict=True)
     typed = [jax.numpy.asarray(x, new[1] if old.weak_type else None) for x, old, new in pairs]
-    return fold(count, step, tree.unflatten(typed), unroll)
+    return fold(count, step, jax.tree.unflatten(tree, typed), unroll)
 
 
 def _avals(program: Program) -> list[Any]:
@@ -198,7 +201,8 @@ def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
         trace = find_top_trace(())
         if type(trace) is not _Staging or options:
             return function(*args, **options)
-        invars, types = [], []
+        invars: list[Atom] = []
+        types: list[object] = []
         for x in args:
             if isinstance(x, _NUMBERS):
                 invars.append(trace.atom(x))

@@ -29,7 +29,7 @@ def per_box(arrays: Mapping[str, object], **numbers: int) -> dict[str, object]:
     The kernel finds each of `numbers`, which follow from that one, as a ref of one element.
     """
     marked = {name: a if name == "x" else Varying(a, 1) for name, a in arrays.items()}
-    return marked | {name: np.int32([number]) for name, number in numbers.items()}
+    return marked | {name: np.array([number], np.int32) for name, number in numbers.items()}
 
 
 def end_to_end(launches: Sequence[Launch]) -> Launch:
@@ -53,5 +53,8 @@ def end_to_end(launches: Sequence[Launch]) -> Launch:
 
     first, points = launches[0], sum(math.prod(launch.grid) for launch in launches)
     kernel.__name__ = f"{first.kernel.__name__}_levels"
-    arrays = [np.int32(each.grid) for each in launches], [each.arrays for each in launches]
+    arrays = (
+        [np.array(each.grid, np.int32) for each in launches],
+        [each.arrays for each in launches],
+    )
     return Launch(kernel, first.results, (points,), arrays, ())
