@@ -43,6 +43,7 @@ test-install:
 
 stress: $(VENV)/has-test
 	$(BIN)/python -m tests.stress $(ARGS)
+	$(BIN)/python -m tests.accelerate.fuzz $(wordlist 1,2,$(ARGS))
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

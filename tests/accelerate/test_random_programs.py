@@ -1,0 +1,53 @@
+"""A few of the random programs that `make stress` runs by the thousand, and their judge."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.accelerate.fuzz import check_program
+from tests.accelerate.judge import assert_means_the_same
+from tests.support import cpu_only, normal
+
+pytestmark = cpu_only
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(10, 17), pytest.param(range(28, 40), marks=pytest.mark.slow)], ids=str
+)
+def test_random_programs(seeds):
+    reached = [check_program(seed)["reached jdnn's kernels"] for seed in seeds]
+    assert sum(reached) > len(seeds) / 2
+
+
+def gradients(x, weight):
+    def loss(x, weight):
+        y = jax.nn.relu(lax.conv(x, weight, (1, 1), "SAME"))
+        return (y * jnp.flip(x)).sum()
+
+    return jax.grad(loss, (0, 1))(x, weight)
+
+
+@pytest.mark.parametrize("error", [1e-3, np.nan])
+def test_the_judge_finds_one_wrong_element(error):
+    args = normal(1, 4, 12, 12), normal(4, 4, 3, 3)
+    dx, dw = jax.jit(gradients)(*args)
+    assert not assert_means_the_same((dx, dw), gradients, *args)
+    with pytest.raises(AssertionError, match=r"1 of 576 in result\[0\]"):
+        assert_means_the_same((dx.at[0, 1, 2, 3].add(error), dw), gradients, *args)
+
+
+def test_the_judge_lets_rounding_tip_a_tie_but_not_break_one_in_the_data():
+    def chosen(x):
+        return jax.grad(
+            lambda x: lax.reduce_window(x, -np.inf, lax.max, (2,), (2,), "VALID").sum()
+        )(x)
+
+    def doubled(x):
+        return chosen(2 * x)
+
+    second = np.float32([0, 1])
+    assert_means_the_same(second, doubled, np.float32([1 + 2e-7, 1]))
+    with pytest.raises(AssertionError, match="2 of 2"):
+        assert_means_the_same(second, doubled, np.float32([1, 1]))
