@@ -45,12 +45,15 @@ def rotated_roi_align(shape: tuple[int, ...], count: int, ratio: int = 2) -> Wor
         (ACTIVATION, PLAIN),
         partial(jdnn.roi_align, output_size=7, sampling_ratio=ratio, aligned=True, fmt=FORMAT),
         gradients=[0],
-        peers=openvino_peers(graph, (x, in_radians, upright[:, 0].astype(np.int32))),
+        # It takes seconds in either layout, so only its own is timed.
+        peers=openvino_peers(graph, (x, in_radians, upright[:, 0].astype(np.int32)))[:1],
     )
 
 
-def rotated_nms(count: int, threshold: float = 0.5) -> Workload:
+def rotated_nms(count: int, threshold: float = 0.7) -> Workload:
+    """All boxes have one area, so that none lies inside another: OpenCV takes that IoU as 1."""
     turned, scores = rotated_proposals(count)
+    turned[:, 2:4] *= 64 / np.sqrt(turned[:, 2:4].prod(1, keepdims=True))
     scores = scores + np.float32(1)  # The peers drop a score of 0.
 
     def call(*arrays: jax.Array, layout: str = "", **options: Any) -> jax.Array:

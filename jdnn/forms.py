@@ -157,23 +157,37 @@ ROI_PICK = Form(
     gpu=gpu_roi.PICK_KERNELS,
 )
 
-# out[b, r, block, p] = share[b, r] * sum_{k < samples[b, r, p]} the bilinear sample of x at k
+_LATTICES = dict.fromkeys(("image", "coordinates", "samples", "columns", "share"), "br")
+
+# out = share[b, r] * the sum of each bin's bilinear samples, for rotated boxes
 #
-# for bin p of a rotated box r, whose samples are the lattice `coordinates[b, r, :, p]` with so many
-# `columns` (see `geometry.rotated_roi`). x is [B, N, blocks, pixels, block], and a box reads one
-# `level` of one `image`. This is GATHER with a number of samples that the data decides.
+# Bin p has `samples[b, r, p]` of them, on the lattice `coordinates[b, r, :, p]` (see
+# `geometry.rotated_roi`). So this is GATHER, with a number of samples that the data decides.
 ROTATED_ROI_SUM = Form(
     name="rotated ROI sum",
     results={"out": "br"},
     linear={"x": "b", "coordinate_tangents": "br"},
-    indices=dict.fromkeys(("coordinates", "samples", "columns", "share", "image", "level"), "br"),
+    indices=_LATTICES,
     lists=("coordinate_tangents",),
     fused=("coordinates",),
-    options=options.RotatedRoiOptions,
+    options=options.RoiSumOptions,
     xla=rotated_roi.through(gather.KERNELS),
     accelerator=rotated_roi.through(gather.ACCELERATOR_KERNELS),
     cpu=cpu_rotated_roi.KERNELS,
     gpu=rotated_roi.through(gpu_gather.KERNELS),
+)
+
+# To ROTATED_ROI_SUM as ROI_PYRAMID is to ROI_SUM.
+ROTATED_ROI_PYRAMID = Form(
+    name="rotated ROI sum on a pyramid",
+    results={"out": "br"},
+    indices={"levels": "b", "level": "br", **_LATTICES},
+    lists=("levels",),
+    options=options.RoiSumOptions,
+    xla=rotated_roi.pyramid_through(gather.KERNELS),
+    accelerator=rotated_roi.pyramid_through(gather.ACCELERATOR_KERNELS),
+    cpu=cpu_rotated_roi.PYRAMID_KERNELS,
+    gpu=rotated_roi.pyramid_through(gpu_gather.KERNELS),
 )
 
 # out[n, i, j] = the IoU of a[n, i] and b[n, j]

@@ -51,12 +51,6 @@ class RoiMaxOptions:
 
 
 @dataclasses.dataclass(frozen=True)
-class RotatedRoiOptions:
-    rule: Rule  # From a sample's y, x, image and level to its four taps.
-    most_samples: int | None  # Bounds those of every bin; None if the data decides.
-
-
-@dataclasses.dataclass(frozen=True)
 class ConvOptions:
     conv: Convolution
     precision: lax.Precision

@@ -6,7 +6,7 @@ k // columns of it. Positions are linear in those six numbers, which carry the b
 """
 
 import dataclasses
-import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -87,31 +87,19 @@ def sample_positions(lattice: Sequence[Array], number: Array, columns: Array) ->
 
 @dataclasses.dataclass(frozen=True)
 class AlignRule:
-    """ROI Align's taps, at a y, an x, an image and a level.
+    """ROI Align's taps at a y, an x and an image, in maps of these `sizes` that lie end to end."""
 
-    The images lie end to end, and within each of them its levels, which have these `sizes`.
-    """
-
-    sizes: tuple[Shape, ...]
+    sizes: Shape
 
     def __call__(self, coordinates: list[Array], scale: Array, _: Array) -> Taps:
-        *position, image, level = coordinates
-
-        def of_level(values: Sequence[int]) -> Array:
-            chosen = jnp.full_like(level, values[0], jnp.int32)
-            for k, value in enumerate(values[1:], 1):
-                chosen = jnp.where(level == k, jnp.int32(value), chosen)
-            return chosen
-
-        *starts, pixels = itertools.accumulate((h * w for h, w in self.sizes), initial=0)
-        sizes = [of_level(axis) for axis in zip(*self.sizes, strict=True)]
-        first_row = image.astype(jnp.int32) * pixels + of_level(starts)
-        axes = list(map(_clamped_taps, position, sizes))
-        return combine(axes, sizes, scale, any_nan(position), first_row)
+        *position, image = coordinates
+        first_row = image.astype(jnp.int32) * math.prod(self.sizes)
+        axes = list(map(_clamped_taps, position, self.sizes))
+        return combine(axes, self.sizes, scale, any_nan(position), first_row)
 
 
-def _clamped_taps(position: Array, size: Array) -> list[Tap]:
+def _clamped_taps(position: Array, pixels: int) -> list[Tap]:
     """A sample within a pixel of the map moves onto it, and has no slope. Any other is outside."""
-    size = size.astype(position.dtype)
+    size = jnp.asarray(pixels, position.dtype)
     clamped = jnp.where(position < 0, 0, jnp.where(position < size - 1, position, size - 1))
     return linear_taps(jnp.where((position >= -1) & (position <= size), clamped, FAR_OUTSIDE), size)

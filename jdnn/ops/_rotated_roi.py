@@ -1,18 +1,20 @@
 """ROI Align of rotated boxes, from one map or from a pyramid."""
 
-import math
+import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn import checks, forms
 from jdnn.dtypes import accumulator_type, float_type
-from jdnn.geometry.options import RotatedRoiOptions
+from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.roi_bins import Boxes, read_boxes
-from jdnn.geometry.rotated_roi import AlignRule, lattices, longest_side
+from jdnn.geometry.rotated_roi import lattices, longest_side
+from jdnn.primitive.derivatives import with_derivatives_of
 from jdnn.primitive.rules import contract
-from jdnn.typing import Implementation, Result, Shape
+from jdnn.typing import Arrays, Implementation, Result, Shape
 
 
 def read_rotated_boxes(rois: Array, scale: Array, images: int) -> Boxes:
@@ -42,15 +44,26 @@ def align_rotated(
     ]
     found = lattices(boxes, degrees, bins, sizes, max_samples, aligned)
 
-    x = jnp.concatenate([lax.collapse(x, 2, 4) for x in levels], axis=2)
-    operands = found._asdict() | {"x": x, "image": boxes.image, "level": level[:, 0]}
-    operands["share"] = lax.stop_gradient(found.share).astype(accumulator_type(x))
-    leading = boxes.image.shape[0], x.shape[1]
-    y = contract(
-        forms.ROTATED_ROI_SUM,
-        RotatedRoiOptions(AlignRule(shapes), max_samples and max_samples**2),
-        route,
-        {"out": Result((1, *leading, math.prod(bins), x.shape[-1]), float_type(x))},
-        **{name: array[None] for name, array in operands.items()},
-    )["out"]
-    return y.reshape(*leading, *bins, x.shape[-1])
+    operands = found._asdict() | {"image": boxes.image}
+    operands["share"] = lax.stop_gradient(found.share).astype(accumulator_type(levels[0]))
+    operands, levels = jax.tree.map(lambda array: array[None], (operands, levels))
+    (_, _, blocks, _, _, block), options = levels[0].shape, RoiSumOptions(max_samples)
+    wanted = {"out": Result((1, level.shape[0], blocks, *bins, block), float_type(levels[0]))}
+
+    def on_map(x: Array, operands: Arrays) -> Array:
+        return contract(forms.ROTATED_ROI_SUM, options, route, wanted, x=x, **operands)["out"]
+
+    def at_once(levels: list[Array], level: Array, operands: Arrays) -> Array:
+        form = forms.ROTATED_ROI_PYRAMID
+        return contract(form, options, route, wanted, levels=levels, level=level.T, **operands)[
+            "out"
+        ]
+
+    def level_by_level(levels: list[Array], level: Array, operands: Arrays) -> Array:
+        own = (jnp.where(level[None] == k, operands["samples"], 0) for k in range(len(levels)))
+        terms = (on_map(x, operands | {"samples": n}) for x, n in zip(levels, own, strict=True))
+        return functools.reduce(jnp.add, terms)
+
+    if len(levels) == 1:
+        return on_map(levels[0], operands)[0]
+    return with_derivatives_of(level_by_level, at_once)(levels, level, operands)[0]

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jdnn.dtypes import accumulator_type
-from jdnn.geometry.options import GatherOptions, RotatedRoiOptions
-from jdnn.geometry.rotated_roi import sample_positions
+from jdnn.geometry.options import GatherOptions
+from jdnn.geometry.rotated_roi import AlignRule, sample_positions
 from jdnn.typing import FUSED, Kernels, Result
 from jdnn.xla.transpose import for_each
 
@@ -22,8 +22,8 @@ _MOST_SAMPLES, _ADAPTIVE_SAMPLES = 16, 4
 
 
 def _end_to_end(maps: Array) -> Array:
-    """[B, N, blocks, pixels, block] as the gather's [B, blocks, (N, pixels), block]."""
-    return lax.collapse(maps.swapaxes(1, 2), 2, 4)
+    """[B, N, blocks, H, W, block] as the gather's [B, blocks, (N, H, W), block]."""
+    return lax.collapse(maps.swapaxes(1, 2), 2, 5)
 
 
 def _in_steps(
@@ -37,12 +37,14 @@ def _in_steps(
     **arrays: Array,
 ) -> Array:
     """`arguments` are the route's device, if it has one, the options and the result."""
-    options: RotatedRoiOptions
     *device, options, result = arguments
-    count = min(options.most_samples or _ADAPTIVE_SAMPLES, _MOST_SAMPLES)
+    most = options.max_samples and options.max_samples**2
+    count, rule = (
+        min(most or _ADAPTIVE_SAMPLES, _MOST_SAMPLES),
+        AlignRule(arrays.get("x", result).shape[3:5]),
+    )
     maps = {key: _end_to_end(arrays[key]) for key in ("x", "out") if key in arrays}
-    share, *places = (arrays[key][..., None, None] for key in ("share", "image", "level"))
-    places = [place.astype(coordinates.dtype) for place in places]
+    share, image = (arrays[key][..., None, None] for key in ("share", "image"))
 
     def one_step(step: Array) -> Array:
         number = step * count + lax.broadcasted_iota(jnp.int32, (*samples.shape, count), 3)
@@ -53,7 +55,9 @@ def _in_steps(
 
         def points(lattices: Array) -> Array:
             lattice = jnp.unstack(lattices[..., None], axis=2)
-            return listed(*sample_positions(lattice, number, columns[..., None]), *places)
+            return listed(
+                *sample_positions(lattice, number, columns[..., None]), image.astype(lattices.dtype)
+            )
 
         at, pull_back = jax.vjp(points, coordinates)
         operands = maps | {
@@ -63,7 +67,7 @@ def _in_steps(
         }
         like = at if name == "coordinates" else jax.eval_shape(_end_to_end, result)
         wanted = Result(like.shape, accumulator_type(like))
-        leading = *device, GatherOptions(options.rule)
+        leading = *device, GatherOptions(rule)
         if name in gather:
             found = gather[name](*leading, wanted, **operands)
         else:
@@ -71,7 +75,7 @@ def _in_steps(
         found = found.astype(wanted.dtype).reshape(wanted.shape)
         return pull_back(found)[0] if name == "coordinates" else found
 
-    if count == options.most_samples:
+    if count == most:
         total = one_step(jnp.int32(0))
     else:
         like, steps = jax.eval_shape(one_step, jnp.int32(0)), -(-samples.max() // count)
@@ -86,3 +90,16 @@ def _in_steps(
 def through(gather: Kernels) -> Kernels:
     """The form's functions on a route, from the gather's."""
     return for_each(functools.partial(_in_steps, gather), "out", "x", "coordinates")
+
+
+def pyramid_through(gather: Kernels) -> Kernels:
+    """Likewise for `forms.ROTATED_ROI_PYRAMID`. A box has samples only on its own level."""
+
+    def pyramid(*arguments: Any, levels: list[Array], level: Array, **arrays: Array) -> Array:
+        def on_level(k: int) -> Array:
+            own = arrays | {"samples": jnp.where(level[..., None] == k, arrays["samples"], 0)}
+            return _in_steps(gather, "out", *arguments, x=levels[k], coordinate_tangents=[], **own)
+
+        return functools.reduce(jnp.add, map(on_level, range(len(levels))))
+
+    return {"out": pyramid}

@@ -1,6 +1,7 @@
-"""The page's DCNv3 and D-FINE, against their definitions in plain PyTorch."""
+"""The page's DCNv3, DCNv4 and D-FINE, against their definitions in plain PyTorch."""
 
 import itertools
+import types
 
 import jax
 import numpy as np
@@ -35,6 +36,15 @@ def dcnv3(x, offset, mask, kh, kw, sh, sw, ph, pw, dh, dw, groups, depth, scale,
     return torch.cat(sums, 3)
 
 
+def dcnv4(x, offset_mask, kh, kw, *settings):
+    """DCNv3, on one array in which group g starts at channel 3·taps·g."""
+    *settings, groups, depth, scale, _, remove_center = settings
+    starts, taps = range(0, 3 * kh * kw * groups, 3 * kh * kw), kh * kw
+    offset = torch.cat([offset_mask[..., k : k + 2 * taps] for k in starts], 3)
+    mask = torch.cat([offset_mask[..., k + 2 * taps : k + 3 * taps] for k in starts], 3)
+    return dcnv3(x, offset, mask, kh, kw, *settings, groups, depth, scale, remove_center)
+
+
 def uneven_attention(value, shapes, locations, weights, counts, method):
     levels = value.split([h * w for h, w in shapes], 1)
     level_of_point = np.repeat(range(len(shapes)), counts)
@@ -50,6 +60,7 @@ def uneven_attention(value, shapes, locations, weights, counts, method):
 
 
 names = {"dcnv3_core_pytorch": dcnv3, "deformable_attention_core_func_v2": uneven_attention}
+names["DCNv4Function"] = types.SimpleNamespace(apply=dcnv4)
 section = Section("DCNv3", names)
 section.run_code()
 
@@ -62,7 +73,7 @@ def check_with_gradients(row, given, **options):
 
     arrays = [normal(*shape, dtype=np.float64) for shape in given.values()]
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        assert_matches_torch(on(row.ours), on(row.theirs), arrays, range(3))
+        assert_matches_torch(on(row.ours), on(row.theirs), arrays, range(len(arrays)))
 
 
 @section.recipes("dcnv3")
@@ -70,6 +81,12 @@ def check_with_gradients(row, given, **options):
 def test_dcnv3_recipe(row, s, p, d, output, x64):
     shapes = {"x": (2, 7, 9, 8), "offset": (2, *output, 36), "mask": (2, *output, 18)}
     check_with_gradients(row, shapes, k=3, s=s, p=p, d=d, groups=2, depth=4, scale=1.5)
+
+
+@section.recipes("DCNv4")
+def test_dcnv4_recipe(row, x64):
+    shapes = {"x": (2, 7, 9, 8), "offset_mask": (2, 7, 9, 56)}  # Padded to a multiple of 8.
+    check_with_gradients(row, shapes, k=3, s=1, p=1, d=1, groups=2, depth=4, scale=1.5)
 
 
 @section.recipes("D-FINE")

@@ -1,4 +1,4 @@
-"""OpenCV's `resize`, `remap` and `warpAffine`."""
+"""OpenCV's `resize`, `remap`, `warpAffine` and `NMSBoxesRotated`."""
 
 import cv2
 import numpy as np
@@ -10,13 +10,46 @@ from tests.peers.page import (
     Section,
     assert_close_or_within_one,
     assert_one_neighbour,
+    assert_padded,
     assert_row,
     ramp,
     resizes,
 )
+from tests.reference import rotated_crowd
 from tests.support import normal
 
-section = Section("OpenCV", {"cv2": cv2})
+
+def letterbox(image, side):
+    ratio = min(side / n for n in image.shape[:2])
+    height, width = (round(n * ratio) for n in image.shape[:2])
+    margins = [round((side - n) / 2 + nudge) for n in (height, width) for nudge in (-0.1, 0.1)]
+    resized = cv2.resize(image, (width, height))
+    return cv2.copyMakeBorder(resized, *margins, cv2.BORDER_CONSTANT, value=(114,) * 3)
+
+
+section = Section("OpenCV", {"cv2": cv2, "letterbox": letterbox})
+section.run_code()
+
+
+@section.recipes("letterbox")
+@pytest.mark.parametrize("size", [(48, 75), (21, 10)])
+def test_letterbox_recipe(row, size):
+    image = pixels(*size, 3)
+    row.check(assert_close_or_within_one, image=image, x=image[None], side=32)
+
+
+@section.recipes("NMSBoxesRotated")
+def test_rotated_nms_recipe(row):
+    boxes = rotated_crowd(200)
+    boxes[:, 3] = 40 / boxes[:, 2]  # With one area, none is inside another.
+    row.check(assert_padded, boxes=boxes, scores=normal(200), s=0.0, t=0.2, k=200)
+
+
+@section.pins("inside another")
+def test_a_box_inside_another():
+    boxes, row = np.float32([[0, 0, 9, 9, 20], [0, 0, 1, 1, 5]]), section.row("NMSBoxesRotated")
+    given = {"boxes": boxes, "scores": np.float32([2, 1]), "s": 0.0, "t": 0.9, "k": 2}
+    assert (list(row.theirs(**given)), row.ours(**given).tolist()) == ([0], [0, 1])
 
 
 @section.recipes("cv2.resize")

@@ -3,12 +3,15 @@
 import numpy as np
 import openvino
 import pytest
+from openvino import opset15
 
 import jdnn
 from benchmarks.peers import openvino_binary_conv, openvino_runner
 from tests import random_calls
 from tests.peers.data import draw, rois_of_all_sizes, upright
-from tests.peers.page import Each, Section, resizes
+from tests.peers.page import Each, Section, assert_padded, resizes
+from tests.reference import rotated_crowd
+from tests.roi_support import random_rotated_boxes
 from tests.support import assert_close, normal
 
 seeds = pytest.mark.parametrize("seed", range(5))
@@ -35,6 +38,21 @@ def roi_align(x, boxes, index, size, mode, aligned_mode, sampling_ratio, spatial
     return run("roi_align", (x, boxes, index), *settings)
 
 
+def roi_align_rotated(x, boxes, index, size, **named):
+    def graph(_, *inputs):
+        return opset15.roi_align_rotated(*inputs, *size, **named)
+
+    return openvino_runner(graph, (x, boxes, index))()[0].copy()
+
+
+def nms_rotated(boxes, scores, count, *thresholds, clockwise):
+    def graph(opset, *inputs):
+        limits = np.int32(count), *np.float32(thresholds)
+        return opset.nms_rotated(*inputs, *limits, clockwise=clockwise).output(0)
+
+    return openvino_runner(graph, (boxes, scores))()[0].copy()
+
+
 def interpolate(x, size, mode, **named):
     return run("interpolate", [x], np.array(size), mode, "sizes", axes=np.array([2, 3]), **named)
 
@@ -55,6 +73,8 @@ names = {
     "DeformableConvolution": deformable_convolution,
     "ROIPooling": lambda x, rois, *settings: run("roi_pooling", (x, rois), *settings),
     "ROIAlign": roi_align,
+    "ROIAlignRotated": roi_align_rotated,
+    "NMSRotated": nms_rotated,
     "ConvolutionBackpropData": lambda *arrays, strides: run(
         "convolution_backprop_data", arrays, strides
     ),
@@ -92,7 +112,25 @@ def test_roi_pool_recipe(row, method, unit):
     row.check(x=normal(2, 3, 15, 20), rois=rois, size=[3, 7], s=0.5, method=method)
 
 
-@section.recipes("ROIAlign")
+@section.recipes("ROIAlignRotated")
+@pytest.mark.parametrize("sampling_ratio", [0, 2])
+def test_rotated_roi_align_recipe(row, sampling_ratio):
+    rois = random_rotated_boxes(24, 2, 18, 22)
+    boxes = np.c_[rois[:, 1:3], abs(rois[:, 3:5]), np.radians(rois[:, 5])]
+    options = {"sampling_ratio": sampling_ratio, "spatial_scale": 0.5}
+    given = {"boxes": boxes, "index": rois[:, 0].astype(np.int32), "size": (3, 2)}
+    row.check(x=normal(2, 3, 9, 11), options=options, **given)
+
+
+@section.recipes("NMSRotated")
+def test_rotated_nms_recipe(row):
+    boxes = rotated_crowd(200) * np.float32([1, 1, 1, 1, np.pi / 180])
+    row.check(
+        assert_padded, boxes=boxes, scores=normal(200), k=Each(9, 200), t=Each(0.1, 0.4), s=0.0
+    )
+
+
+@section.recipes("ROIAlign(")
 def test_roi_align_recipes(row):
     rois = rois_of_all_sizes(30, 40)
     options = Each(*({"sampling_ratio": ratio, "spatial_scale": 0.5} for ratio in (0, 2)))

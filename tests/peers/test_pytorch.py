@@ -14,6 +14,7 @@ from torchvision import transforms
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import jdnn
+from benchmarks.correlation import shifted_products
 from benchmarks.peers import to_numpy, torch_attention, torch_runner
 from tests import random_calls
 from tests.peers.data import detections, draw, pixels, rois_of_all_sizes, upright
@@ -27,6 +28,7 @@ from tests.peers.page import (
     resizes,
 )
 from tests.random_calls import Chooser, Data
+from tests.reference import rotated_crowd
 from tests.support import assert_close, normal, step
 
 seeds = pytest.mark.parametrize("seed", range(5))
@@ -44,7 +46,9 @@ def to_torch(value):
 names = vars(F) | vars(torchvision.ops) | {"ms_deform_attn_core_pytorch": torch_attention}
 names["resized_crop"] = transforms.functional.resized_crop
 names["paste_masks_in_image"] = paste_masks_in_image
+names["shifted_products"] = shifted_products
 section = Section("PyTorch", names, channels_first=True, to_peer=to_torch)
+section.run_code()
 
 
 @section.recipes("deform_conv2d")
@@ -77,7 +81,30 @@ def test_multiscale_recipe(row):
     row.check(maps=maps, boxes=boxes, size=7, ratio=2, image_sizes=sizes, scales=scales)
 
 
-@section.recipes("box_iou")
+@section.recipes("ps_roi_align")
+@pytest.mark.parametrize("sampling_ratio", [-1, 2])
+def test_position_sensitive_recipe(row, sampling_ratio):
+    options = {"spatial_scale": 0.5, "sampling_ratio": sampling_ratio}
+    row.check(x=normal(2, 45, 9, 11), rois=rois_of_all_sizes(18, 22), k=3, options=options)
+
+
+@section.recipes("shifted_products")
+def test_correlation_recipe_and_its_gradients(row, x64):
+    def on(side):
+        return lambda a, b: side(a=a, b=b, r=3, d=2)
+
+    arrays = [normal(2, 19, 9, 11, seed=seed, dtype=np.float64) for seed in range(2)]
+    assert_matches_torch(on(row.ours), on(row.theirs), arrays, (0, 1))
+
+
+@section.recipes("box_iou(a, b, fmt)")
+@pytest.mark.parametrize("fmt", ["xywh", "cxcywh", "cxcywhr"])
+def test_box_iou_recipe_in_other_formats(row, fmt):
+    a, b = (rotated_crowd(count, extent=9)[:, : 4 + fmt.endswith("r")] for count in (30, 70))
+    row.check(a=a, b=b, fmt=fmt)
+
+
+@section.recipes("box_iou(a, b)")
 def test_box_iou_recipe(row):
     row.check(a=detections(5)[0], b=detections(7)[0])
 
@@ -268,7 +295,7 @@ def test_nms_of_nan():
 
 @section.pins("two empty boxes")
 def test_iou_of_empty_boxes():
-    row, given = section.row("box_iou"), dict.fromkeys("ab", np.zeros((1, 4), np.float32))
+    row, given = section.row("box_iou(a, b)"), dict.fromkeys("ab", np.zeros((1, 4), np.float32))
     assert row.theirs(**given).isnan() and row.ours(**given) == 0
 
 
