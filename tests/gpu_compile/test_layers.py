@@ -23,8 +23,9 @@ pytestmark = pytest.mark.usefixtures("optimised")
 
 # These take other code than the first layer of their kind does.
 FURTHER = "VoxelMorph", "mask head", "DCNv3", "V-Net", "antialiased"
-# The suppressions within a tile of boxes, whatever their number.
-FIXED_BYTES = {"nms": 512 * 512}
+# The suppressions within a tile of boxes, whatever their number. XLA stores those of rotated
+# boxes by a block of kept ones too.
+FIXED_BYTES = {"nms": 512 * 512, "nms, rotated": 512 * 1024}
 
 
 def kind(layer):
@@ -82,7 +83,7 @@ def test_the_default_route(layer):
     for program in programs(layer.make(), None):
         assert not program.calls(PTX_CALL)
         assert not program.fixed_loops
-        limit = 4 * program.data_bytes + FIXED_BYTES.get(operator(layer), 0)
+        limit = 4 * program.data_bytes + FIXED_BYTES.get(kind(layer), 0)
         assert program.temporary_bytes <= limit
         convolutions.append(program.calls("__cudnn$conv"))
     if operator(layer) in ("conv", "conv_transpose"):
