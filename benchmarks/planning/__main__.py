@@ -96,7 +96,7 @@ def main() -> None:
     add("--names", default="", help="a regular expression that chooses constants")
     add("--pass", dest="only", choices=("forward", "step"), help="time only this pass")
     add("--runs", type=int, default=1, help="report medians over this many runs")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     (check, headings), rows = CHECKS[options.check], []
     for layer in LAYERS:
         # A model's calls take no `implementation`.

@@ -35,7 +35,7 @@ _SCATTERS: tuple[Schedule[Gather], ...] = (
         "scatter_in_place",
         scatter.in_place,
         fits=lambda _, call: call.blocks == call.groups == 1 and call.x_type == call.dtype,
-        pays=lambda _, call: call.depth >= tuning.MANY_CHANNELS,
+        pays=lambda _, call: call.depth >= tuning.MANY_CHANNELS or call.is_sparse,
     ),
     Schedule("scatter_packed", scatter.packed),
 )

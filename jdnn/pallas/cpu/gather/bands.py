@@ -35,11 +35,6 @@ class ScatterCase(NamedTuple):
     scratch_bytes: int  # For the whole map.
 
     @property
-    def is_sparse(self) -> bool:
-        """Whether the samples cost little beside clearing and storing the map."""
-        return self.call.points * self.call.positions <= self.call.pixels // 2
-
-    @property
     def reaches(self) -> int:
         """The height of the map, in spans of one sample's taps."""
         return self.call.pixels // (self.call.options.reach or self.call.pixels)
@@ -48,7 +43,9 @@ class ScatterCase(NamedTuple):
     def sorted_bands(self) -> int:
         """As many bands as the cache or the threads need, if any. They cost a sort."""
         cpu, count = self.call.cpu, 1
-        if self.scratch_bytes > tuning.WHOLE_CACHES * cpu.target.l2_bytes:
+        # Most of a pyramid's samples go to its small levels, which stay in the cache anyway.
+        is_pyramid = len(self.call.options.levels) > 1
+        if self.scratch_bytes > tuning.WHOLE_CACHES * cpu.target.l2_bytes and not is_pyramid:
             count = cdiv(self.scratch_bytes, cpu.target.l2_bytes)
         if 2 * self.points <= cpu.threads:
             count = max(count, cdiv(max(cpu.threads, tuning.FEWEST_POINTS), self.points))
@@ -153,7 +150,7 @@ def levels_fit(cpu: Cpu, case: ScatterCase) -> bool:
 
 def levels_pay(cpu: Cpu, case: ScatterCase) -> bool:
     """Each level has as many samples, so equal bands would leave most of them to the last."""
-    return case.points < cpu.threads and not case.is_sparse
+    return case.points < cpu.threads and not case.call.is_sparse
 
 
 def sorting_fits(cpu: Cpu, case: ScatterCase) -> bool:

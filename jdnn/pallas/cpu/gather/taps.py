@@ -102,6 +102,11 @@ class Gather:
         coordinate, one, position = (jax.ShapeDtypeStruct([self.lanes], kind) for kind in kinds)
         self.taps = len(jax.eval_shape(self._rule, [coordinate] * rank, one, position)[0])
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the samples cost little beside clearing and storing the gradient of x."""
+        return self.points * self.positions <= self.pixels // 2
+
     def taps_of(self, samples: Samples, image: Index, which: Which) -> taps.Taps:
         rule, coordinates, scale = self._read(samples, image, which)
         return rule(coordinates, scale)

@@ -191,7 +191,8 @@ def pool_bins(
         point, plan = _direct, {"together": together, "height": rows.height}
     else:
         affordable = int(boxes * math.prod(bins) / (tuning.BINS_PER_PACKED_PIXEL * images * pixels))
-        enough = cdiv(tuning.POINTS_PER_THREAD * cpu.threads, sets * images * tiles.count)
+        # Each share packs the tile again. Shares are interleaved, so one to a thread is even.
+        enough = cdiv(cpu.threads, sets * images * tiles.count)
         shares = max(min(enough, affordable), 1)
         grid, point, plan = (sets, images, tiles.count, shares), _packed, {"shares": shares}
         packed = [scratch(dtype, round_up(pixels, tiles.side), tiles.width)]

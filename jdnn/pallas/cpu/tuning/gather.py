@@ -15,6 +15,7 @@ LINES_AHEAD = 4
 
 # From so many channels a scatter adds in place, and saves its scratch. The step of 2x256x256x32
 # takes 0.98 with scratch, and that of 2x256x256x16 takes 0.93 without: either serves near here.
+# So does a sparse one: on Zen 3, RAFT's step takes 1.18 with scratch.
 MANY_CHANNELS = 32
 # Blocks in a scatter's tile, each a stream of its own. BasicVSR, step: 0.97, 1.05.
 MOST_BLOCKS = 8
