@@ -84,7 +84,7 @@ _CORRELATE: tuple[Schedule[ConvCase], ...] = (
         "winograd",
         winograd.correlate,
         fits=lambda cpu, case: winograd.fits(case.conv, case.source),
-        pays=lambda cpu, case: not case.is_exact and winograd.gradient_pays(case.conv, case.images),
+        pays=lambda cpu, c: not c.is_exact and winograd.gradient_pays(cpu, c.conv, c.images),
     ),
     Schedule("direct", direct_gradient.correlate),
 )

@@ -16,6 +16,7 @@ from jdnn.geometry.stencil import Stencil
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.cpu.tiles.streams import streamed
 from jdnn.pallas.cpu.tiles.write import Store
+from jdnn.pallas.cpu.tuning import resample as tuning
 from jdnn.pallas.loops import Carry, cdiv, cover, each, fold, lanes_at, shifted
 from jdnn.typing import Index, Lanes, Ref
 
@@ -107,7 +108,8 @@ class ChannelFilter(LineFilter):
     @property
     def cost(self) -> float:
         vectors = cdiv(self.channels, self.cpu.lanes(self.dtype))
-        return 2 + vectors + float(self.stencil.counts.mean()) * (2 + vectors / 2)
+        tap = tuning.PIXEL_CYCLES + vectors * tuning.LOAD_CYCLES
+        return tuning.PIXEL_CYCLES + vectors + float(self.stencil.counts.mean()) * tap
 
     @property
     def tables(self) -> list[np.ndarray]:

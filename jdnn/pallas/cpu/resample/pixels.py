@@ -44,6 +44,10 @@ class _PixelFilter(LineFilter):
         """The tables repeat every weight for each channel."""
         return self.channels < self.cpu.lanes(self.dtype)
 
+    def _cost(self, tap: float) -> float:
+        """The cycles for each target, from those for one `tap` of a vector."""
+        return (tuning.VECTOR_CYCLES + self.stencil.band.width * tap) * self.channels / self.lanes
+
     @property
     def _weights(self) -> np.ndarray:
         return self.stencil.band.weights.astype(self.sums)[self._elements[0]].swapaxes(-1, -2)
@@ -93,8 +97,7 @@ class PermuteFilter(_PixelFilter):
 
     @property
     def cost(self) -> float:
-        registers = self.padding / self.cpu.lanes(self.dtype)
-        return (3 + self.stencil.band.width * (1 + 1.5 * registers)) * self.channels / self.lanes
+        return self._cost(1 + tuning.PERMUTE_CYCLES * self.padding / self.cpu.lanes(self.dtype))
 
     @property
     def tables(self) -> list[np.ndarray]:
@@ -122,8 +125,8 @@ class GatherFilter(_PixelFilter):
 
     @property
     def cost(self) -> float:
-        per_lane = 0.75 if self.cpu.target.gathers else 1.5
-        return self.channels * (3 / self.lanes + self.stencil.band.width * per_lane)
+        """A gather instruction takes half as long as a load for each lane."""
+        return self._cost(self.lanes * tuning.LANE_CYCLES / (1 + self.cpu.target.gathers))
 
     @property
     def tables(self) -> list[np.ndarray]:

@@ -149,9 +149,8 @@ class LinesPlan:
         staged = self.stages * vectors * self.filter.span / self.filter.length
         if self.rolls:
             filtered = self.filtered_per_line * (1 + 2 / tuning.SHARED_PART)
-            window = (
-                math.prod(self.slots) * self.filter.length * self.channels * self.dtype.itemsize
-            )
-            load = 0.5 if window <= self.cpu.target.l1_bytes else 1
-            return filtered * (1.5 * staged + self.filter.cost) + vectors * (1 + lines * load)
-        return staged * (1 + lines / 2) + self.filter.cost
+            window = math.prod(self.slots) * self.filter.length * self.channels
+            is_far = window * self.dtype.itemsize > self.cpu.target.l1_bytes
+            blend = vectors * (1 + lines * tuning.LOAD_CYCLES * (1 + is_far))
+            return filtered * (staged * (1 + tuning.LOAD_CYCLES) + self.filter.cost) + blend
+        return staged * (1 + lines * tuning.LOAD_CYCLES) + self.filter.cost

@@ -6,7 +6,8 @@ Measured on Zen 5. "1x1" is the forward pass of 8x28x28x512 to 128, unless it is
 # Rows of a panel. Sums leave the registers once for so many steps. 1x1: 0.99, the same code.
 DEPTH = 576
 # With few pixels the filters' fetching counts, and a grid point's first panel is not prefetched,
-# so panels are shallow. 1x7x7x8192 to 2048 takes 1.10 with deep ones.
+# so panels are shallow. 1x7x7x8192 to 2048 takes 1.10 with deep ones. Any chunk of inputs leaves
+# room for so many pixels: on Zen 3, 1x1 of 1x14x14x1024 to 256 takes 1.05 with half as many.
 FEW_PIXELS = 128
 # 1x7x7x2048 to 512: 1.02, 1.03.
 SHALLOW_DEPTH = 128
@@ -39,7 +40,7 @@ PIXELS_PER_PART = 1024
 
 # The share of L2 that overlap-add's canvas may take. V-Net 1x48x48x48x32 to 2: 1.18, 0.97.
 CANVAS_SHARE = 0.375
-# The share of L1 for a row's products. It binds only on long rows, which no benchmark has.
+# The share of L1 for a row's products. Zen 3, 1x64x2048x64 to 3, 4x4: 1.34, the same code.
 PRODUCTS_SHARE = 0.67
 # No row of a tile is halved to fewer pixels than this. DCGAN 16x64x64x128 to 3 takes 1.33 with
 # rows of 33 pixels, over its time with 65.
@@ -49,8 +50,9 @@ SHORTEST_ROW = 64
 TILES = 64
 # The same layer takes 1.01 at 1.3.
 MOST_OVERLAP = 1.15
-# Estimated cycles to add a vector of products to the canvas. DCGAN to 3 has the same code at both.
-ADD_CYCLES = 4
+# Estimated cycles to add a vector of products to the canvas. At twice this, Zen 3 takes the direct
+# schedule for a 3x3 of 4x128x128x16 to 4, which takes 1.64 times as long.
+ADD_CYCLES = 2
 
 # Smaller grid points keep more threads busy, but may multiply the estimated work by only this much.
 # Planned for 32 threads, the 1x1's step takes 1.11 of the processor time.

@@ -4,7 +4,7 @@
 POINTS_PER_THREAD = 8
 # The longest segment of a line. Long runs stream best from memory. Cityscapes: 1.18, 2.00.
 SEGMENT_BYTES = 1 << 16
-# The part of L2 that a rolling window may fill. It shortens the segments of no benchmark layer.
+# The part of L2 that a rolling window may fill. Zen 3, 1x64x4096x3, cubic 4x: 0.84, 1.01.
 WINDOW_CACHE = 1 / 4
 # A thread fills this much of the result before it moves on, so that each fresh page has one writer.
 # 1x256x256x128, nearest 2x: 1.11, 1.08.
@@ -13,6 +13,16 @@ BAND_BYTES = 1 << 20
 SHARED_PART = 8
 # Taps in one step of a filter with lanes along the pixels. SR3 8x64x64x3, bicubic: 1.05, same code.
 UNROLLED_TAPS = 4
+
+# Estimated cycles, by which a schedule is chosen. These figures are from Zen 3, for the shrinking
+# of 2x720x1280 to 224x224. To start a pixel or one of its taps. Three channels: same code, 0.94.
+PIXEL_CYCLES = 2.0
+# To start a vector along the pixels, and to load one from L1. The choice is the same at both.
+VECTOR_CYCLES, LOAD_CYCLES = 3.0, 0.5
+# To permute each register of a window. One channel: 1.28, same code.
+PERMUTE_CYCLES = 1.5
+# To gather each lane with a load of its own. One channel: same code, 1.23.
+LANE_CYCLES = 1.5
 
 # The part of L1 for the sums of `resample_long`. 8x400000x1 to 600001: 1.16, 0.94.
 LONG_TILE_CACHE = 1 / 3

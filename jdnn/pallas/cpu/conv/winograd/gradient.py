@@ -37,8 +37,8 @@ from jdnn.pallas.loops import (
 from jdnn.typing import GridPoint, Index, Lanes, Ref, Result
 
 
-def gradient_pays(conv: Convolution, images: int) -> bool:
-    tiling = WinogradTiling.cheapest(conv, images, tuning.SUM_COST)
+def gradient_pays(cpu: Cpu, conv: Convolution, images: int) -> bool:
+    tiling = WinogradTiling.cheapest(cpu, conv, images, tuning.SUM_COST)
     return tiling.beats_direct(tiling.cost(tuning.SUM_COST))
 
 
@@ -50,7 +50,7 @@ def correlate(cpu: Cpu, conv: Convolution, source: Array, cotangent: Array) -> A
     threads it owns only a share of those inputs, but the guard still judges them all.
     """
     most_points = math.isqrt(tuning.GRADIENT_POINTS // conv.axes[0].stride)
-    tiling = WinogradTiling.cheapest(conv, len(source), tuning.SUM_COST, most_points)
+    tiling = WinogradTiling.cheapest(cpu, conv, len(source), tuning.SUM_COST, most_points)
     phases, points, across = tiling.stride, tiling.points, tiling.strip_tiles
     outputs, kernel = cut_outputs(cpu, conv)
     vectors = cdiv(even_chunk(conv.inputs, tuning.CHANNEL_TILE), kernel.lanes)

@@ -79,7 +79,7 @@ class WinogradPlan:
         tiling, inputs = self.tiling, self.inputs.channels
         per_gemm = inputs * outputs * (self.blocks * self.kernel.height + filter_cost)
         channels = tiling.source_step * tiling.stride * inputs + tiling.target_step * outputs
-        transforms = tuning.TILE_COST * self.tiles * tiling.points**2 * channels
+        transforms = tiling.tile_cost * self.tiles * tiling.points**2 * channels
         return tiling.gemms / tiling.target_step * per_gemm + transforms
 
     @property
@@ -180,7 +180,7 @@ def plan_for(cpu: Cpu, conv: Convolution, images: int) -> WinogradPlan:
 
 def _plans(cpu: Cpu, conv: Convolution, images: int) -> list[WinogradPlan]:
     """Every even cut of the strips and the outputs, for one kernel."""
-    tiling = WinogradTiling.cheapest(conv, images, tuning.FILTER_COST)
+    tiling = WinogradTiling.cheapest(cpu, conv, images, tuning.FILTER_COST)
     across, points = tiling.strip_tiles, tiling.points
     inputs = ChannelTiles(cpu, conv.groups, conv.inputs, chunk_of(conv.inputs, tuning.CHANNEL_TILE))
     outputs, kernel = cut_outputs(cpu, conv)

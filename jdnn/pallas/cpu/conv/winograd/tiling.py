@@ -43,17 +43,24 @@ def fits(conv: Convolution, source: Shaped, *, takes_short_phase: bool = False) 
 class WinogradTiling:
     """A tile is `size` by `size` target pixels of one phase. A strip is some tiles of one row."""
 
+    cpu: Cpu
     conv: Convolution
     images: int
     size: int
 
     @classmethod
     def cheapest(
-        cls, conv: Convolution, images: int, filter_cost: int, points: int = winograd.MOST_PRODUCTS
+        cls, cpu: Cpu, conv: Convolution, images: int, filter_cost: int, points: float = math.inf
     ) -> "WinogradTiling":
         """Large tiles save the most products, but overhang small maps and enlarge the filters."""
-        sizes = range(2, min(points, winograd.MOST_PRODUCTS) - cls(conv, images, 2).taps + 2)
-        return min((cls(conv, images, size) for size in sizes), key=lambda t: t.cost(filter_cost))
+        of_size = functools.partial(cls, cpu, conv, images)
+        sizes = range(2, int(min(points, winograd.MOST_PRODUCTS)) - of_size(2).taps + 2)
+        return min(map(of_size, sizes), key=lambda tiling: tiling.cost(filter_cost))
+
+    @property
+    def tile_cost(self) -> int:
+        """The cost of one number of a transformed tile."""
+        return tuning.TILE_COST if self.cpu.target.vector_bytes > 32 else tuning.NARROW_TILE_COST
 
     def cost(self, filter_cost: int) -> float:
         """The time for one pair of an input and an output, in multiply-adds of a GEMM.
@@ -63,14 +70,14 @@ class WinogradTiling:
         conv, tiles = self.conv, self.strips * self.strip_tiles
         of_source = (self.stride * self.points) ** 2 / conv.outputs
         of_products = (self.target_step * self.points) ** 2 / conv.inputs
-        transforms = tuning.TILE_COST * tiles * (of_source + of_products)
+        transforms = self.tile_cost * tiles * (of_source + of_products)
         return self.gemms * (tiles + filter_cost) + transforms
 
     def beats_direct(self, cost: float) -> bool:
         """Whether a `cost` is below that of the sums as they are defined."""
         conv, pixels = self.conv, self.images * math.prod(axis.input for axis in self.conv.axes)
-        is_wide = min(conv.inputs, conv.outputs) >= tuning.FEWEST_CHANNELS
-        return is_wide and cost < pixels * conv.taps
+        fills_vectors = min(conv.inputs, conv.outputs) >= self.cpu.lanes(FLOAT)
+        return fills_vectors and cost < pixels * conv.taps
 
     @property
     def stride(self) -> int:
