@@ -129,7 +129,9 @@ class Oracle:
 
     def _apply(self, eqn, *args):
         name, params = eqn.primitive.name, eqn.params
-        if name in ("scan", "while", "cond"):
+        if name == "scan":
+            return self._scan(eqn, *args, **params)
+        if name in ("while", "cond"):
             return getattr(self, f"_{name}")(*args, **params)
         if name.startswith("empty"):  # It fills the residuals of a branch that is not taken.
             return [np.zeros(eqn.outvars[0].aval.shape)]
@@ -182,8 +184,14 @@ class Oracle:
             carry = self.run(body_jaxpr, *args[cond_nconsts:split], *carry)
         return carry
 
-    def _scan(self, *args, jaxpr, length, reverse, num_consts, num_carry, **_):
-        split, outputs = num_consts + num_carry, [None] * length
+    def _scan(self, eqn, *args, jaxpr, length, reverse, **_):
+        def unstacked(outer, inner):
+            """JAX's versions give these counts in different ways, but the shapes tell them too."""
+            return sum(v.aval.ndim == aval.ndim for v, aval in zip(outer, inner, strict=True))
+
+        split, outputs = unstacked(eqn.invars, jaxpr.in_avals), [None] * length
+        num_carry = unstacked(eqn.outvars, jaxpr.out_avals)
+        num_consts = split - num_carry
         carry = args[num_consts:split]
         for k in range(length)[:: -1 if reverse else 1]:
             results = self.run(jaxpr, *args[:num_consts], *carry, *(xs[k] for xs in args[split:]))

@@ -50,6 +50,4 @@ def test_filter_jit():
         text = jitted.lower(*state, *batch).as_text()
         return start, snapshot(eqx.filter(state, eqx.is_array)), losses, text
 
-    # Equinox itself mixes integers with floats, and arrays of several ranks.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        assert_trains_alike(train)
+    assert_trains_alike(train)

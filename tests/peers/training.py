@@ -26,8 +26,10 @@ def assert_trains_alike(train):
 
     Every float must have moved, and as it does in the plain model, to a thousandth of the way.
     """
-    (start, plain, plain_losses, plain_text) = train(lambda step: step)
-    (same_start, state, losses, text) = train(jdnn.accelerate)
+    # The libraries themselves mix integers with floats, and arrays of several ranks.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        start, plain, plain_losses, plain_text = train(lambda step: step)
+        same_start, state, losses, text = train(jdnn.accelerate)
     assert "@jdnn_" in text and "stablehlo.convolution" not in text
     assert "@jdnn_" not in plain_text
     np.testing.assert_equal(same_start, start)
