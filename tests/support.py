@@ -46,16 +46,10 @@ def route_marks(name, slow=("gpu",)):
     return [pytest.mark.slow] * (name in slow)
 
 
-# For the operators that have GPU kernels. Without a card, tests/rules and tests/pallas/gpu cover
-# those, so CI does not also compile them for every case.
+# For the operators that have GPU kernels.
 all_routes = pytest.mark.parametrize(
     "route",
-    [
-        pytest.param(
-            route, id=name, marks=[pytest.mark.exhaustive] * (name == "gpu" and not ON_GPU)
-        )
-        for name, route in ROUTES.items()
-    ],
+    [pytest.param(route, id=name, marks=route_marks(name)) for name, route in ROUTES.items()],
 )
 
 

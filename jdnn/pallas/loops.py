@@ -152,6 +152,8 @@ def cdiv(count: int, divisor: int) -> int: ...
 def cdiv(count: Index, divisor: Index) -> Index: ...
 def cdiv(count: Index, divisor: Index) -> Index:
     """`pl.cdiv`, which under x64 cannot divide an int32 by a Python integer."""
+    if isinstance(count, int) and isinstance(divisor, int):
+        return (count + divisor - 1) // divisor
     if isinstance(count, Array) and isinstance(divisor, int):
         return quotient(count + (divisor - 1), divisor)
     return pl.cdiv(count, divisor)

@@ -15,6 +15,6 @@ _MACHINES = [
 ]
 every_machine = pytest.mark.parametrize("route", _MACHINES)
 # Every new shape costs the XLA route a long compilation.
-xla_exhaustively = pytest.mark.parametrize(
-    "route", [None, pytest.param("xla", marks=pytest.mark.exhaustive)]
+on_both_routes = pytest.mark.parametrize(
+    "route", [None, pytest.param("xla", marks=pytest.mark.slow)]
 )

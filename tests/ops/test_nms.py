@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import jdnn
 from tests import reference
-from tests.ops.instance_support import every_machine, xla_exhaustively
+from tests.ops.instance_support import every_machine, on_both_routes
 from tests.reference import crowd
 from tests.shards import make_mesh
 from tests.support import both_routes, cpu_only, normal
@@ -48,7 +48,7 @@ def test_hostile_draws_against_the_reference(route):
         assert_matches(route, *arguments, max_output=COUNT + 3, **options)
 
 
-@xla_exhaustively
+@on_both_routes
 def test_the_search_stops_at_max_output(route):
     for seed in range(10):
         arguments, options = hostile_call(seed)
@@ -69,7 +69,7 @@ def test_several_tiles_and_long_chains(route):
     assert_array_equal(kept, [*range(0, 600, 2), *[-1] * 1200])
 
 
-@xla_exhaustively
+@on_both_routes
 def test_an_iou_at_the_threshold(route):
     def keeps_both(part, threshold):
         boxes = np.float32([[0, 0, 10, 1], [0, 0, part, 1]])
@@ -82,14 +82,14 @@ def test_an_iou_at_the_threshold(route):
         assert keeps_both(part, part / 10) == (float(rounded) <= part / 10)
 
 
-@xla_exhaustively
+@on_both_routes
 def test_infinite_boxes_suppress_nothing(route):
     boxes = np.float32([[-np.inf, 0, np.inf, 1], [-1e30, -1e30, 1e30, 1e30], [0, 0, 1, 1]] * 2)
     kept = jdnn.nms(boxes, np.ones(6), 0.0, max_output=6, implementation=route)
     assert_array_equal(kept, [0, 1, 2, 3, 4, -1])
 
 
-@xla_exhaustively
+@on_both_routes
 def test_volumes_and_other_formats(route):
     volumes = np.c_[BOXES[:, :2], BOXES[::-1, 0] / 4, BOXES[:, 2:], BOXES[::-1, 2] / 4 + 4]
     for boxes, fmt in ((volumes, "xyxy"), (BOXES, "xywh"), (BOXES, "cxcywh")):
@@ -114,7 +114,7 @@ def test_narrow_types(dtype):
     )
 
 
-@xla_exhaustively
+@on_both_routes
 def test_x64(route, x64):
     # Neither the boxes, the scores nor the classes are distinct in 32 bits.
     boxes, scores = BOXES.astype(np.float64) + 1e9, 1 + 1e-12 * SCORES.astype(np.float64)
@@ -124,7 +124,7 @@ def test_x64(route, x64):
     assert_array_equal(kept, np.int32([0, -1]), strict=True)
 
 
-@xla_exhaustively
+@on_both_routes
 def test_vmap_of_images_and_of_traced_thresholds(route):
     def call(module, boxes, iou, floor, **options):
         return module.nms(boxes, SCORES, iou, max_output=90, score_threshold=floor, **options)
@@ -189,7 +189,7 @@ def test_errors(change, error, message):
         )
 
 
-@xla_exhaustively
+@on_both_routes
 def test_onnx_conformance(route, subtests):
     """ONNX has a score for each class and box, a limit for each class, and corners in any order."""
     nodes = "onnx.backend.test.case.node"

@@ -17,14 +17,13 @@ def test_derivatives_to_second_order(example, route, x64):
     check_second_order(example, route)
 
 
-# The rules are the primitive's, and so the same on every route. XLA is slow to compile these.
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @over_routes(lambda name, example: example.wrt, routes=("xla",), variants=False)
 def test_the_xla_route_to_second_order(example, route, x64):
     check_second_order(example, route)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @over_routes(lambda name, example: example.wrt, routes=("gpu",), variants=False)
 def test_the_gpu_kernels_to_second_order(example, route, x64):
     check_second_order(example, route)

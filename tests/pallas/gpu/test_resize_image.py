@@ -10,9 +10,9 @@ from tests.support import GUARDED_GPU, ON_GPU, normal
 
 
 def over_methods(*usual):
-    """Without a card, only the `usual` ones are not exhaustive."""
+    """Without a card, only the `usual` ones are not slow."""
     methods = [
-        pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in usual and not ON_GPU))
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in usual and not ON_GPU))
         for name in ("nearest", "box", "linear", "cubic", "lanczos")
     ]
     return pytest.mark.parametrize("method", methods)

@@ -20,7 +20,7 @@ from tests.support import (
     random_boxes,
 )
 
-exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
@@ -31,12 +31,12 @@ exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
         ("roi_align", {"aligned": True}, (5, 4, 6), "channels_first", 6, "float32"),
         ("roi_pool", {}, (9, 7), "channels_last", 24, "bfloat16"),
         # So few bins that the gradient is summed in planes.
-        exhaustive("roi_align", {}, (40, 30), "channels_first", 8, "float16"),
-        exhaustive("roi_align", {"sampling_ratio": 2}, (5, 4, 6), "channels_last", 80, "bfloat16"),
-        exhaustive("roi_align", {}, (9, 7), "nChw8c", 19, "float32"),
-        exhaustive("roi_align", {"reduce": "max"}, (5, 4, 6), "channels_first", 4, "float32"),
-        exhaustive("roi_align", {"reduce": "max"}, (9, 7), "nChw16c", 19, "float32"),
-        exhaustive("roi_pool", {}, (9, 7), "channels_first", 6, "float32"),
+        slow("roi_align", {}, (40, 30), "channels_first", 8, "float16"),
+        slow("roi_align", {"sampling_ratio": 2}, (5, 4, 6), "channels_last", 80, "bfloat16"),
+        slow("roi_align", {}, (9, 7), "nChw8c", 19, "float32"),
+        slow("roi_align", {"reduce": "max"}, (5, 4, 6), "channels_first", 4, "float32"),
+        slow("roi_align", {"reduce": "max"}, (9, 7), "nChw16c", 19, "float32"),
+        slow("roi_pool", {}, (9, 7), "channels_first", 6, "float32"),
     ],
 )
 def test_channels_and_layouts(name, options, sizes, layout, channels, dtype):
@@ -72,7 +72,7 @@ def test_a_map_of_more_than_2_to_the_31_elements(name):
     assert_close(y, getattr(reference, name)(corner, boxes([0, 0, 0, 3, 3]), 2))
 
 
-@pytest.mark.parametrize("layout", ["channels_last", exhaustive("channels_first")])
+@pytest.mark.parametrize("layout", ["channels_last", slow("channels_first")])
 def test_a_pyramid(layout):
     options = {"output_size": (2, 3), "spatial_scales": (1 / 2, 1 / 4), "canonical_size": 60}
     align = in_layout(
