@@ -48,8 +48,7 @@ def route_marks(name, slow=("gpu",)):
 
 # For the operators that have GPU kernels.
 all_routes = pytest.mark.parametrize(
-    "route",
-    [pytest.param(route, id=name, marks=route_marks(name)) for name, route in ROUTES.items()],
+    "route", [pytest.param(each, id=name, marks=route_marks(name)) for name, each in ROUTES.items()]
 )
 
 

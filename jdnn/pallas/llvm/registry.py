@@ -57,6 +57,8 @@ _kernels: dict[str, _Kernel] = {}
 
 
 class _Runtime:
+    """The functions of `dispatch.py`."""
+
     def __init__(self) -> None:
         pointer, bound = ctypes.c_void_p, ctypes.PYFUNCTYPE
         self.dispatch = jax.ffi.pycapsule(pointer(jit.address("jdnn_dispatch")))
@@ -127,8 +129,7 @@ def _start_stored(stored: bytes) -> str:
 
 
 def _start_compiling(name: str, text: str, target: Target, entry: cache.Entry | None) -> str:
-    """The name follows from the content, so a program in JAX's persistent cache finds the same
-    kernel in a later process."""
+    """Names a kernel by its IR, so that a program from JAX's cache finds it in a later process."""
     digest = hashlib.sha256(f"{name}{target}{text}".encode()).hexdigest()[:_KEY_DIGITS]
     symbol = f"jdnn_{name}_{digest}{_ADVICE}"
     return _start(symbol, lambda: jit.emit(text.replace(jit.HANDLER, symbol), target), entry)

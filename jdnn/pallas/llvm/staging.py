@@ -169,9 +169,8 @@ def fold(count: Any, step: Callable[[Any, Carry], Carry], carry: Carry, unroll: 
     )
     before, after = ([(x.shape, x.dtype) for x in side] for side in (avals, _avals(program)))
     if returned == tree and before == after:
-        return jax.tree.unflatten(
-            tree, _fold_p.bind(count, *captured, *leaves, jaxpr=program, unroll=unroll)
-        )
+        results = _fold_p.bind(count, *captured, *leaves, jaxpr=program, unroll=unroll)
+        return jax.tree.unflatten(tree, results)
     if returned != tree or not any(aval.weak_type for aval in avals):
         raise TypeError(f"a loop's step must keep its carry's types, but {before} became {after}")
     # As in JAX's loops, a Python number takes the type that the step gives it.
@@ -185,8 +184,10 @@ def _avals(program: Program) -> list[Any]:
 
 
 def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Traces a function once for each set of types. It takes arrays, numbers and dtypes, gives one
-    array, and has no loop."""
+    """Makes a function quick to trace, by tracing it only once for each set of types.
+
+    It must take arrays, numbers and dtypes, give one array, and have no loop.
+    """
 
     @functools.lru_cache(maxsize=1024)
     def program_for(settings: object, *types: Any) -> Program:
@@ -194,7 +195,7 @@ def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
             rest = iter(arrays)
             return function(*[next(rest) if isinstance(t, AbstractValue) else t for t in types])
 
-        with jax.disable_jit():
+        with jax.disable_jit():  # Which spares JAX's own tracing of `jnp`'s functions.
             return _stage(on_arrays, [t for t in types if isinstance(t, AbstractValue)])[0]
 
     def call(*args: Any, **options: Any) -> Any:
@@ -226,19 +227,7 @@ def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _NUMBERS, _DTYPES = (Tracer, int, float, np.number), (np.dtype, type)
 _SETTINGS = jax.enable_x64, jax.numpy_dtype_promotion, jax.numpy_rank_promotion
-_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-)
-_OTHERS = "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", *(f"r{name}" for name in _ARITHMETIC)
-for _name in ("astype", *(f"__{name}__" for name in _ARITHMETIC + _OTHERS)):
+_ARITHMETIC = "add sub mul truediv floordiv mod and or xor lshift rshift"
+_OPERATORS = f"eq ne lt le gt ge neg invert {_ARITHMETIC} r{_ARITHMETIC.replace(' ', ' r')}"
+for _name in ("astype", *(f"__{name}__" for name in _OPERATORS.split())):
     setattr(_Staged, _name, remembered(getattr(Tracer, _name)))
