@@ -1,215 +1,228 @@
-"""The first pass: `lax`'s convolution, in each of its three uses, becomes jdnn's.
+"""`lax`'s convolution, in each of its three uses, becomes jdnn's.
 
 JAX has one primitive for a convolution, its transpose and its filters' gradient. The new nodes take
 and give channels-last maps, with transposes around them that `layouts` then cancels.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from jdnn import forms
 from jdnn.dtypes import FLOATS, accumulator_type
 from jdnn.geometry.convolution import Convolution
-from jdnn.geometry.epilogue import Epilogue
-from jdnn.geometry.formula import Formula
-from jdnn.geometry.options import ConvOptions
+from jdnn.geometry.formula import OPERATIONS
 from jdnn.geometry.polyphase import Axis
+from jdnn.geometry.window import extent
 from jdnn.pallas.cpu.tuning import accelerate as tuning
 from jdnn.precision import precision_level
-from jdnn.primitive.rules import contract
-from jdnn.rewrite import report
-from jdnn.rewrite.builder import Builder
-from jdnn.rewrite.graph import Node, Value, count_reads, rearranged
-from jdnn.rewrite.pages import zeros_after_reserving
+from jdnn.rewrite import calls, report
+from jdnn.rewrite.builder import Builder, source
+from jdnn.rewrite.graph import Node, Value, ordered, rearranged
 from jdnn.rewrite.report import RefusedError
-from jdnn.typing import Result, Shape
+from jdnn.typing import Result
 
-_CONV = "conv_general_dilated"
+CONV = "conv_general_dilated"
 # How filters may lie, and the name of that in `Convolution`. Without groups, "g" is anywhere.
 _ORDERS = {"kio": "kigo", "oik": "goik"}
 _UNGROUPED_ORDERS = _ORDERS | {"koi": "kogi", "iok": "giok"}
-_MOST_PIXELS = 2**31 - 2
+_MOST_ELEMENTS = 2**31 - 2
+
+
+class _Slide(NamedTuple):
+    """`lax`'s convolution along one axis. `spread` is the dilation of its input."""
+
+    source: int
+    target: int
+    taps: int
+    stride: int
+    dilation: int
+    spread: int
+    low: int
+
+    def axis(self, *, transposed: bool) -> Axis:
+        """As a transposed convolution, it has its taps reversed."""
+        if not transposed:
+            return Axis(self.target, self.source, self.taps, self.stride, self.dilation, self.low)
+        low = extent(self.taps, self.dilation) - 1 - self.low
+        return Axis(self.source, self.target, self.taps, self.spread, self.dilation, low)
+
+    def fits(self, *, transposed: bool) -> bool:
+        """Whether `conv` or `conv_transpose` has such a padding, and such a stride."""
+        axis = self.axis(transposed=transposed)
+        if transposed:
+            return (
+                self.stride == 1 and axis.low >= 0 and -axis.high < max(self.spread, self.dilation)
+            )
+        return self.spread == 1 and axis.low >= 0
 
 
 def replace_convolutions(outputs: Sequence[Value]) -> list[Value]:
-    builder, reads = Builder(), count_reads(outputs)
+    builder = Builder()
+    maps = [node for node in ordered(outputs) if node.name in OPERATIONS]
+    has_epilogue = {
+        source(x) for node in maps for x in node.inputs if x.size == node.outputs[0].size
+    }
 
-    def fold_padding(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
-        if node.name == _CONV:
-            return _with_pad_before(builder, node, inputs)
-        is_alone = node.name in ("pad", "slice") and reads[node.inputs[0]] == 1
-        conv = inputs[0].made_by(_CONV) if is_alone and node.inputs[0].made_by(_CONV) else None
-        return _with_crop_after(builder, conv, node) if conv else None
+    def replace(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
+        if node.name == CONV:
+            return [_replaced(builder, node, *inputs)]
+        # XLA's matrix product is as fast, but has no epilogue.
+        return _pointwise(builder, node, *inputs) if node.outputs[0] in has_epilogue else None
 
-    def replace(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        return [_replaced(builder, node, *inputs)]
-
-    folded = builder.rebuild(outputs, fold_padding)
-    return builder.rebuild(folded, report.unless_refused([_CONV], replace))
-
-
-def zero_padding(value: Value) -> np.ndarray | None:
-    """If the value is another with zeros added, how many on each axis: low, high and between."""
-    pad = value.made_by("pad")
-    if not pad or not pad.inputs[1].is_literal or pad.inputs[1].constant != 0:
-        return None
-    config = np.array(pad.params["padding_config"])
-    return None if (config < 0).any() else config
+    return builder.rebuild(outputs, report.unless_refused([CONV, "dot_general"], replace))
 
 
-def _with_pad_before(
-    builder: Builder, conv: Node, inputs: Sequence[Value]
-) -> Sequence[Value] | None:
-    (x, filters), (batch, feature, *space) = inputs, conv.params["dimension_numbers"].lhs_spec
-    edges = zero_padding(x)
-    if not x.maker or edges is None or edges[[batch, feature]].any() or edges[:, 2].any():
-        return None
-    if any(step > 1 for step in conv.params["lhs_dilation"]):
-        return None
-    padding = edges[space, :2] + conv.params["padding"]
-    return builder.copy(conv, [x.maker.inputs[0], filters], padding=_pairs(padding))
-
-
-def _with_crop_after(builder: Builder, conv: Node, crop: Node) -> Sequence[Value] | None:
-    """The gradient of a pad is a crop, by `slice` or by a negative `pad`."""
-    if crop.name == "pad":
-        cuts = -np.array(crop.params["padding_config"])
-    else:
-        limits = np.subtract(conv.outputs[0].shape, crop.params["limit_indices"])
-        gaps = np.subtract(crop.params["strides"] or 1, np.ones_like(limits))
-        cuts = np.stack([crop.params["start_indices"], limits, gaps], axis=1)
-    batch, feature, *space = conv.params["dimension_numbers"].out_spec
-    if (cuts < 0).any() or cuts[:, 2].any() or cuts[[batch, feature]].any():
-        return None
-    padding = conv.params["padding"] - cuts[space, :2] * np.c_[conv.params["window_strides"],]
-    return builder.copy(conv, conv.inputs, [crop.outputs[0].aval], padding=_pairs(padding))
-
-
-def _pairs(padding: np.ndarray) -> tuple[tuple[int, ...], ...]:
-    return tuple(map(tuple, padding.tolist()))
+def _check_arrays(x: Value, other: Value, result: Value) -> None:
+    if x.dtype not in FLOATS or x.dtype != other.dtype:
+        raise RefusedError("it multiplies integers, or two types")
+    if result.dtype not in (x.dtype, accumulator_type(x)):
+        raise RefusedError(f"it sums in {result.dtype}")
+    if max(x.size, other.size, result.size) > _MOST_ELEMENTS:
+        raise RefusedError("it has over 2³¹ elements")
 
 
 def _replaced(builder: Builder, node: Node, x: Value, other: Value) -> Value:
     params, (result,) = node.params, node.outputs
-    (batch, feature, *space), (_, inputs, *taps), out = params["dimension_numbers"]
-    window, pixels = math.prod(other.shape[k] for k in taps), [result.shape[k] for k in out[2:]]
+    (batch, feature, *space), (outputs, inputs, *taps), out = params["dimension_numbers"]
+    _check_arrays(x, other, result)
     if not 1 <= len(space) <= 3:
         raise RefusedError(f"it has {len(space)} spatial axes")
-    if x.dtype not in FLOATS or result.dtype not in (x.dtype, accumulator_type(x)):
-        raise RefusedError(f"it sums {x.dtype} in {result.dtype}")
+    sizes = (
+        [a.shape[k] for k in axes] for a, axes in ((x, space), (result, out[2:]), (other, taps))
+    )
+    steps = (map(int, params[key]) for key in ("window_strides", "rhs_dilation", "lhs_dilation"))
+    slides = list(map(_Slide, *sizes, *steps, (int(low) for low, _ in params["padding"])))
+    window, pixels = math.prod(s.taps for s in slides), math.prod(s.target for s in slides)
+    groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
+    if groups == batch_groups == 1 and all(s[:3] == (1, 1, 1) and not s.low for s in slides):
+        return _product(builder, node, x, other)
     if result.size * window * other.shape[inputs] < tuning.FEWEST_PRODUCTS:
         raise RefusedError("it is tiny")
-    if max(x.size, other.size, result.size) > _MOST_PIXELS:
-        raise RefusedError("it has over 2³¹ elements")
     # A filters' gradient sums along the batch, which lies first, and has a small result.
-    is_gradient = feature < batch and math.prod(pixels) <= max(window, tuning.SMALL_FILTER)
-    if params["batch_group_count"] > 1 or (is_gradient and params["feature_group_count"] == 1):
-        return _filter_gradient(builder, node, x, other)
-    return _convolution(builder, node, x, other)
+    is_gradient = feature < batch and pixels <= max(window, tuning.SMALL_FILTER)
+    if batch_groups > 1 or (is_gradient and groups == 1):
+        x = builder.transpose(x, [feature, *space, batch])
+        cotangent = builder.transpose(other, [inputs, *taps, outputs])
+        return _filter_gradient(builder, node, x, cotangent, slides)
+    return _convolution(
+        builder, node, builder.transpose(x, [batch, *space, feature]), other, slides
+    )
 
 
-def _axes(
-    sources: Shape,
-    targets: Shape,
-    taps: Shape,
-    params: Any,
-    stride: str,
-    dilation: str,
-    *,
-    transposed: bool,
-) -> tuple[Axis, ...]:
-    """The geometry of `lax`'s convolution. As a transposed one, it has its taps reversed."""
-    if math.prod(taps) > tuning.MOST_TAPS:
+def _axes(slides: Sequence[_Slide], *, transposed: bool) -> tuple[Axis, ...]:
+    if math.prod(slide.taps for slide in slides) > tuning.MOST_TAPS:
         raise RefusedError(f"its filters have over {tuning.MOST_TAPS} taps")
-    axes = []
-    for k, (low, _) in enumerate(params["padding"]):
-        step, gap = int(params[stride][k]), int(params[dilation][k])
-        axis = Axis(targets[k], sources[k], taps[k], step, gap, int(low))
-        if transposed:
-            if step > 1:
-                raise RefusedError("it has both a stride and a dilated input")
-            step = int(params["lhs_dilation"][k])
-            axis = Axis(sources[k], targets[k], taps[k], step, gap, axis.extent - 1 - axis.low)
-        if axis.low < 0 or (transposed and -axis.high >= max(step, gap)):
-            raise RefusedError("its padding crops the input, or is wider than a transpose's")
-        axes.append(axis)
-    return tuple(axes)
+    if not all(slide.fits(transposed=transposed) for slide in slides):
+        raise RefusedError("it crops its input, or dilates it and has a stride or a wide padding")
+    return tuple(slide.axis(transposed=transposed) for slide in slides)
 
 
-def _convolution(builder: Builder, node: Node, x: Value, filters: Value) -> Value:
-    params, (result,) = node.params, node.outputs
-    (batch, feature, *space), (outputs, inputs, *taps), out = params["dimension_numbers"]
-    groups, kernel = params["feature_group_count"], tuple(filters.shape[k] for k in taps)
-    x = builder.transpose(x, [batch, *space, feature])
-    aval = rearranged(result.aval, last := [out[0], *out[2:], out[1]])
-    if x.size == x.shape[0] * x.shape[-1] and groups == 1:
-        raise RefusedError("it is a small matrix product")
+def _convolution(
+    builder: Builder, node: Node, x: Value, filters: Value, slides: Sequence[_Slide]
+) -> Value:
+    """The gradient of x flips its filters, which a transposed convolution reads as they were."""
+    _, (outputs, inputs, *taps), (batch, feature, *space) = node.params["dimension_numbers"]
     flip, long_taps = filters.made_by("rev"), {k for k in taps if filters.shape[k] > 1}
-    flipped = {k for k in flip.params["dimensions"] if filters.shape[k] > 1} if flip else None
-    is_flipped = flipped == long_taps and not _exceeds_one(params["window_strides"])
-    is_flipped &= all(
-        low <= (n - 1) * gap >= high
-        for (low, high), n, gap in zip(
-            params["padding"], kernel, params["rhs_dilation"], strict=True
-        )
-    ) or _exceeds_one(params["lhs_dilation"])
-    transposed = is_flipped or _exceeds_one(params["lhs_dilation"])
-    sizes = x.shape[1:-1], aval.shape[1:-1], kernel
-    axes = _axes(*sizes, params, "window_strides", "rhs_dilation", transposed=transposed)
-    if flip and is_flipped:
-        filters = flip.inputs[0]
+    flipped = flip and {k for k in flip.params["dimensions"] if filters.shape[k] > 1}
+    transposed = any(slide.spread > 1 for slide in slides)
+    if flip and flipped == long_taps and all(slide.fits(transposed=True) for slide in slides):
+        filters, transposed = flip.inputs[0], True
     elif transposed:
-        filters = builder.add("flip", lax.rev, [filters], filters.aval, dimensions=tuple(taps))
-    filters = builder.transpose(filters, [*taps, inputs, outputs])
-    channels, order = (filters.shape[-2], filters.shape[-1] // groups), "kigo"
-    if (moved := filters.made_by("transpose")) and (
-        own := _order(moved.params["permutation"], groups)
-    ):
-        filters, order = moved.inputs[0], own
-    conv = Convolution(axes, transposed, groups, *channels, order)
-    static = {"conv": conv, "precision": precision_level(params["precision"]), "dtype": aval.dtype}
-    y = builder.add("convolution", convolve, [x, filters], aval, planar=(False,), **static)
-    return builder.transpose(y, np.argsort(last).tolist())
-
-
-def _filter_gradient(builder: Builder, node: Node, x: Value, cotangent: Value) -> Value:
-    """The strides and the filters' dilation have changed places, as have batch and channels."""
-    params, (result,) = node.params, node.outputs
-    (channel, image, *space), (output, images, *pixels), out = params["dimension_numbers"]
-    x = builder.transpose(x, [image, *space, channel])
-    cotangent = builder.transpose(cotangent, [images, *pixels, output])
-    if x.size == x.shape[0] * x.shape[-1] and params["batch_group_count"] == 1:
-        raise RefusedError("it is a small matrix product")
-    groups, places = params["batch_group_count"], [*out[2:], *out[:2]]
-    aval, transposed = rearranged(result.aval, places), _exceeds_one(params["lhs_dilation"])
-    sizes = x.shape[1:-1], cotangent.shape[1:-1], aval.shape[:-2]
-    axes = _axes(*sizes, params, "rhs_dilation", "window_strides", transposed=transposed)
-    order = _order(places, groups)
+        filters = _flipped(builder, filters, taps)
+    filters, last = builder.transpose(filters, [*taps, inputs, outputs]), [batch, *space, feature]
+    aval, axes = rearranged(node.outputs[0].aval, last), _axes(slides, transposed=transposed)
+    groups = node.params["feature_group_count"]
     conv = Convolution(
-        axes, transposed, groups, aval.shape[-2], aval.shape[-1] // groups, order or "kigo"
+        axes, transposed, groups, filters.shape[-2], aval.shape[-1] // groups, "kigo"
     )
-    aval, taps = (result.aval, out[2:]) if order else (aval, range(len(axes)))
-    static = {"conv": conv, "precision": precision_level(params["precision"])}
+    return builder.transpose(
+        _kernel(builder, node, x, filters, conv, aval), np.argsort(last).tolist()
+    )
+
+
+def _kernel(
+    builder: Builder, node: Node, x: Value, filters: Value, conv: Convolution, aval: Any
+) -> Value:
+    """Filters that were transposed to [K..., I, O] are read where they lie, if a kernel can."""
+    moved = filters.made_by("transpose")
+    if moved and (order := _order(moved.params["permutation"], conv.groups)):
+        filters, conv = moved.inputs[0], dataclasses.replace(conv, order=order)
+    static = {"conv": conv, "precision": precision_level(node.params["precision"])}
     like = Result(aval.shape, aval.dtype)
-    y = builder.add(
-        "filter gradient",
-        _correlate,
-        [x, cotangent],
-        aval,
-        like=like,
-        planar=(False, False),
-        **static,
+    return builder.add(
+        "convolution", calls.convolve, [x, filters], aval, like=like, planar=(False,), **static
     )
-    y = builder.add("flip", lax.rev, [y], aval, dimensions=tuple(taps)) if transposed else y
-    return y if order else builder.transpose(y, np.argsort(places).tolist())
 
 
-def _exceeds_one(steps: Sequence[int]) -> bool:
-    return max(steps) > 1
+def _filter_gradient(
+    builder: Builder, node: Node, x: Value, cotangent: Value, slides: Sequence[_Slide]
+) -> Value:
+    """In the convolution that this is the gradient of, taps and pixels have changed places."""
+    forward = [
+        s._replace(target=s.taps, taps=s.target, stride=s.dilation, dilation=s.stride)
+        for s in slides
+    ]
+    inputs, outputs, *taps = node.params["dimension_numbers"].out_spec
+    groups, places = node.params["batch_group_count"], [*taps, inputs, outputs]
+    aval, transposed = node.outputs[0].aval, any(slide.spread > 1 for slide in slides)
+    channels, order = (aval.shape[inputs], aval.shape[outputs] // groups), _order(places, groups)
+    axes = _axes(forward, transposed=transposed)
+    conv = Convolution(axes, transposed, groups, *channels, order or "kigo")
+    aval = aval if order else rearranged(aval, places)
+    static = {"conv": conv, "precision": precision_level(node.params["precision"])}
+    like, planar = Result(aval.shape, aval.dtype), (False, False)
+    y = builder.add(
+        "filter gradient", calls.correlate, [x, cotangent], aval, like=like, planar=planar, **static
+    )
+    y = y if order else builder.transpose(y, np.argsort(places).tolist())
+    return _flipped(builder, y, taps) if transposed else y
+
+
+def _pointwise(builder: Builder, node: Node, x: Value, weights: Value) -> list[Value] | None:
+    """A dense layer, or the gradient of its input, as a convolution with one tap."""
+    (summed, weights_summed), (batched, _) = node.params["dimension_numbers"]
+    (result,), rank = node.outputs, x.aval.ndim
+    if batched or tuple(summed) != (rank - 1,) or weights.aval.ndim != 2 or not 2 <= rank <= 5:
+        return None
+    rows, inputs, outputs = result.size // result.shape[-1], x.shape[-1], result.shape[-1]
+    if rows < tuning.FEWEST_ROWS or result.size * inputs < tuning.FEWEST_DENSE_PRODUCTS:
+        return None
+    _check_arrays(x, weights, result)
+    places = [0, None, 1] if rank == 2 else range(rank)
+    maps = builder.reshape(x, rearranged(x.aval, places))
+    filters = builder.reshape(weights, rearranged(weights.aval, [None, 0, 1]))
+    filters = builder.transpose(filters, [0, 2, 1] if weights_summed[0] else [0, 1, 2])
+    axes = tuple(Axis(size, size, 1, 1, 1, 0) for size in maps.shape[1:-1])
+    conv = Convolution(axes, False, 1, inputs, outputs, "kigo")
+    y = _kernel(builder, node, maps, filters, conv, rearranged(result.aval, places))
+    return [builder.reshape(y, result.aval)]
+
+
+def _product(builder: Builder, node: Node, x: Value, other: Value) -> Value:
+    """A convolution of single pixels, as in squeeze-and-excite, is left to XLA's matrix product."""
+    (batch, feature, *_), (outputs, inputs, *_), out = node.params["dimension_numbers"]
+    (result,), places = node.outputs, [(batch, feature), (inputs, outputs)]
+    pairs = zip((x, other), places, strict=True)
+    matrices = [builder.reshape(a, rearranged(a.aval, sorted(axes))) for a, axes in pairs]
+    summed = (int(batch < feature),), (int(outputs < inputs),)
+    y = builder.add(
+        "matrix product",
+        lax.dot_general,
+        matrices,
+        rearranged(result.aval, out[:2]),
+        dimension_numbers=(summed, ((), ())),
+        precision=precision_level(node.params["precision"]),
+        preferred_element_type=result.dtype,
+    )
+    return builder.reshape(builder.transpose(y, np.argsort(out[:2]).tolist()), result.aval)
+
+
+def _flipped(builder: Builder, filters: Value, taps: Sequence[int]) -> Value:
+    return builder.add("flip", lax.rev, [filters], filters.aval, dimensions=tuple(taps))
 
 
 def _order(places: Sequence[int], groups: int) -> str | None:
@@ -219,54 +232,3 @@ def _order(places: Sequence[int], groups: int) -> str | None:
         return None
     letters = sorted({taps[0]: "k", inputs: "i", outputs: "o"}.items())
     return (_ORDERS if groups > 1 else _UNGROUPED_ORDERS).get("".join(c for _, c in letters))
-
-
-def _as_blocks(maps: Array, is_planar: bool = False) -> Array:
-    return lax.expand_dims(maps, [-1 if is_planar else 1])
-
-
-def _options(
-    conv: Convolution, precision: lax.Precision, x: Array, epilogue: Epilogue
-) -> tuple[ConvOptions, Any]:
-    zeros = np.zeros(conv.groups * conv.outputs, accumulator_type(x))
-    return ConvOptions(conv, precision, epilogue, has_bias=False), zeros
-
-
-def convolve(
-    x: Array,
-    filters: Array,
-    *operands: Array,
-    conv: Convolution,
-    precision: lax.Precision,
-    dtype: np.dtype,
-    planar: tuple[bool],
-    chain: Formula | None = None,
-    reserved: int = 0,
-) -> Array:
-    """A channels-last result. The operands of `chain` have its rank. A `planar` x is not."""
-    images, operands = x.shape[0], tuple(map(_as_blocks, operands))
-    epilogue = Epilogue(chain, tuple(operand.shape[0] == images for operand in operands))
-    options, bias = _options(conv, precision, x, epilogue)
-    bias = zeros_after_reserving(reserved, bias) if reserved else bias
-    like = Result((images, 1, *conv.target, bias.size), dtype)
-    arrays = {"x": _as_blocks(x, *planar), "filters": filters.reshape(conv.filter_shape)}
-    found = contract(
-        forms.CONV, options, None, {"out": like}, bias=bias, **arrays, **epilogue.split(operands)
-    )
-    return lax.squeeze(found["out"], [1])
-
-
-def _correlate(
-    x: Array,
-    cotangent: Array,
-    *,
-    conv: Convolution,
-    precision: lax.Precision,
-    like: Result,
-    planar: tuple[bool, bool],
-) -> Array:
-    options, bias = _options(conv, precision, x, Epilogue())
-    x, out = map(_as_blocks, (x, cotangent), planar)
-    wanted = {"filters": Result(conv.filter_shape, like.dtype)}
-    found = contract(forms.CONV, options, None, wanted, x=x, out=out, bias=bias)
-    return found["filters"].reshape(like.shape)

@@ -1,21 +1,15 @@
 """The last pass: elementwise work joins the convolution that feeds it, or a map-reduce kernel."""
 
 import collections
-import string
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
-from jax import Array, lax
 
-from jdnn import forms
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.formula import Formula, Step
-from jdnn.geometry.options import MapReduceOptions
-from jdnn.primitive.rules import contract
-from jdnn.rewrite import domains
+from jdnn.rewrite import calls, domains
 from jdnn.rewrite.builder import source
-from jdnn.rewrite.convolutions import convolve
 from jdnn.rewrite.graph import Node, Value
 from jdnn.rewrite.stores import Sets, Stores, domain_of, whole_reads
 from jdnn.typing import Result, Shape
@@ -97,11 +91,10 @@ def _with_epilogue(plan: Stores, value: Value) -> Node | None:
     types = [operand.value.dtype for operand in operands]
     if None in shapes or not all(t.itemsize <= 2 or t in (np.float32, wide) for t in types):
         return None
-    assert sums.maker
-    params = {**sums.maker.params, "dtype": value.dtype, "chain": traced.formula}
-    inputs = [*sums.maker.inputs, *(operand.value for operand in operands)]
-    shaping = {"shapes": shapes, "shape": value.shape}
-    return Node("convolution with an epilogue", _run_convolution, inputs, params | shaping)
+    conv = cast(Node, sums.maker)
+    changes = {"like": Result(value.shape, value.dtype), "chain": traced.formula, "shapes": shapes}
+    inputs = [*conv.inputs, *(operand.value for operand in operands)]
+    return Node("convolution with an epilogue", conv.function, inputs, {**conv.params, **changes})
 
 
 def _passes(plan: Stores, unfused: set[Value]) -> list[list[Value]]:
@@ -135,49 +128,4 @@ def _map_reduce(plan: Stores, roots: Sequence[Value]) -> Node | None:
         "kept": [domains.shape_in(domain, spans) for spans in kept],
         "results": [Result(root.shape, root.dtype) for root in roots],
     }
-    return Node("map-reduce", _run_map_reduce, [operand.value for operand in operands], params)
-
-
-def _in_memory(dtype: np.dtype) -> np.dtype:
-    """A kernel loads and stores no booleans."""
-    return np.dtype(np.uint8) if dtype == np.bool_ else dtype
-
-
-def _shaped(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
-    pairs = zip(arrays, shapes, strict=True)
-    return [lax.reshape(lax.convert_element_type(a, _in_memory(a.dtype)), s) for a, s in pairs]
-
-
-def _run_convolution(
-    x: Array, filters: Array, *operands: Array, shapes: Sequence[Shape], shape: Shape, **params: Any
-) -> list[Array]:
-    return [convolve(x, filters, *_shaped(operands, shapes), **params).reshape(shape)]
-
-
-def _run_map_reduce(
-    *arrays: Array,
-    formula: Formula,
-    domain: Shape,
-    shapes: Sequence[Shape],
-    kept: Sequence[Shape],
-    results: Sequence[Result],
-) -> list[Array]:
-    def subscripts(shape: Shape) -> str:
-        return "".join(string.ascii_letters[k] if n > 1 else "." for k, n in enumerate(shape))
-
-    form = forms.map_reduce_form(tuple(map(subscripts, shapes)), tuple(map(subscripts, kept)))
-    covered = np.broadcast_shapes(*shapes, *kept)
-    options = MapReduceOptions(
-        formula, tuple(n // own for n, own in zip(domain, covered, strict=True))
-    )
-    wanted = {
-        name: Result(shape, _in_memory(like.dtype) if shape == domain else accumulator_type(like))
-        for name, shape, like in zip(form.results, kept, results, strict=True)
-    }
-    found = contract(
-        form, options, None, wanted, **dict(zip(form.indices, _shaped(arrays, shapes), strict=True))
-    )
-    return [
-        y.astype(like.dtype).reshape(like.shape)
-        for y, like in zip(found.values(), results, strict=True)
-    ]
+    return Node("map-reduce", calls.map_reduce, [operand.value for operand in operands], params)

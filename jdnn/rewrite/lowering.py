@@ -17,12 +17,20 @@ from jdnn.rewrite.convolutions import replace_convolutions
 from jdnn.rewrite.fuse import fuse
 from jdnn.rewrite.graph import Value, ordered, run
 from jdnn.rewrite.layouts import sink_transposes
+from jdnn.rewrite.padding import fold_padding
 from jdnn.rewrite.pages import reserve_huge_pages
 from jdnn.rewrite.pools import replace_pools
 from jdnn.rewrite.read import read
 from jdnn.rewrite.region import evaluate, region_p
 
-PASSES = replace_convolutions, sink_transposes, replace_pools, fuse, reserve_huge_pages
+PASSES = (
+    fold_padding,
+    replace_convolutions,
+    sink_transposes,
+    replace_pools,
+    fuse,
+    reserve_huge_pages,
+)
 
 
 def _rewritten(*args: Array, body: Jaxpr) -> list[Array]:

@@ -16,8 +16,8 @@ from jdnn.ops.max_pool import max_pool
 from jdnn.pallas.cpu.tuning import accelerate as tuning
 from jdnn.rewrite import report
 from jdnn.rewrite.builder import Builder
-from jdnn.rewrite.convolutions import zero_padding
 from jdnn.rewrite.graph import Node, Value, ordered
+from jdnn.rewrite.padding import zero_padding
 from jdnn.rewrite.report import RefusedError
 from jdnn.typing import Result, Shape
 
@@ -74,10 +74,12 @@ def _with_pad_before(
     x: Value, windows: tuple[_Window, ...]
 ) -> tuple[Callable[..., Array], Sequence[Value], tuple[_Window, ...]]:
     """A sum of zeros and a map. With zeros between its pixels, that is a strided sum's gradient."""
-    config = zero_padding(x)
-    if config is None or not x.maker or min(min(window.padding) for window in windows) < 0:
+    if not (pad := zero_padding(x)) or not windows:
         return _sum, [x], windows
-    edges, (small, _) = (config[:, :2] + [w.padding for w in windows]).tolist(), x.maker.inputs
+    small, config = pad
+    edges = (config[:, :2] + [window.padding for window in windows]).tolist()
+    if np.min(edges) < 0:
+        return _sum, [x], windows
     if not config[:, 2].any():
         padded = (w._replace(padding=tuple(pair)) for w, pair in zip(windows, edges, strict=True))
         return _sum, [small], tuple(padded)

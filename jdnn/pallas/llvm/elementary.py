@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy.polynomial import Chebyshev, chebyshev
+from numpy.polynomial import Chebyshev, Polynomial, chebyshev
 
 # ln 2 in two pieces, of which the first is short enough that its product with an exponent is exact.
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
@@ -84,6 +84,20 @@ def expm1(x: Array) -> Array:
     half_scale = _power_of_two(n - 1)
     result = 2 * (half_scale * _expm1_near_zero(r) + (half_scale - 0.5))
     return jnp.where(jnp.abs(x) < 2.0**-25, x, result)
+
+
+def logistic(x: Array) -> Array:
+    """Beside 1, a tiny exp(-x) does not count and a huge one may overflow, so it is cheaper."""
+    if x.dtype != np.float32:
+        return 1 / (1 + jnp.exp(-x))
+    n, r = _nearest_multiple_of_ln2(_clip(-x, -30.0, _EXP_RANGE[1]))
+    return 1 / (1 + _polynomial(r, _exp_near_zero()) * _power_of_two(n))
+
+
+@functools.cache
+def _exp_near_zero() -> list[float]:
+    series = Chebyshev.interpolate(np.exp, 5, np.array([-0.5, 0.5]) * math.log(2))
+    return series.convert(kind=Polynomial).coef.tolist()
 
 
 def tanh(x: Array) -> Array:
@@ -194,7 +208,7 @@ FLOAT32: dict[str, Callable[..., Array]] = {
 COMPOSITE: dict[str, Callable[..., Array]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(low, x), high),
     "is_finite": lambda x: jnp.abs(x) < np.inf,
-    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
+    "logistic": logistic,
     "rsqrt": lambda x: 1 / jnp.sqrt(x),
     "sign": _sign,
     "square": lambda x: x * x,

@@ -14,3 +14,5 @@ MOST_READS = 3
 MOST_INSTRUCTIONS = 40
 # Elementwise steps in a convolution's epilogue, whose code a kernel may have several times.
 LONGEST_EPILOGUE = 48
+# A matrix product is taken for its epilogue only with so many rows and products.
+FEWEST_ROWS, FEWEST_DENSE_PRODUCTS = 16, 1 << 24
