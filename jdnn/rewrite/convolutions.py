@@ -14,14 +14,13 @@ from jax import lax
 
 from jdnn.dtypes import FLOATS, accumulator_type
 from jdnn.geometry.convolution import Convolution
-from jdnn.geometry.formula import OPERATIONS
 from jdnn.geometry.polyphase import Axis
 from jdnn.geometry.window import extent
 from jdnn.pallas.cpu.tuning import accelerate as tuning
 from jdnn.precision import precision_level
 from jdnn.rewrite import calls, report
-from jdnn.rewrite.builder import Builder, source
-from jdnn.rewrite.graph import Node, Value, ordered, rearranged
+from jdnn.rewrite.builder import Builder
+from jdnn.rewrite.graph import Node, Value, rearranged
 from jdnn.rewrite.report import RefusedError
 from jdnn.typing import Result
 
@@ -62,21 +61,14 @@ class _Slide(NamedTuple):
 
 def replace_convolutions(outputs: Sequence[Value]) -> list[Value]:
     builder = Builder()
-    maps = [node for node in ordered(outputs) if node.name in OPERATIONS]
-    has_epilogue = {
-        source(x) for node in maps for x in node.inputs if x.size == node.outputs[0].size
-    }
 
-    def replace(node: Node, inputs: Sequence[Value]) -> Sequence[Value] | None:
-        if node.name == CONV:
-            return [_replaced(builder, node, *inputs)]
-        # XLA's matrix product is as fast, but has no epilogue.
-        return _pointwise(builder, node, *inputs) if node.outputs[0] in has_epilogue else None
+    def replace(node: Node, inputs: Sequence[Value]) -> list[Value]:
+        return [_replaced(builder, node, *inputs)]
 
-    return builder.rebuild(outputs, report.unless_refused([CONV, "dot_general"], replace))
+    return builder.rebuild(outputs, report.unless_refused([CONV], replace))
 
 
-def _check_arrays(x: Value, other: Value, result: Value) -> None:
+def check_arrays(x: Value, other: Value, result: Value) -> None:
     if x.dtype not in FLOATS or x.dtype != other.dtype:
         raise RefusedError("it multiplies integers, or two types")
     if result.dtype not in (x.dtype, accumulator_type(x)):
@@ -88,7 +80,7 @@ def _check_arrays(x: Value, other: Value, result: Value) -> None:
 def _replaced(builder: Builder, node: Node, x: Value, other: Value) -> Value:
     params, (result,) = node.params, node.outputs
     (batch, feature, *space), (outputs, inputs, *taps), out = params["dimension_numbers"]
-    _check_arrays(x, other, result)
+    check_arrays(x, other, result)
     if not 1 <= len(space) <= 3:
         raise RefusedError(f"it has {len(space)} spatial axes")
     sizes = (
@@ -140,11 +132,11 @@ def _convolution(
         axes, transposed, groups, filters.shape[-2], aval.shape[-1] // groups, "kigo"
     )
     return builder.transpose(
-        _kernel(builder, node, x, filters, conv, aval), np.argsort(last).tolist()
+        add_convolution(builder, node, x, filters, conv, aval), np.argsort(last).tolist()
     )
 
 
-def _kernel(
+def add_convolution(
     builder: Builder, node: Node, x: Value, filters: Value, conv: Convolution, aval: Any
 ) -> Value:
     """Filters that were transposed to [K..., I, O] are read where they lie, if a kernel can."""
@@ -173,33 +165,17 @@ def _filter_gradient(
     axes = _axes(forward, transposed=transposed)
     conv = Convolution(axes, transposed, groups, *channels, order or "kigo")
     aval = aval if order else rearranged(aval, places)
-    static = {"conv": conv, "precision": precision_level(node.params["precision"])}
-    like, planar = Result(aval.shape, aval.dtype), (False, False)
-    y = builder.add(
-        "filter gradient", calls.correlate, [x, cotangent], aval, like=like, planar=planar, **static
-    )
+    y = add_filter_gradient(builder, node, x, cotangent, conv, aval)
     y = y if order else builder.transpose(y, np.argsort(places).tolist())
     return _flipped(builder, y, taps) if transposed else y
 
 
-def _pointwise(builder: Builder, node: Node, x: Value, weights: Value) -> list[Value] | None:
-    """A dense layer, or the gradient of its input, as a convolution with one tap."""
-    (summed, weights_summed), (batched, _) = node.params["dimension_numbers"]
-    (result,), rank = node.outputs, x.aval.ndim
-    if batched or tuple(summed) != (rank - 1,) or weights.aval.ndim != 2 or not 2 <= rank <= 5:
-        return None
-    rows, inputs, outputs = result.size // result.shape[-1], x.shape[-1], result.shape[-1]
-    if rows < tuning.FEWEST_ROWS or result.size * inputs < tuning.FEWEST_DENSE_PRODUCTS:
-        return None
-    _check_arrays(x, weights, result)
-    places = [0, None, 1] if rank == 2 else range(rank)
-    maps = builder.reshape(x, rearranged(x.aval, places))
-    filters = builder.reshape(weights, rearranged(weights.aval, [None, 0, 1]))
-    filters = builder.transpose(filters, [0, 2, 1] if weights_summed[0] else [0, 1, 2])
-    axes = tuple(Axis(size, size, 1, 1, 1, 0) for size in maps.shape[1:-1])
-    conv = Convolution(axes, False, 1, inputs, outputs, "kigo")
-    y = _kernel(builder, node, maps, filters, conv, rearranged(result.aval, places))
-    return [builder.reshape(y, result.aval)]
+def add_filter_gradient(
+    builder: Builder, node: Node, x: Value, cotangent: Value, conv: Convolution, aval: Any
+) -> Value:
+    static = {"conv": conv, "precision": precision_level(node.params["precision"])}
+    static |= {"like": Result(aval.shape, aval.dtype), "planar": (False, False)}
+    return builder.add("filter gradient", calls.correlate, [x, cotangent], aval, **static)
 
 
 def _product(builder: Builder, node: Node, x: Value, other: Value) -> Value:

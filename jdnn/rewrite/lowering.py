@@ -14,6 +14,7 @@ from jdnn.pallas import llvm
 from jdnn.primitive.form import current_operator
 from jdnn.rewrite import report
 from jdnn.rewrite.convolutions import replace_convolutions
+from jdnn.rewrite.dense import replace_dense_layers
 from jdnn.rewrite.fuse import fuse
 from jdnn.rewrite.graph import Value, ordered, run
 from jdnn.rewrite.layouts import sink_transposes
@@ -26,6 +27,7 @@ from jdnn.rewrite.region import evaluate, region_p
 PASSES = (
     fold_padding,
     replace_convolutions,
+    replace_dense_layers,
     sink_transposes,
     replace_pools,
     fuse,

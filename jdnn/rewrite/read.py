@@ -76,6 +76,8 @@ class _Reader:
                 return inputs[0]
             case "reshape" | "squeeze" if name == "squeeze" or params["dimensions"] is None:
                 return builder.reshape(inputs[0], aval)
+            case "slice" if inputs[0].shape == aval.shape:
+                return inputs[0]
             case "transpose":
                 return builder.transpose(inputs[0], list(map(int, params["permutation"])))
             case "broadcast_in_dim":

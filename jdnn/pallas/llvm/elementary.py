@@ -97,7 +97,7 @@ def logistic(x: Array) -> Array:
 @functools.cache
 def _exp_near_zero() -> list[float]:
     series = Chebyshev.interpolate(np.exp, 5, np.array([-0.5, 0.5]) * math.log(2))
-    return series.convert(kind=Polynomial).coef.tolist()
+    return list(map(float, series.convert(kind=Polynomial).coef))
 
 
 def tanh(x: Array) -> Array:
