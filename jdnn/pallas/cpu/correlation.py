@@ -19,7 +19,6 @@ from jdnn.pallas.cpu.tiles.layouts import with_block
 from jdnn.pallas.llvm import intrinsics as simd
 from jdnn.pallas.loops import (
     Range,
-    cover,
     each,
     each_block,
     fold,
@@ -49,13 +48,12 @@ def _by_rows(
 
 def _lane_sums(vectors: list[Array]) -> Array:
     """Lane k is the sum of vector k. Each step halves the vectors, at one shuffle for each pair."""
-    lanes, distance = len(vectors), 1
-    while len(vectors) > 1:
-        own = [lane + lanes * bool(lane & distance) for lane in range(lanes)]
-        partner = [position ^ distance for position in own]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+    lanes = len(vectors)
+    while half := len(vectors) // 2:
+        own = [lane + lanes * bool(lane & half) for lane in range(lanes)]
+        partner = [position ^ half for position in own]
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
         vectors = [simd.shuffle(pair, own) + simd.shuffle(pair, partner) for pair in pairs]
-        distance *= 2
     return vectors[0]
 
 
@@ -67,11 +65,10 @@ def _forward(cpu: Cpu, options: Displacements, result: Result, *, a: Array, b: A
     """
     (_, blocks, height, width, block), dtype = a.shape, accumulator_type(a)
     channels, listed = blocks * block, options.listed((height, width))
-    count = listed.shape[1]
-    size = min(cpu.lanes(dtype), pl.next_power_of_2(channels), pl.next_power_of_2(count + 1) // 2)
+    size = min(cpu.lanes(dtype), pl.next_power_of_2(channels))
 
     def correlate(n: Index, y: Index, a: Ref, b: Ref, steps: Ref, out: Ref) -> None:
-        @cover(count, size, size)
+        @each_block(listed.shape[1], size)
         def some_displacements(lanes: Lanes) -> None:
             down, across = steps[0, lanes], steps[1, lanes]
             offsets, has_row = jnp.unstack(down * width + across), within(y + down, height, 0)
@@ -79,6 +76,8 @@ def _forward(cpu: Cpu, options: Displacements, result: Result, *, a: Array, b: A
             @each(width)
             def one_pixel(x: Index) -> None:
                 pixel = y * width + x
+                # The next row's results, which the processor cannot foresee at this stride.
+                simd.prefetch(out, n, unsigned(pixel + width), lanes.start)
                 others = [b.at[n, simd.clamped(unsigned(pixel + offset))] for offset in offsets]
 
                 def add(k: Index, sums: list[Array], is_tail: bool = False) -> list[Array]:
@@ -88,11 +87,12 @@ def _forward(cpu: Cpu, options: Displacements, result: Result, *, a: Array, b: A
                     )
                     return [total + own * v for total, v in zip(sums, values, strict=True)]
 
-                zeros = [jnp.full(size, -0.0, dtype)] * size  # The zero that LLVM need not add.
+                zeros = [jnp.full(size, -0.0, dtype)] * lanes.size  # LLVM need not add this zero.
                 sums = fold(channels // size, add, zeros, unroll=4)
                 sums = add(channels // size, sums, is_tail=True) if channels % size else sums
+                totals = _lane_sums(sums + sums[:1] * (size - lanes.size))[: lanes.size]
                 inside = has_row & within(x + across, width, 0)
-                means = jnp.where(inside, _lane_sums(sums) * (1 / channels), 0)
+                means = jnp.where(inside, totals * (1 / channels), 0)
                 out[n, unsigned(pixel), lanes] = means.astype(out.dtype)
 
     return _by_rows(cpu, correlate, result, (a, b), jnp.asarray(listed))
