@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+from functools import partial
 
 import jax
 import numpy as np
@@ -13,7 +14,15 @@ from jdnn.pallas.llvm import jit, registry
 from tests import reference
 from tests.pallas.llvm.harness import Shape, compiled
 from tests.reference import crowd
-from tests.support import assert_close, cpu_only, normal, random_boxes, run_python
+from tests.roi_support import random_rotated_boxes
+from tests.support import (
+    assert_close,
+    assert_matches_reference,
+    cpu_only,
+    normal,
+    random_boxes,
+    run_python,
+)
 
 pytestmark = cpu_only
 
@@ -172,3 +181,13 @@ jdnn.resample(np.ones((1, 2, 1), "f"), 4)
 @pytest.mark.slow
 def test_a_kernel_compiles_while_python_shuts_down():
     assert float(run_python(AT_EXIT)) == 3
+
+
+def test_another_number_of_rotated_boxes_compiles_no_kernel(modules):
+    options = {"output_size": 2, "fmt": "cxcywhr"}
+    ours, theirs = (partial(module.roi_align, **options) for module in (jdnn, reference))
+    for count in (7, 30):
+        modules.clear()
+        arrays = [normal(2, 6, 7, 3), random_rotated_boxes(count, 2, 6, 7)]
+        assert_matches_reference(ours, theirs, arrays, (0, 1))
+    assert not modules

@@ -21,6 +21,7 @@ from jdnn.pallas.cpu.rotated_roi.bins import (
     Bin,
     Operands,
     channels_last,
+    for_any_boxes,
     over_bins,
     through_channels_last,
     with_order,
@@ -132,7 +133,7 @@ def _input_gradient(
         AlignRule((height, width)),
     )
 
-    def spread_lattices(ids: GridPoint, refs: Operands, out: Ref, x: Ref, *buffers: Ref) -> None:
+    def spread_lattices(ids: GridPoint, refs: Operands, x: Ref, *buffers: Ref) -> None:
         b, (rows, top) = ids[0], bands.rows(ids[1])
         pixels = rows * width, top * width
         each(*pixels)(lambda pixel: clear(x, (b, pixel), blocks * block))
@@ -142,7 +143,7 @@ def _input_gradient(
 
             @each_block(blocks * block, cpu.vector_block(dtype))
             def add_lanes(lanes: Lanes) -> None:
-                cotangent = bin_.own(out)[lanes].astype(dtype)
+                cotangent = bin_.own(refs["out"])[lanes].astype(dtype)
 
                 @each_index(bin_.live(vector), TAPS)
                 def add_tap(k: Index, t: Index) -> None:
@@ -152,7 +153,7 @@ def _input_gradient(
                     def add() -> None:
                         x[b, pixel, lanes] += weight * cotangent
 
-        @each(boxes)
+        @each(refs["boxes"][0])
         def one_box(turn: Index) -> None:
             box = refs["order"][b, turn]
             first, last = (refs["reach"][b, box, k] for k in range(2))
@@ -163,9 +164,10 @@ def _input_gradient(
                 each(bin_.vectors)(functools.partial(add_vector, bin_))
 
     def launch(flat: Result) -> Array:
-        listed = with_order(cpu, operands, result, out) | {"reach": _rows_reached(operands, height)}
+        listed = with_order(cpu, operands, result, out)
+        listed |= {"reach": _rows_reached(operands, height), "out": channels_last(cpu, out)}
         arrays, buffers = (
-            (listed, channels_last(cpu, out)),
+            [for_any_boxes(listed, boxes=boxes)],
             Bin.buffers(cpu, options, operands["share"]),
         )
         return cpu.run(spread_lattices, flat, (sets, bands.count), arrays, buffers)

@@ -5,18 +5,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jdnn.geometry import taps
 from jdnn.geometry.options import RoiSumOptions
 from jdnn.geometry.rotated_roi import AlignRule, sample_positions
-from jdnn.pallas.cpu.device import Cpu, scratch
+from jdnn.pallas.cpu.device import Cpu, Varying, scratch
 from jdnn.pallas.cpu.roi.order import visiting_order
 from jdnn.pallas.cpu.tiles.bands import Bands
 from jdnn.pallas.cpu.tiles.layouts import with_block
 from jdnn.pallas.cpu.tuning import roi as tuning
-from jdnn.pallas.loops import cdiv, each, unravel
+from jdnn.pallas.loops import cdiv, each
 from jdnn.typing import GridPoint, Index, Ref, Result, Shaped
 
 TAPS = 4
@@ -102,6 +104,12 @@ def with_order(cpu: Cpu, operands: Operands, x: Shaped, out: Shaped) -> Operands
     return operands | {"order": visiting_order(cpu, runs | {"image": maps}, x, out)}
 
 
+def for_any_boxes(operands: Operands, **counts: int) -> Operands:
+    """Lets one kernel serve every number of boxes. It reads the `counts` that follow from that."""
+    varying = jax.tree.map(lambda array: Varying(array, 1), operands)
+    return varying | {name: np.int32([count]) for name, count in counts.items()}
+
+
 def over_bins(
     cpu: Cpu,
     options: RoiSumOptions,
@@ -113,12 +121,13 @@ def over_bins(
 ) -> Array:
     """Calls `visit(bin, its map, result, *buffers)`. A grid point owns some neighbouring boxes."""
     sets, boxes, bins = operands["samples"].shape
-    bands = Bands.for_threads(cpu, sets * boxes, among=1, per_thread=tuning.BOX_POINTS_PER_THREAD)
+    bands = Bands.for_threads(cpu, boxes, among=sets, per_thread=tuning.BOX_POINTS_PER_THREAD)
 
     def kernel(ids: GridPoint, refs: Operands, maps: list[Ref], out: Ref, *own: Ref) -> None:
-        @each(*bands.rows(ids[0]))
-        def one_box(number: Index) -> None:
-            b, turn = unravel(number, (sets, boxes))
+        b, span = ids[0], refs["per_point"][0]
+
+        @each(jnp.minimum(span, refs["boxes"][0] - ids[1] * span), ids[1] * span)
+        def one_box(turn: Index) -> None:
             box = refs["order"][b, turn]
 
             def on_level(k: int) -> None:
@@ -131,6 +140,7 @@ def over_bins(
             lax.switch(refs["level"][b, box] if "level" in refs else 0, branches)
 
     kernel.__name__ = visit.__name__
-    arrays = operands, [channels_last(cpu, x) for x in levels]
+    marked = for_any_boxes(operands, boxes=boxes, per_point=bands.height)
+    arrays = marked, [channels_last(cpu, x) for x in levels]
     own = *Bin.buffers(cpu, options, operands["share"]), *buffers
-    return cpu.run(kernel, result, (bands.count,), arrays, own)
+    return cpu.run(kernel, Varying(result, 1), (sets, bands.count), arrays, own)
