@@ -107,7 +107,7 @@ def with_order(cpu: Cpu, operands: Operands, x: Shaped, out: Shaped) -> Operands
 def for_any_boxes(operands: Operands, **counts: int) -> Operands:
     """Lets one kernel serve every number of boxes. It reads the `counts` that follow from that."""
     varying = jax.tree.map(lambda array: Varying(array, 1), operands)
-    return varying | {name: np.int32([count]) for name, count in counts.items()}
+    return varying | {name: np.array([count], np.int32) for name, count in counts.items()}
 
 
 def over_bins(
