@@ -70,7 +70,9 @@ def replace_convolutions(outputs: Sequence[Value]) -> list[Value]:
 
 def check_arrays(x: Value, other: Value, result: Value) -> None:
     if x.dtype not in FLOATS or x.dtype != other.dtype:
-        raise RefusedError("it multiplies integers, or two types")
+        raise RefusedError(f"it multiplies {x.dtype} by {other.dtype}")
+    if not (x.size and other.size and result.size):
+        raise RefusedError("it is empty")
     if result.dtype not in (x.dtype, accumulator_type(x)):
         raise RefusedError(f"it sums in {result.dtype}")
     if max(x.size, other.size, result.size) > _MOST_ELEMENTS:

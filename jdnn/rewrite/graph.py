@@ -101,13 +101,15 @@ def run(arguments: Mapping[Value, Array], outputs: Sequence[Value]) -> list[Arra
 
 
 def _call(node: Node, args: Sequence[Array]) -> Sequence[Array]:
-    """With explicit mesh axes, jdnn's nodes say only how their results are sharded."""
+    """jdnn's nodes run on their results' mesh, and leave the shardings inside them to XLA."""
 
     def call(*args: Array) -> Sequence[Array]:
         return node.function(*args, **node.params)
 
-    if not node.is_jdnns or not (mesh := node.outputs[0].aval.sharding.mesh).explicit_axes:
+    if not node.is_jdnns or (mesh := node.outputs[0].aval.sharding.mesh).empty:
         return call(*args)
     specs = [value.aval.sharding.spec for value in node.outputs]
     with jax.sharding.use_abstract_mesh(mesh):
+        if not mesh.explicit_axes:
+            return call(*args)
         return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=specs)(*args)

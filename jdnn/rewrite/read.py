@@ -63,7 +63,9 @@ class _Reader:
             return [value]
         # A name that the passes know must mean the node that they know.
         name = eqn.primitive.name
-        name = f"JAX's {name}" if not is_plain or name in (*OPERATIONS, "reshape") else name
+        is_told = name == "conv_general_dilated"  # Its pass reports why it is left.
+        is_unknown = name in (*OPERATIONS, "reshape") or not (is_plain or is_told)
+        name = f"JAX's {name}" if is_unknown else name
         node = Node(name, functools.partial(_bind, eqn), inputs, params_with_regions(eqn))
         node.is_jdnns = False
         return node.making([Value(aval) for aval in avals])
