@@ -64,6 +64,8 @@ def pick(gpu: Gpu, options: RoiMaxOptions, out: Result, **arrays: Array) -> Arra
     def roi_pick(ids: GridPoint, refs: Refs, out: Ref) -> None:
         bin_, x = ThreadBin(ids, refs), refs["x"]
         channel, taps, counts = _winner(bin_, x, options)
+        # An empty bin names no pixel.
+        taps = [[(jnp.where(counts, at, 0), weight) for at, weight in axis] for axis in taps]
         value = bilinear(functools.partial(bin_.read, x, channel, accumulator_type(x)), *taps)
         bin_.store(out, channel, jnp.where(counts, value, 0))
 
