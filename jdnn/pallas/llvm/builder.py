@@ -113,7 +113,14 @@ class Builder(ir.Instructions):
         return _spans(lanes, self.target.vector_bytes)
 
     def constant(self, numbers: ArrayLike, dtype: np.dtype) -> Value:
-        array, element = np.asarray(numbers, dtype), element_type(dtype)
+        element = element_type(dtype)
+        if (
+            isinstance(numbers, int)
+            and element.low <= numbers <= element.high
+            and dtype.kind == "i"
+        ):
+            return scalar(element(numbers))
+        array = np.asarray(numbers, dtype)
         if dtype in halves.WIDEN:
             array = array.view(np.uint16)
         if not array.ndim:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from jdnn.pallas.llvm import cuda, flow, ir, jit, origin, registry
@@ -44,7 +45,7 @@ def compiled_call(
         # move it back. So a result is flat. An operand only loses such axes, since a transpose into
         # a flat array is many times slower.
         flat = [jax.ShapeDtypeStruct((like.size,), like.dtype) for like in shapes]
-        operands = [lax.reshape(arg, [size for size in arg.shape if size != 1]) for arg in args]
+        operands = [_operand(arg) for arg in args]
         inputs = len(args) - len(updated)
         operands[inputs:] = [first.ravel() for first in operands[inputs:]]
         described = kernel, out_shape, grid, target, args
@@ -58,6 +59,13 @@ def compiled_call(
         return jax.tree.unflatten(tree, [lax.reshape(y, like.shape) for y, like in pairs])
 
     return call
+
+
+def _operand(array: Any) -> Any:
+    """A table gets two axes. For a vector such as [0, 1, 2], XLA would compile a loop."""
+    if isinstance(array, np.ndarray):
+        return array.reshape(1, -1)
+    return lax.reshape(array, [size for size in array.shape if size != 1])
 
 
 @without_collections()

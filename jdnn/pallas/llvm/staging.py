@@ -8,8 +8,9 @@ then looked up. The rest of JAX works as ever, around such a body and inside it.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -23,6 +24,7 @@ Atom = Var | Literal
 # Whether the backend is tracing. JAX's caches tell the two apart, so the interpreter never meets
 # the primitives below.
 for_backend = jax.make_user_context(False)
+_NUMBERS_OF_TRACES = itertools.count()
 
 
 class Equation(NamedTuple):
@@ -57,6 +59,7 @@ class _Staged(Tracer):
 class _Staging(Trace):
     def __init__(self) -> None:
         super().__init__()
+        self.number = next(_NUMBERS_OF_TRACES)
         self.eqns: list[Equation] = []
         # By their `id`, the tracers of outer traces that have been used.
         self.captured: dict[int, tuple[Tracer, Var]] = {}
@@ -183,6 +186,33 @@ def _avals(program: Program) -> list[Any]:
     return [var.aval for var in program.outvars]
 
 
+@functools.lru_cache(maxsize=4096)
+def _as_one_equation(program: Program) -> list[int] | None:
+    """Which arguments the last equation takes, if those before it only drop weak types."""
+    *first, last = program.eqns
+    positions = {id(var): k for k, var in enumerate(program.invars)}
+    for eqn in first:
+        before, after = (cast(ShapedArray, side[0].aval) for side in (eqn.invars, eqn.outvars))
+        is_idle = eqn.primitive.name == "convert_element_type" and before.dtype == after.dtype
+        if not is_idle or id(eqn.invars[0]) not in positions:
+            return None
+        positions[id(eqn.outvars[0])] = positions[id(eqn.invars[0])]
+    ids = [id(atom) for atom in last.invars]
+    return [positions[each] for each in ids] if positions.keys() >= set(ids) else None
+
+
+def _owner(args: Sequence[Any]) -> _Staging | None:
+    """The innermost trace that holds these operands, if all are scalars of the quick kind.
+
+    Arithmetic on them inside one of JAX's branches can then be listed just before that branch.
+    """
+    tracers = [x for x in args if isinstance(x, Tracer)]
+    owners = [x.owner for x in tracers if type(x) is _Staged and not x.shape]
+    if not owners or len(owners) < len(tracers) or not all(each.is_valid() for each in owners):
+        return None
+    return max(owners, key=lambda owner: owner.number)
+
+
 def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a function quick to trace, by tracing it only once for each set of types.
 
@@ -199,8 +229,9 @@ def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
             return _stage(on_arrays, [t for t in types if isinstance(t, AbstractValue)])[0]
 
     def call(*args: Any, **options: Any) -> Any:
-        trace = find_top_trace(())
-        if type(trace) is not _Staging or options:
+        current = find_top_trace(())
+        trace = current if type(current) is _Staging else _owner(args)
+        if trace is None or options:
             return function(*args, **options)
         invars: list[Atom] = []
         types: list[object] = []
@@ -215,11 +246,13 @@ def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
         program = program_for(tuple([setting.value for setting in _SETTINGS]), *types)
         if not program.eqns and program.outvars[0] is program.invars[0]:
             return _Staged(trace, invars[0])
-        result, (first, *others) = Var(program.outvars[0].aval), program.eqns
-        if others or list(map(id, first.invars)) != list(map(id, program.invars)):
-            trace.eqns.append(Equation(_call_p, invars, [result], {"jaxpr": program}))
+        result, last = Var(program.outvars[0].aval), program.eqns[-1]
+        if order := _as_one_equation(program):
+            trace.eqns.append(
+                Equation(last.primitive, [invars[k] for k in order], [result], last.params)
+            )
         else:
-            trace.eqns.append(Equation(first.primitive, invars, [result], first.params))
+            trace.eqns.append(Equation(_call_p, invars, [result], {"jaxpr": program}))
         return _Staged(trace, result)
 
     return call

@@ -32,6 +32,8 @@ def _bounds(x: Value, is_signed: bool) -> Bounds:
 
 def _fitted(kind: Type, low: int, high: int) -> Bounds:
     """What is known of a number between these bounds, once it has wrapped into a type."""
+    if kind.low <= low and high <= kind.high:
+        return low, high
     shift = kind.wrap(low) - low
     return (low + shift, high + shift) if high + shift <= kind.high else (kind.low, kind.high)
 

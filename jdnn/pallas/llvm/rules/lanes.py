@@ -74,6 +74,8 @@ def _pick(builder: Builder, parts: Sequence[ir.Value], positions: Positions) -> 
 def broadcast_operands(builder: Builder, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
     """A lanewise equation's operands, each with the shape of its result."""
     shape = aval_of(eqn.outvars[0]).shape
+    if not shape:
+        return list(operands)
 
     def broadcast(value: Value, own: tuple[int, ...]) -> Value:
         if own == shape:
