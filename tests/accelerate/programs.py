@@ -15,7 +15,7 @@ _RUNS = {
     "value": "return wrap(model)({all})",
     "grad inside": "return wrap(lambda *args: pulled_back(model, *args))({all})",
     "grad outside": "return pulled_back(wrap(model), {all})",
-    "jvp": "return jax.jvp(lambda x: wrap(model)(x, {rest}), (x,), (jnp.flip(x),))",
+    "jvp": "return jax.jvp(lambda x: wrap(model)(x, {rest}), [x], [x[::-1]], has_aux=True)",
     "vmap": "return jax.vmap(lambda x: wrap(model)(x, {rest}))(jnp.stack([x, -jnp.flip(x)]))",
 }
 _MODES = {"value": 8, "grad inside": 7, "grad outside": 3, "jvp": 1, "vmap": 1}
