@@ -173,6 +173,7 @@ def broadcast_index(ref: Ref, *index: Index) -> tuple[Index, ...]:
     return tuple(i if size > 1 else 0 for i, size in zip(index, ref.shape, strict=False))
 
 
+@staging.remembered
 def within(index: Index, count: Index, start: Index) -> Array:
     """Whether an index is in a chunk."""
     distance = jnp.asarray(index).astype(jnp.int32) - start

@@ -19,6 +19,7 @@ from jax.extend import source_info_util
 from jax.extend.core import DropVar, Literal, Primitive, Var, find_top_trace, set_current_trace
 
 Carry = TypeVar("Carry")
+Result = TypeVar("Result")
 Atom = Var | Literal
 
 # Whether the backend is tracing. JAX's caches tell the two apart, so the interpreter never meets
@@ -79,13 +80,13 @@ class _Staging(Trace):
     def process_primitive(self, primitive: Primitive, tracers: Any, params: Any, /) -> Any:
         invars = [self.atom(x) for x in tracers]
         types = tuple([x.aval for x in invars])
-        with set_current_trace(self):
-            if primitive.name in ("get", "swap"):
-                avals, effects = _type_access(primitive, types, **params)
-            else:
-                avals, effects = primitive.abstract_eval(*types, **params)
+        if primitive.name in _OFTEN_ALIKE:
+            avals, effects = _abstract_eval(primitive, types, **params)
+        else:
+            avals, effects = primitive.abstract_eval(*types, **params)
         outvars = [Var(aval) for aval in (avals if primitive.multiple_results else [avals])]
-        source = source_info_util.current()
+        # Only the rules for refs and their indices ask where an equation came from.
+        source = source_info_util.current() if effects or primitive.multiple_results else None
         self.eqns.append(Equation(primitive, invars, outvars, params, effects, source))
         results = [_Staged(self, var) for var in outvars]
         return results if primitive.multiple_results else results[0]
@@ -101,9 +102,12 @@ class _Staging(Trace):
         return self.process_custom_jvp_call(primitive, fun, None, args)
 
 
-@functools.lru_cache(maxsize=64)
-def _type_access(primitive: Primitive, avals: tuple[AbstractValue, ...], **params: Any) -> Any:
-    """Pallas is slow to find the type of an access, and neighbouring ones are often alike."""
+# Primitives that are slow to find their types, and whose parameters hold no jaxpr to keep alive.
+_OFTEN_ALIKE = {"get", "swap", "broadcast_in_dim", "convert_element_type", "slice", "squeeze"}
+
+
+@functools.lru_cache(maxsize=256)
+def _abstract_eval(primitive: Primitive, avals: tuple[AbstractValue, ...], **params: Any) -> Any:
     return primitive.abstract_eval(*avals, **params)
 
 
@@ -213,7 +217,7 @@ def _owner(args: Sequence[Any]) -> _Staging | None:
     return max(owners, key=lambda owner: owner.number)
 
 
-def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
+def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
     """Makes a function quick to trace, by tracing it only once for each set of types.
 
     It must take arrays, numbers and dtypes, give one array, and have no loop.
@@ -228,6 +232,7 @@ def remembered(function: Callable[..., Any]) -> Callable[..., Any]:
         with jax.disable_jit():  # Which spares JAX's own tracing of `jnp`'s functions.
             return _stage(on_arrays, [t for t in types if isinstance(t, AbstractValue)])[0]
 
+    @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         current = find_top_trace(())
         trace = current if type(current) is _Staging else _owner(args)

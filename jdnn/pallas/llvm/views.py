@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from jax.experimental import pallas as pl
@@ -27,7 +27,7 @@ from jdnn.pallas.llvm.lowering import aval_of
 _INT64 = np.dtype(np.int64)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Index:
     """A traced index, as a leaf of Pallas's indexer tree."""
 
@@ -77,7 +77,7 @@ def locate(
     whole = access.Span(buffer.parts[0], ref.dtype, size, aligned, buffer.is_fixed)
     varying = None if buffer.axis is None else (buffer.axis, buffer.parts[1])
     view = View(whole, ref.shape, _dense_strides(ref.shape), varying)
-    leaves = [Index(x, aval_of(var)) for x, var in zip(operands, eqn.invars, strict=True)][skip:]
+    leaves = list(map(Index, operands[skip:], map(aval_of, eqn.invars[skip:])))
     transforms = eqn.params["tree"].unflatten(leaves)
     for transform in transforms:
         if type(transform).__name__ == "ReshapeTransform":
@@ -98,7 +98,8 @@ def _narrow(builder: Builder, eqn: JaxprEqn, view: View, indexer: _Indexer) -> V
     shape, strides, terms = [], [], []
     varying_axis, varying_size = view.varying or (-1, I64(0))
     for axis, index in enumerate(indexer.indices):
-        start, length, size, stride = index, 1, view.shape[axis], view.strides[axis]
+        start: Any = index
+        length, size, stride = 1, view.shape[axis], view.strides[axis]
         if isinstance(index, pl.Slice):
             if index.stride != 1 or not isinstance(index.size, int) or not 0 < index.size <= size:
                 raise unsupported(
@@ -106,7 +107,7 @@ def _narrow(builder: Builder, eqn: JaxprEqn, view: View, indexer: _Indexer) -> V
                 )
             if axis <= varying_axis and index.size < size:
                 raise unsupported("a slice along or before an axis whose length varies")
-            start, length = cast(int | Index, index.start), index.size
+            start, length = index.start, index.size
             shape.append(length)
             strides.append(stride)
             if axis == varying_axis:
@@ -115,8 +116,10 @@ def _narrow(builder: Builder, eqn: JaxprEqn, view: View, indexer: _Indexer) -> V
                 continue
         if axis <= varying_axis and shape:
             raise unsupported("a slice before an index along or before an axis that varies")
+        if start == 0:
+            continue
         extent = varying_size if axis == varying_axis else I64(size)
-        first = _first(builder, eqn, cast(int | Index, start), extent, length)
+        first = _first(builder, eqn, start, extent, length)
         if axis < varying_axis:
             first, stride = builder.mul(first, varying_size), stride // view.shape[varying_axis]
         terms.append((first, stride))

@@ -54,6 +54,10 @@ _MOVES: dict[str, Callable[..., Positions | Sequence[Positions]]] = {
 @lowers(*_MOVES)
 def _move(lowering: Lowering, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
     builder, numbered, first = lowering.builder, [], 0
+    if eqn.primitive.name == "broadcast_in_dim" and operands[0].lanes == 1:
+        like = aval_of(eqn.outvars[0])
+        if like.shape and like.size:
+            return [builder.splat(operands[0], like.size)]
     for var, operand in zip(eqn.invars, operands, strict=True):
         numbered.append(first + np.arange(operand.lanes).reshape(aval_of(var).shape))
         first += sum(part.type.count for part in operand.parts)
