@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array
 
+from jdnn.geometry.formula import OPERATIONS
 from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.loops import clear
 from jdnn.rewrite.builder import source
@@ -30,18 +31,21 @@ def reserve_huge_pages(outputs: Sequence[Value]) -> list[Value]:
 
 
 def _most_alive(outputs: Sequence[Value]) -> int:
-    """The most bytes that the results of jdnn's nodes take at once, beside the graph's outputs."""
-    seen, alive, most = set(map(source, outputs)), {}, 0
-    total = 0
+    """An estimate of the bytes that are alive at once, beside the graph's inputs and outputs.
+
+    XLA schedules breadth first, so it has all the filters' gradients before it applies any.
+    """
+    returned, alive = set(map(source, outputs)), {}
+    total = most = gradients = 0
     for node in reversed(ordered(outputs)):
         for x in map(source, node.inputs):
-            if x not in seen and x.maker and x.maker.is_jdnns:
-                seen.add(x)
-                alive[x] = x.size * x.dtype.itemsize
+            if x.maker and x not in alive and x not in returned and not x.made_by(*OPERATIONS):
+                alive[x] = getattr(x.aval, "size", 0) and x.size * x.dtype.itemsize
                 total += alive[x]
-        most = max(most, total)
-        total -= sum(alive.pop(value, 0) for value in node.outputs)
-    return most
+        most, freed = max(most, total), sum(alive.pop(value, 0) for value in node.outputs)
+        total -= freed
+        gradients += freed * (node.name == "filter gradient")
+    return most + gradients
 
 
 def zeros_after_reserving(size: int, zeros: np.ndarray) -> Array:
