@@ -46,7 +46,7 @@ def main() -> None:
             kept = (resident_megabytes() - before) / SHAPES
             if round_:
                 state = "with jax.clear_caches() after each" if clear else "while JAX caches it"
-                print(f"a new shape of deform_conv on {route!r} keeps {kept:.2f} MB {state}")
+                print(f"a new shape of deform_conv on {route!r} keeps {kept * 1e3:.0f} KB {state}")
             jax.clear_caches()
 
 
