@@ -171,7 +171,9 @@ def _are_batched(arrays: Sequence[Array]) -> list[bool]:
     return answers
 
 
-def _prune(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Drops unused results. Later versions of JAX pass one more argument before the equation."""
+    eqn: JaxprEqn = rest[-1]
     body, needed = partial_eval.dce_jaxpr(eqn.params["body"], used)
     inputs, outputs = itertools.compress(eqn.invars, needed), itertools.compress(eqn.outvars, used)
     pruned = eqn.replace(list(inputs), list(outputs), params={"body": body}, effects=body.effects)

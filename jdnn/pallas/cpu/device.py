@@ -111,8 +111,10 @@ class Cpu:
         count = len(jax.tree.leaves(arrays))
 
         def scoped(*refs: Ref) -> None:
+            # The interpreter knows no `program_id` inside `run_scoped`.
+            ids = tuple(map(pl.program_id, range(len(grid))))
+
             def with_scratch(*buffers: Ref) -> None:
-                ids = tuple(map(pl.program_id, range(len(grid))))
                 given = *jax.tree.unflatten(tree, refs), *buffers
                 staging.inlined(lambda ids: kernel(ids, *given), ids)
 
