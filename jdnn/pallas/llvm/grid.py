@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
+from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from jdnn.pallas.llvm import bounds, ir, staging
 from jdnn.pallas.llvm.builder import Builder, scalar, unsupported
@@ -65,7 +66,8 @@ def trace(
         out[0] = pl.run_scoped(with_a_result, *refs)
 
     unused = unvarying(jax.ShapeDtypeStruct((1,), np.int32))
-    with staging.for_backend(True):
+    # A kernel sees one shard. The caller's mesh would only get into the types of its values.
+    with staging.for_backend(True), use_abstract_mesh(AbstractMesh((), ())):
         traced = jax.make_jaxpr(pl.pallas_call(with_refs, unused, grid=grid))()
     return traced.eqns[-1].params["jaxpr"].eqns[0].params["jaxpr"]
 
