@@ -1,16 +1,18 @@
 """Measures, on Linux, the memory that repeated calls and newly compiled shapes keep."""
 
 import gc
+import itertools
 import mmap
 import pathlib
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jdnn
 from benchmarks.workload import normal
 
-CALLS, SHAPES = 100_000, 20
+CALLS, SHAPES = 100_000, 40
 
 
 def resident_megabytes() -> float:
@@ -35,11 +37,12 @@ def main() -> None:
             print(f"after {call} steps: {resident_megabytes():.1f} MB")
 
     for route in ("pallas", "xla"):
-        # The first round sets the allocator's high-water mark.
+        # The first round sets the allocator's high-water mark, so sizes must not grow after it.
+        sizes = iter(np.random.default_rng(0).permutation(list(np.ndindex(12, 12))) + 5)
         for round_, clear in enumerate((True, False, True)):
             before = resident_megabytes()
-            for size in range(5 + round_ * SHAPES, 5 + (round_ + 1) * SHAPES):
-                arrays = normal(1, size, 8, 64), normal(1, size, 8, 18), normal(3, 3, 64, 64)
+            for size in itertools.islice(sizes, SHAPES):
+                arrays = normal(1, *size, 64), normal(1, *size, 18), normal(3, 3, 64, 64)
                 jdnn.deform_conv(*arrays, padding=1, implementation=route).block_until_ready()
                 if clear:
                     jax.clear_caches()
