@@ -52,11 +52,9 @@ class _Slide(NamedTuple):
     def fits(self, *, transposed: bool) -> bool:
         """Whether `conv` or `conv_transpose` has such a padding, and such a stride."""
         axis = self.axis(transposed=transposed)
-        if transposed:
-            return (
-                self.stride == 1 and axis.low >= 0 and -axis.high < max(self.spread, self.dilation)
-            )
-        return self.spread == 1 and axis.low >= 0
+        if not transposed:
+            return axis.low >= 0 and self.spread == 1
+        return axis.low >= 0 and self.stride == 1 and -axis.high < max(self.spread, self.dilation)
 
 
 def replace_convolutions(outputs: Sequence[Value]) -> list[Value]:
@@ -85,9 +83,8 @@ def _replaced(builder: Builder, node: Node, x: Value, other: Value) -> Value:
     check_arrays(x, other, result)
     if not 1 <= len(space) <= 3:
         raise RefusedError(f"it has {len(space)} spatial axes")
-    sizes = (
-        [a.shape[k] for k in axes] for a, axes in ((x, space), (result, out[2:]), (other, taps))
-    )
+    spatial = (x, space), (result, out[2:]), (other, taps)
+    sizes = ([array.shape[k] for k in axes] for array, axes in spatial)
     steps = (map(int, params[key]) for key in ("window_strides", "rhs_dilation", "lhs_dilation"))
     slides = list(map(_Slide, *sizes, *steps, (int(low) for low, _ in params["padding"])))
     window, pixels = math.prod(s.taps for s in slides), math.prod(s.target for s in slides)
@@ -102,9 +99,8 @@ def _replaced(builder: Builder, node: Node, x: Value, other: Value) -> Value:
         x = builder.transpose(x, [feature, *space, batch])
         cotangent = builder.transpose(other, [inputs, *taps, outputs])
         return _filter_gradient(builder, node, x, cotangent, slides)
-    return _convolution(
-        builder, node, builder.transpose(x, [batch, *space, feature]), other, slides
-    )
+    x = builder.transpose(x, [batch, *space, feature])
+    return _convolution(builder, node, x, other, slides)
 
 
 def _axes(slides: Sequence[_Slide], *, transposed: bool) -> tuple[Axis, ...]:
@@ -130,12 +126,10 @@ def _convolution(
     filters, last = builder.transpose(filters, [*taps, inputs, outputs]), [batch, *space, feature]
     aval, axes = rearranged(node.outputs[0].aval, last), _axes(slides, transposed=transposed)
     groups = node.params["feature_group_count"]
-    conv = Convolution(
-        axes, transposed, groups, filters.shape[-2], aval.shape[-1] // groups, "kigo"
-    )
-    return builder.transpose(
-        add_convolution(builder, node, x, filters, conv, aval), np.argsort(last).tolist()
-    )
+    channels = filters.shape[-2], aval.shape[-1] // groups
+    conv = Convolution(axes, transposed, groups, *channels, "kigo")
+    y = add_convolution(builder, node, x, filters, conv, aval)
+    return builder.transpose(y, np.argsort(last).tolist())
 
 
 def add_convolution(
@@ -146,10 +140,8 @@ def add_convolution(
     if moved and (order := _order(moved.params["permutation"], conv.groups)):
         filters, conv = moved.inputs[0], dataclasses.replace(conv, order=order)
     static = {"conv": conv, "precision": precision_level(node.params["precision"])}
-    like = Result(aval.shape, aval.dtype)
-    return builder.add(
-        "convolution", calls.convolve, [x, filters], aval, like=like, planar=(False,), **static
-    )
+    static |= {"like": Result(aval.shape, aval.dtype), "planar": (False,)}
+    return builder.add("convolution", calls.convolve, [x, filters], aval, **static)
 
 
 def _filter_gradient(

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jdnn.dtypes import FLOATS
 from jdnn.geometry.formula import OPERATIONS
-from jdnn.rewrite.builder import Builder
+from jdnn.rewrite.builder import Builder, source
 from jdnn.rewrite.graph import Node, Value, rearranged
 from jdnn.rewrite.jaxprs import bits, opened, plain_body
 from jdnn.rewrite.region import params_with_regions, region_p
@@ -95,6 +95,8 @@ class _Reader:
                 return inputs[0]
             case "convert_element_type" if aval.dtype in FLOATS and inputs[0].is_literal:
                 return self.literal(np.asarray(inputs[0].constant).astype(aval.dtype), aval)
+            case "mul" if aval.dtype in FLOATS and (masked := self.masked(inputs, aval)):
+                return masked
         name = "add" if name == "add_any" else name
         parameter = params.get(key := _PARAMETERS.get(name, ""))
         others = [value for k, value in params.items() if k not in (key, "weak_type")]
@@ -102,6 +104,16 @@ class _Reader:
         is_real = all(dtype in (*FLOATS, bool) for dtype in types)
         if name in OPERATIONS and is_real and all(value is None for value in others):
             return builder.elementwise(name, inputs, aval, parameter)
+        return None
+
+    def masked(self, factors: list[Value], aval: Any) -> Value | None:
+        """XLA takes a product with booleans of its own shape as a choice, so even NaN gives 0."""
+        for x, mask in (factors, factors[::-1]):
+            convert = source(mask).made_by("convert_element_type")
+            if convert and convert.inputs[0].dtype == bool and mask.size == aval.size:
+                flags = self.builder.reshape(convert.inputs[0], mask.aval.update(dtype=bool))
+                zero = self.literal(np.zeros((), aval.dtype), rearranged(aval, []))
+                return self.builder.elementwise("select_n", [flags, zero, x], aval)
         return None
 
 

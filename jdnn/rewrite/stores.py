@@ -48,6 +48,7 @@ class Stores:
 
     Attributes:
       taken: The maps and the sums, in order, with their nodes.
+      places: The position of each in that order.
       stored: The maps that are written to memory.
       epilogues: For a stored map that is a convolution's epilogue, that convolution's result.
       levels: That of each value.
@@ -140,11 +141,12 @@ def _worth_taking(nodes: Sequence[Node]) -> list[Node]:
             for x in whole_reads(node):
                 sets.join(source(domain_of(node)), x)
         if node.name == "sum":
-            is_large = node.inputs[0].size >= tuning.FEWEST_ELEMENTS and node.outputs[0].size > 1
-            seeds += node.inputs[:is_large]
+            if node.inputs[0].size >= tuning.FEWEST_ELEMENTS and node.outputs[0].size > 1:
+                seeds += node.inputs
         elif node.name in ("convolution", "pool"):
             seeds += node.inputs[0], node.outputs[0]
-    connected: dict[Value, list[Node]] = {sets.find(source(seed)): [] for seed in seeds}
+    roots = (sets.find(source(seed)) for seed in seeds if seed.size > 1)
+    connected: dict[Value, list[Node]] = {root: [] for root in roots}
     for node in candidates:
         connected.get(sets.find(source(domain_of(node))), []).append(node)
     taken = set()

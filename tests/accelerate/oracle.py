@@ -110,10 +110,14 @@ def _widened(value, dtype):
 
 
 class Oracle:
-    """Trial 0 is exact. Odd trials also multiply a convolution's padding, as XLA may."""
+    """Trial 0 is exact. Others also take XLA's liberties with NaN, in turn.
+
+    It may multiply a convolution's padding, and take a product with booleans as a choice.
+    """
 
     def __init__(self, trial):
         self.trial, self.rng = trial, np.random.default_rng(trial)
+        self.masks = []
 
     def run(self, jaxpr, *args):
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
@@ -131,6 +135,11 @@ class Oracle:
         with np.errstate(all="ignore"):
             for eqn in jaxpr.eqns:
                 write(eqn.outvars, self._apply(eqn, *map(read, eqn.invars)))
+                if (
+                    eqn.primitive.name == "convert_element_type"
+                    and eqn.invars[0].aval.dtype == bool
+                ):
+                    self.masks.append(values[eqn.outvars[0]])
         return list(map(read, jaxpr.outvars))
 
     def _apply(self, eqn, *args):
@@ -141,6 +150,8 @@ class Oracle:
             return getattr(self, f"_{name}")(*args, **params)
         if name.startswith("empty"):  # It fills the residuals of a branch that is not taken.
             return [np.zeros(eqn.outvars[0].aval.shape)]
+        if name == "mul" and self.trial % 4 >= 2:
+            args = [np.where(self._is_masked_by(b), 0, a) for a, b in (args, args[::-1])]
         if name in _SUMS:
             results = self._sum(eqn, args)
         elif name in _EXACT or name in _ROUNDED:
@@ -151,6 +162,9 @@ class Oracle:
             raise NotImplementedError(f"the oracle has no rule for {name}")
         results = results if eqn.primitive.multiple_results else [results]
         return results if name in _EXACT else [self._rounded(*results, eqn.outvars[0].aval.dtype)]
+
+    def _is_masked_by(self, factor):
+        return any(np.may_share_memory(factor, mask) for mask in self.masks) and factor == 0
 
     def _rounded(self, value, dtype):
         """Equal values move alike, so a tie in the data stays one, and has to be broken rightly."""

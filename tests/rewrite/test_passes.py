@@ -142,6 +142,13 @@ def test_group_norm_is_fused_across_its_reshapes():
     assert names(layer, [X, (1, 1, 1, 16)], fuse)["map-reduce"] == 2
 
 
+def test_work_on_one_number_is_left():
+    def critic(x, w):
+        return jnp.tanh(conv(x, w, padding="VALID").sum()) * 2
+
+    assert "map-reduce" not in names(critic, [(1, 8, 8, 512), (8, 8, 512, 1)], *PASSES)
+
+
 def test_work_on_weights_is_left():
     def update(w, g):
         return w - 0.1 * g * lax.rsqrt((g * g).sum())

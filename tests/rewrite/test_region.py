@@ -84,3 +84,12 @@ def test_changes_in_place_reach_the_caller_and_shared_nodes_stay_shared():
 def test_only_a_function_can_be_accelerated():
     with pytest.raises(TypeError, match="fun is a dict"):
         accelerate({})
+
+
+@pytest.mark.parametrize("mask", [X > 0, X[:1] > 0], ids=["whole", "broadcast"])
+def test_a_mask_hides_nan_where_it_does_under_jit(mask):
+    def masked(x, mask):
+        return jnp.log(conv(x)) * mask.astype(x.dtype)
+
+    found, expected = (jax.jit(f)(X, mask) for f in (accelerate(masked), masked))
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
