@@ -96,7 +96,7 @@ def logistic(x: Array) -> Array:
 
 @functools.cache
 def _exp_near_zero() -> list[float]:
-    series = Chebyshev.interpolate(np.exp, 5, np.array([-0.5, 0.5]) * math.log(2))
+    series = Chebyshev.interpolate(np.exp, 6, np.array([-0.5, 0.5]) * math.log(2))
     return list(map(float, series.convert(kind=Polynomial).coef))
 
 
