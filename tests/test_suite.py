@@ -1,5 +1,6 @@
 """The suite's own checks fail when they should."""
 
+import itertools
 from unittest import mock
 
 import jax
@@ -62,12 +63,12 @@ def test_a_large_gradient_excuses_no_other():
 
 @pytest.mark.slow
 def test_the_status_of_the_stress_run_tells_right_from_wrong():
-    seed, forward = 32, Program.forward
+    programs, forward = enumerate(map(Program.of, itertools.count())), Program.forward
+    seed = next(k for k, p in programs if (p.call.name, p.dtype) == ("conv", np.float32))
 
     def slightly_wrong(program, *arrays):
         return forward(program, *arrays) * (1 if program.route == "xla" else 1.0005)
 
-    assert Program.of(seed).dtype == np.float32
     assert not stress(seed, programs=1, draws=3)
     with mock.patch.object(Program, "forward", slightly_wrong):
         assert stress(seed, programs=1, draws=3)

@@ -1,4 +1,4 @@
-"""Shares a convolution among threads: the size of its grid points, and their order."""
+"""Shares a kernel among threads: the size of its grid points, and their order."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -6,6 +6,7 @@ stays in L1. Each tile gives partial sums of its own, and tiles do not depend on
 threads, so neither do the results.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -17,6 +18,7 @@ from jax import Array, lax
 from jdnn.dtypes import accumulator_type
 from jdnn.geometry.formula import Formula
 from jdnn.pallas.cpu.device import Cpu
+from jdnn.pallas.cpu.threads import Apart
 from jdnn.pallas.cpu.tuning import map_reduce as tuning
 from jdnn.pallas.loops import (
     broadcast_index,
@@ -81,7 +83,7 @@ def run(
     parts = [Result((*outer, *sizes[s]), r.dtype) for s, r in zip(summed, results, strict=True)]
     maps, row_sums, lane_sums = ([k for k, own in enumerate(summed) if own == s] for s in sizes)
 
-    def map_reduce(ids: GridPoint, operands: Sequence[Ref], outs: Sequence[Ref]) -> None:
+    def walk_tile(operands: Sequence[Ref], outs: Sequence[Ref], ids: GridPoint) -> None:
         index, row_tile, lane_tile = (
             unsigned(i) if n > 1 else 0 for i, n in zip(ids, grid, strict=True)
         )
@@ -115,7 +117,11 @@ def run(
             for k, total in zip(lane_sums, totals, strict=True):
                 outs[k][*at, row, lane_tile] = total
 
-    return list(cpu.run(map_reduce, parts, grid, [list(arrays)]))
+    def map_reduce(ids: GridPoint, operands: Sequence[Ref], outs: Sequence[Ref]) -> None:
+        order.at(ids)(functools.partial(walk_tile, operands, outs))
+
+    order = Apart(grid, cpu.threads)
+    return list(cpu.run(map_reduce, parts, order.grid, [list(arrays)]))
 
 
 def _summed(domain: Shape, shape: Shape) -> Summed:
