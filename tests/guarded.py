@@ -127,6 +127,18 @@ def guarded_call(kernel, results, grid, target, args, updated=()):
     return call
 
 
+def call_on_bytes(function, results, args):
+    """Has XLA call a function from the flat bytes of `args` to those of `results`, in NumPy.
+
+    XLA's threads know nothing of `jax.enable_x64`, and would narrow any wider type.
+    """
+    sizes = [jax.ShapeDtypeStruct([r.size * r.dtype.itemsize], np.uint8) for r in results]
+    given = (reinterpret(arg.ravel(), "u1") for arg in args)
+    found = jax.pure_callback(lambda *data: function(*map(np.asarray, data)), sizes, *given)
+    pairs = zip(found, results, strict=True)
+    return [reinterpret(data, like.dtype).reshape(like.shape) for data, like in pairs]
+
+
 class _Guarded:
     """Runs every kernel through `guarded_call`."""
 
@@ -140,18 +152,12 @@ class _Guarded:
             on_host = built.result()
             likes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
 
-            # As bytes, since XLA's threads know nothing of `jax.enable_x64`, and would narrow.
             def on_bytes(*given):
-                pairs = zip(map(np.asarray, given), likes, strict=True)
+                pairs = zip(given, likes, strict=True)
                 arrays = [data.view(like.dtype).reshape(like.shape) for data, like in pairs]
                 return [result.ravel().view(np.uint8) for result in on_host(*arrays)]
 
-            sizes = [jax.ShapeDtypeStruct([r.size * r.dtype.itemsize], np.uint8) for r in results]
-            found = jax.pure_callback(
-                on_bytes, sizes, *(reinterpret(a.ravel(), "u1") for a in args)
-            )
-            pairs = zip(found, results, strict=True)
-            return [reinterpret(data, like.dtype).reshape(like.shape) for data, like in pairs]
+            return call_on_bytes(on_bytes, results, args)
 
         return call
 

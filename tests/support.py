@@ -16,6 +16,7 @@ from jdnn.pallas.cpu.device import Cpu
 from jdnn.pallas.gpu.device import Gpu
 from jdnn.pallas.llvm import unvarying
 from tests.guarded import GuardedCpu, GuardedGpu  # noqa: F401
+from tests.ptx.device import SimulatedGpu
 from tests.reference import f64
 from tests.rounding import TOLERANCE, assert_close, assert_close_to_reference, typical_size  # noqa: F401
 
@@ -39,6 +40,7 @@ both_routes = pytest.mark.parametrize("route", [None, "xla"], ids=["default", "x
 # Without a card, the GPU's kernels are compiled for the host. Small tests then have several slabs.
 GPU = "pallas" if ON_GPU else Gpu(HOST.as_gpu(), slab_bytes=0)
 GUARDED_GPU = GPU if ON_GPU else GuardedGpu(HOST.as_gpu(), slab_bytes=0)
+SIMULATED_GPUS = {t.cpu: SimulatedGpu(t, slab_bytes=0) for t in (llvm.CUDA, llvm.CUDA_90)}
 ROUTES = {"xla": "xla", "gpu": GUARDED_GPU} | ({} if ON_GPU else {"cpu": "pallas"})
 
 

@@ -2,7 +2,8 @@
 
 One in four runs against guard pages, and the rest in various instruction sets. Those on the
 default route take the schedule that it picks; the others take any that can run, at random.
-Where an operator has GPU kernels, one program in three takes those instead, against guard pages.
+Where an operator has GPU kernels, one program in three takes those instead: half of them
+against guard pages, and half as PTX in the simulator.
 One in twelve of the rest takes the XLA forms of a GPU.
 """
 
@@ -19,10 +20,11 @@ from tests.examples import EXAMPLES, MAP, channels_first
 from tests.forcing import Preferences
 from tests.random_calls import DTYPES, Chooser, RandomCall, random_call
 from tests.stress.variations import vary
-from tests.support import CPU_MACHINES, GUARDED_GPU, HOST, GuardedCpu, moving
+from tests.support import CPU_MACHINES, GUARDED_GPU, HOST, SIMULATED_GPUS, GuardedCpu, moving
 
 GUARDED_CPU = GuardedCpu(HOST, threads=3)
 CPU_ROUTES = [GUARDED_CPU, "pallas", CPU_MACHINES["sse4.2"], CPU_MACHINES["wide"]]
+GPU_ROUTES = [GUARDED_GPU, GUARDED_GPU, *SIMULATED_GPUS.values()]
 WITH_GPU_KERNELS = {name.split()[0] for name in EXAMPLES if EXAMPLES[name].has_gpu_kernels}
 
 
@@ -46,7 +48,7 @@ class Program:
         if route is None:
             on_gpu = call.name in WITH_GPU_KERNELS and choose(False, False, True)
             route = choose(*[choose(*CPU_ROUTES)] * 11, Accelerator())
-            route = GUARDED_GPU if on_gpu else route
+            route = choose(*GPU_ROUTES) if on_gpu else route
         if isinstance(route, Cpu):
             order = choose.rng.permutation(all_schedules()).tolist()
             route = dataclasses.replace(route, forced=Preferences(order))
@@ -60,7 +62,7 @@ class Program:
     def rounds_samples(self):
         """Whether it may multiply `deform_conv`'s samples and cotangents in the type of x."""
         in_pairs = self.dtype == jnp.bfloat16 and self.route != Accelerator()
-        return self.call.name == "deform_conv" and (in_pairs or self.route is GUARDED_GPU)
+        return self.call.name == "deform_conv" and (in_pairs or self.route in GPU_ROUTES)
 
     def place(self, array, kind):
         return array if self.layout == "channels_last" else channels_first(array, kind)

@@ -1,6 +1,7 @@
 """Lowers programs for an NVIDIA card that need not be there."""
 
 import re
+from typing import NamedTuple
 
 import jax
 
@@ -11,15 +12,37 @@ def lower_for_cuda(function, *arrays):
     return jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",))
 
 
+class Launch(NamedTuple):
+    """`aliases` gives, by a result's number, that of the operand whose buffer it shares."""
+
+    name: str
+    ptx: str
+    blocks: int
+    block_threads: int
+    aliases: dict[int, int]
+
+
+def _unescaped(text):
+    return re.sub(
+        r"\\(\\|[0-9A-F]{2})", lambda m: m[1] if m[1] == "\\" else chr(int(m[1], 16)), text
+    )
+
+
+def _launch(call):
+    config = _unescaped(re.search(r'backend_config = "([^"]*)"', call)[1])
+    texts = dict(re.findall(r'(\w+) = "([^"]*)"', config))
+    sizes = {key: int(size) for key, size in re.findall(r"((?:grid|block)_[xyz]) = (\d+)", config)}
+    blocks, block_threads = sizes.pop("grid_x"), sizes.pop("block_x")
+    assert set(sizes.values()) == {1}
+    pairs = re.findall(r"output_tuple_indices = \[(\d*)\], operand_index = (\d+)", call)
+    aliases = {int(result or 0): int(operand) for result, operand in pairs}
+    return Launch(texts["name"], _unescaped(texts["kernel_data"]), blocks, block_threads, aliases)
+
+
+def launches_of(lowered):
+    return [_launch(line) for line in lowered.as_text().splitlines() if PTX_CALL in line]
+
+
 def kernels_of(lowered):
     """The name and the PTX of each kernel that a lowered program calls."""
-
-    def unescaped(text):
-        return re.sub(
-            r"\\(\\|[0-9A-F]{2})", lambda m: m[1] if m[1] == "\\" else chr(int(m[1], 16)), text
-        )
-
-    calls = [line for line in lowered.as_text().splitlines() if PTX_CALL in line]
-    configs = [unescaped(re.search(r'backend_config = "([^"]*)"', call)[1]) for call in calls]
-    fields = [dict(re.findall(r'(\w+) = "([^"]*)"', config)) for config in configs]
-    return [(each["name"], unescaped(each["kernel_data"])) for each in fields]
+    return [(launch.name, launch.ptx) for launch in launches_of(lowered)]
