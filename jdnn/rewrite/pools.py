@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -155,4 +154,4 @@ def _max_gradient(
         lambda: pull_back(cotangent)[0],
         lambda: original.function(cotangent, x, **original.params)[0],
     )
-    return lax.cond(jnp.min(y) > -np.inf, *branches)
+    return lax.cond((y > -np.inf).all(), *branches)  # XLA's minimum may lose a NaN.

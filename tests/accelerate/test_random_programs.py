@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jdnn
 from tests.accelerate.fuzz import check_program
 from tests.accelerate.judge import assert_means_the_same
 from tests.support import cpu_only, normal
@@ -51,3 +52,14 @@ def test_the_judge_lets_rounding_tip_a_tie_but_not_break_one_in_the_data():
     assert_means_the_same(second, doubled, np.float32([1 + 2e-7, 1]))
     with pytest.raises(AssertionError, match="2 of 2"):
         assert_means_the_same(second, doubled, np.float32([1, 1]))
+
+
+def test_a_max_pools_gradient_takes_laxs_pixel_beside_nan():
+    """On an array of this size and type, XLA's `min` does not tell that there is one."""
+    x = jnp.asarray(normal(4, 8, 8, 14, 32, dtype=np.float16)).at[3, 3, 6, 0, 27].set(np.nan)
+
+    def gradient(x):
+        window = (1, 2, 2, 2, 1), (1,) * 5, "VALID"
+        return jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, *window).sum())(x)
+
+    np.testing.assert_array_equal(jax.jit(jdnn.accelerate(gradient))(x), jax.jit(gradient)(x))
