@@ -1,7 +1,7 @@
-"""A dense layer's products become convolutions with one tap, where that saves a pass over memory.
+"""A dense layer on maps or sequences becomes a convolution with one tap, where that saves a pass.
 
-XLA multiplies matrices as fast. But it has no epilogue, and it transposes both factors of the
-weights' gradient.
+XLA multiplies as fast. But it has no epilogue, and it transposes both factors of a weights'
+gradient that sums along several axes. Plain matrices stay with XLA, where an MLP's step is faster.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def replace_dense_layers(outputs: Sequence[Value]) -> list[Value]:
         (left, right), (result,) = inputs, node.outputs
         summed, batched = (tuple(map(tuple, pair)) for pair in node.params["dimension_numbers"])
         *leading, last = range(max(left.aval.ndim, 1))
-        if batched[0] or not 1 <= len(leading) <= 4:
+        if batched[0] or not 2 <= len(leading) <= 4:
             return None
         if right.aval.ndim == 2 and summed[0] == (last,) and result in mapped:
             return _forward(builder, node, left, right, is_transposed=summed[1] == (1,))
@@ -38,11 +38,6 @@ def replace_dense_layers(outputs: Sequence[Value]) -> list[Value]:
         return None
 
     return builder.rebuild(outputs, report.unless_refused([_DOT], replace))
-
-
-def _as_maps(builder: Builder, x: Value) -> Value:
-    """A matrix is so many images of one pixel."""
-    return builder.reshape(x, rearranged(x.aval, [0, None, 1])) if x.aval.ndim == 2 else x
 
 
 def _pointwise(maps: Value, outputs: int) -> Convolution | None:
@@ -57,14 +52,13 @@ def _pointwise(maps: Value, outputs: int) -> Convolution | None:
 def _forward(
     builder: Builder, node: Node, x: Value, weights: Value, *, is_transposed: bool
 ) -> list[Value] | None:
-    (result,), maps = node.outputs, _as_maps(builder, x)
-    if not (conv := _pointwise(maps, result.shape[-1])):
+    (result,) = node.outputs
+    if not (conv := _pointwise(x, result.shape[-1])):
         return None
     check_arrays(x, weights, result)
     filters = builder.reshape(weights, rearranged(weights.aval, [None, 0, 1]))
     filters = builder.transpose(filters, [0, 2, 1] if is_transposed else [0, 1, 2])
-    y = add_convolution(builder, node, maps, filters, conv, _as_maps(builder, result).aval)
-    return [builder.reshape(y, result.aval)]
+    return [add_convolution(builder, node, x, filters, conv, result.aval)]
 
 
 def _weight_gradient(
@@ -72,7 +66,7 @@ def _weight_gradient(
 ) -> list[Value] | None:
     """JAX transposes the product next. With the factors exchanged, the two transposes cancel."""
     order = [1, 0] if is_transposed else [0, 1]
-    x, cotangent = (_as_maps(builder, (left, right)[k]) for k in order)
+    x, cotangent = ((left, right)[k] for k in order)
     if not (conv := _pointwise(x, cotangent.shape[-1])):
         return None
     check_arrays(x, cotangent, node.outputs[0])

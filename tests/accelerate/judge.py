@@ -30,6 +30,12 @@ class _Range:
         return ~(self.is_matched | (self.low - slack <= self.got) & (self.got <= self.high + slack))
 
 
+def _scaled(args, units):
+    """Moves float32 arrays by so many units in the last place, which keeps their ties."""
+    scale = np.float32(1 + units * 2.0**-23)
+    return jax.tree.map(lambda a: a * scale if jax.typeof(a).dtype == np.float32 else a, args)
+
+
 def kernels_in(lowered):
     """How many calls of jdnn's kernels a lowered program has."""
     return lowered.as_text().count("@jdnn_")
@@ -38,8 +44,8 @@ def kernels_in(lowered):
 def assert_means_the_same(got, plain, *args):
     """`got` must have the tree, the types and, up to rounding, the values of `plain(*args)`.
 
-    Returns whether that took XLA's own results, which count as one more trial. They can be further
-    off than the others, since XLA may sum in a half type, or spread a NaN to other groups.
+    Returns whether that took XLA's own results, which count as more trials. They can be further off
+    than the others, since XLA may sum in a half type, spread a NaN to other groups, or lose one.
     """
     traced = jax.jit(plain).trace(*args)
     leaves, tree = jax.tree.flatten(got)
@@ -56,9 +62,11 @@ def assert_means_the_same(got, plain, *args):
     for trial in range(_TRIALS):
         if is_covered_with(Oracle(trial).run(traced.jaxpr, *jax.tree.leaves(args))):
             return False
-    expected = jax.tree.leaves(traced.lower().compile()(*args))
-    if is_covered_with(expected):
-        return True
+    compiled = traced.lower().compile()
+    expected = jax.tree.leaves(compiled(*args))
+    for units in range(-4, 5):
+        if is_covered_with(jax.tree.leaves(compiled(*_scaled(args, units)))):
+            return True
     lines = []
     for (path, _), each, wanted in zip(
         jax.tree.leaves_with_path(got), ranges, expected, strict=True

@@ -1,4 +1,8 @@
-"""What `accelerate` takes, and what it stores. Figures are from Zen 3."""
+"""What `accelerate` takes, and what it stores.
+
+These follow from estimates, and have not been swept. On Zen 3 a kernel takes about 70 ms to compile
+and 2 µs to launch, and a store with its later load takes about as long as 40 vector instructions.
+"""
 
 # A convolution with fewer products runs about as soon on XLA, and need not be compiled.
 FEWEST_PRODUCTS = 1 << 15
