@@ -52,7 +52,7 @@ def report(name: str, function: Callable[..., Any], *args: Any) -> None:
         cells.append(f"{statistics.median(times) * 1e3:8.2f} ms")
         if route is None:
             kernels = sorted(
-                set(re.findall(r"@jdnn_(\w+)_[0-9a-f]{24}", run.lower(*args).as_text()))
+                set(re.findall(r"@jdnn_(\w+)_[0-9a-f]{16}", run.lower(*args).as_text()))
             )
     taken = f"Pallas kernels: {', '.join(kernels)}" if kernels else "XLA"
     print(f"{name:28}{cells[0]}  (plain XLA {cells[1].strip()})  {taken}")
