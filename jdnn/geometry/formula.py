@@ -37,7 +37,7 @@ OPERATIONS: Mapping[str, Operation] = {
     "and": Operation(lax.bitwise_and, rounds=False),
     "or": Operation(lax.bitwise_or, rounds=False),
     "not": Operation(lax.bitwise_not, rounds=False),
-    "one_minus_square": Operation(lambda x: (1 + x) * (1 - x), 3),
+    "one_minus_square": Operation(lambda x: lax.mul(1 + x, 1 - x), 3),
     "round": Operation(lambda x, method: lax.round(x, lax.RoundingMethod(method)), rounds=False),
     "broadcast": Operation(lambda x: x, 0, rounds=False),
 }

@@ -74,9 +74,8 @@ def _reshaped(builder: Builder, transpose: Node, result: Value) -> list[Value] |
     for k in transpose.params["permutation"]:  # Each run is its size, and its stride in x.
         size, stride = x.shape[k], math.prod(x.shape[k + 1 :])
         if size > 1:
-            runs.append(
-                (size * runs.pop()[0] if runs and runs[-1][1] == size * stride else size, stride)
-            )
+            continues = runs and runs[-1][1] == size * stride
+            runs.append((size * runs.pop()[0] if continues else size, stride))
     strides = _strides(runs, result.shape)
     if strides is None:
         return None
