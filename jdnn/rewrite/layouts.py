@@ -47,6 +47,8 @@ def sink_transposes(outputs: Sequence[Value]) -> list[Value]:
             return _reshaped(builder, transpose, node.outputs[0])
         permutation = transpose.params["permutation"]
         back = np.argsort(permutation).tolist()
+        if node.name == "select_and_scatter_add" and not _keeps_ties(node, permutation):
+            return None
         avals = [rearranged(value.aval, back) for value in node.outputs]
         moved = [builder.transpose(x, back) for x in inputs]
         results = builder.copy(node, moved, avals, **_permuted(node, permutation, back))
@@ -54,6 +56,13 @@ def sink_transposes(outputs: Sequence[Value]) -> list[Value]:
         return [builder.transpose(y, permutation) for y in results]
 
     return builder.rebuild(outputs, rule)
+
+
+def _keeps_ties(gradient: Node, permutation: Sequence[int]) -> bool:
+    """A window's first maximum takes the gradient, so the window's axes must stay in order."""
+    sizes = gradient.params["window_dimensions"]
+    places = [place for place, size in zip(permutation, sizes, strict=True) if size > 1]
+    return places == sorted(places)
 
 
 def _permuted(node: Node, permutation: Sequence[int], back: Sequence[int]) -> dict[str, Any]:

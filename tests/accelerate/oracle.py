@@ -25,9 +25,11 @@ def _broadcast_in_dim(x, *, shape, broadcast_dimensions, **_):
 
 
 def _dot_general(a, b, *, dimension_numbers, **_):
-    summed, batch = dimension_numbers
-    assert not batch[0]
-    return np.tensordot(a, b, summed)
+    (summed, batch), left = dimension_numbers, list(range(a.ndim))
+    shared = dict(zip([*summed[1], *batch[1]], [*summed[0], *batch[0]], strict=True))
+    right = [shared.get(k, a.ndim + k) for k in range(b.ndim)]
+    free = [k for k in left + right if k not in shared.values()]
+    return np.einsum(a, left, b, right, [*batch[0], *free])
 
 
 def _divide(a, b):
@@ -117,7 +119,7 @@ class Oracle:
 
     def __init__(self, trial):
         self.trial, self.rng = trial, np.random.default_rng(trial)
-        self.masks = []
+        self.masks, self.pads = [], []
 
     def run(self, jaxpr, *args):
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
@@ -140,6 +142,9 @@ class Oracle:
                     and eqn.invars[0].aval.dtype == bool
                 ):
                     self.masks.append(values[eqn.outvars[0]])
+                if eqn.primitive.name == "pad" and read(eqn.invars[1]) == 0:
+                    edges = np.array(eqn.params["padding_config"])
+                    self.pads.append((values[eqn.outvars[0]], read(eqn.invars[0]), edges))
         return list(map(read, jaxpr.outvars))
 
     def _apply(self, eqn, *args):
@@ -178,9 +183,22 @@ class Oracle:
         error = (_ROUNDING[dtype.name] * abs(value) + underflow * (value != 0)) * hashed / 2.0**63
         return np.where(abs(value) > float(limits.max), value * np.inf, value + error)
 
+    def _with_pad_as_padding(self, x, other, params):
+        """By jdnn's rule, a pad of zeros just before a convolution is its padding."""
+        batch, feature, *space = params["dimension_numbers"].lhs_spec
+        for padded, inner, edges in self.pads:
+            if padded is not x or max(params["lhs_dilation"]) > 1 or edges.min() < 0:
+                continue
+            if not edges[[batch, feature]].any() and not edges[:, 2].any():
+                padding = (edges[space, :2] + params["padding"]).tolist()
+                return (inner, other), params | {"padding": padding}
+        return (x, other), params
+
     def _sum(self, eqn, args):
         (count, function), params = _SUMS[eqn.primitive.name], eqn.params
         is_conv = function is windows.conv
+        if is_conv and self.trial % 4 == 2:
+            args, params = self._with_pad_as_padding(*args, params)
         total = function(
             *args, **params | ({"multiplies_padding": self.trial % 2} if is_conv else {})
         )

@@ -63,3 +63,17 @@ def test_a_max_pools_gradient_takes_laxs_pixel_beside_nan():
         return jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, *window).sum())(x)
 
     np.testing.assert_array_equal(jax.jit(jdnn.accelerate(gradient))(x), jax.jit(gradient)(x))
+
+
+def test_a_tie_in_a_max_pool_goes_to_the_same_pixel_in_any_layout():
+    """The convolution has its spatial axes exchanged, and the pool's gradient must not follow."""
+    x, weight = np.round(normal(2, 8, 24, 24)), normal(8, 8, 3, 3)
+
+    def loss(x):
+        y = lax.reduce_window(x, -np.inf, lax.max, (1, 1, 2, 2), (1, 1, 1, 1), "SAME")
+        y = lax.conv_general_dilated(
+            y, weight, (1, 1), "SAME", None, None, ("NCWH", "OIHW", "NCWH")
+        )
+        return (y * y).sum()
+
+    assert_means_the_same(jax.jit(jdnn.accelerate(jax.grad(loss)))(x), jax.grad(loss), x)
