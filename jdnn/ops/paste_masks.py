@@ -96,6 +96,7 @@ def _positions(first: Array, last: Array, pixels: int, side: int, dtype: np.dtyp
     """[R, pixels]: where each pixel along one axis of the image lies in the padded mask."""
     wide = accumulator_type(first, Result((), dtype))
     first, last, pixel = first.astype(wide), last.astype(wide), jnp.arange(pixels, dtype=wide)[None]
-    step = divide(jnp.full_like(first, side), last - first + 1)
-    position = jnp.clip((pixel - first + 0.5) * step - 0.5, 0, side - 1)
+    # One rounding, so that a whole position is exact. The power of two keeps a huge box finite.
+    reach, length = (pixel - first + 0.5) * (side * 2.0**-24), (last - first + 1) * 2.0**-24
+    position = jnp.clip(divide(reach, jnp.broadcast_to(length, reach.shape)) - 0.5, 0, side - 1)
     return jnp.where((first <= pixel) & (pixel <= last), position, OUTSIDE).astype(dtype)

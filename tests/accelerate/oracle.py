@@ -206,10 +206,11 @@ class Oracle:
             return total
         sizes = (np.where(np.isfinite(a), abs(a), 0) for a in args[:count])
         terms = function(*sizes, *args[count:], **params)
-        if (
-            is_conv
-        ):  # Winograd's transforms mix in the neighbours, though not into a window of zeros.
-            terms = terms + terms.mean() * (terms > 0)
+        if is_conv:
+            # Winograd's transforms mix in the neighbours, though not into a window of zeros. In the
+            # filters' gradient, which sums along the batch, they mix the taps.
+            batch, feature, *_ = params["dimension_numbers"].lhs_spec
+            terms = terms + terms.mean() * ((terms > 0) | (feature < batch))
         return total + _ROUNDING["float32"] * terms * self.rng.uniform(-1, 1, np.shape(total))
 
     def _cond(self, index, *args, branches, **_):
