@@ -12,7 +12,7 @@ from tests.peers.data import draw, rois_of_all_sizes, upright
 from tests.peers.page import Each, Section, assert_padded, resizes
 from tests.reference import rotated_crowd
 from tests.roi_support import random_rotated_boxes
-from tests.support import assert_close, normal
+from tests.support import HOST, assert_close, normal
 
 seeds = pytest.mark.parametrize("seed", range(5))
 FIRST = {"layout": "channels_first"}
@@ -178,7 +178,8 @@ def test_antialias_is_ignored(mode, method):
 def test_binarizing_nan():
     x, w = np.full((1, 16, 2, 2), np.nan, np.float32), np.ones((8, 16, 1, 1), np.float32)
     row, given = section.row("BinaryConvolution"), {"x": x, "w": w, "options": {}}
-    assert (row.theirs(**given) == 16).all() and (row.ours(**given) == -16).all()
+    theirs = 16 if HOST.vector_bytes == 64 else -16  # OpenVINO's AVX2 kernel compares otherwise.
+    assert (row.theirs(**given) == theirs).all() and (row.ours(**given) == -16).all()
 
 
 @seeds
